@@ -1,0 +1,200 @@
+"""Settings: defaults, then a TOML file, then FR_AGENT_* variables, then flags."""
+
+import difflib
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fr_agent.errors import ConfigError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+T = TypeVar("T")
+PREFIX = "FR_AGENT_"
+MAX_FILE_BYTES = 1 << 20
+
+# Read by the hook, which shares a job's environment with `fr-agent run`.
+HOOK_VARIABLES = ("JOB", "ATTEMPT", "GPU_UUID", "STREAM_LEGACY_NCCL", "THROWS", "DEBUG", "PARENT")
+# Kubernetes gives every pod variables like these for each Service whose name starts with fr-agent.
+_SERVICE_LINK = re.compile(r"(.*_)?(SERVICE_HOST|SERVICE_PORT(_.*)?|PORT(_\d+_.*)?)")
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """`HOST:PORT`, `[V6]:PORT` or a bare port, which means loopback."""
+    host, _, port = address.rpartition(":")
+    if not (port.isascii() and port.isdigit() and int(port) < 65536):
+        raise ValueError("expected HOST:PORT, such as 127.0.0.1:9477")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected text")
+    return value.strip()
+
+
+def _address(value: object) -> str:
+    text = str(value).strip()
+    if value is False or text.lower() in ("", "off"):
+        return ""
+    host, port = split_address(text)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _path(value: object) -> str:
+    if not _text(value):
+        raise ValueError("expected a path")
+    return os.path.expanduser(_text(value))
+
+
+def _number(value: object) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError("expected a number, 0 or more, without a unit")
+    return number
+
+
+def _seconds(value: object) -> float:
+    if not _number(value):
+        raise ValueError("expected a number of seconds above 0")
+    return _number(value)
+
+
+def _whole(value: object) -> int:
+    if _number(value) < 1 or _number(value) % 1:
+        raise ValueError("expected a whole number, 1 or more")
+    return int(_number(value))
+
+
+def _switch(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("1", "true", "on", "yes", "0", "false", "off", "no"):
+        raise ValueError("expected on or off")
+    return text in ("1", "true", "on", "yes")
+
+
+def _list(value: object) -> str:
+    return ",".join(map(_text, value)) if isinstance(value, list) else _text(value)
+
+
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if _text(value).lower() not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return _text(value).lower()
+
+    return parse
+
+
+def _setting(default: T, parse: Callable[[object], T], metavar: str, text: str) -> T:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": text})
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: str = _setting("/run/fr-agent/agent.sock", _path, "PATH", "the daemon's unix socket")
+    state_dir: str = _setting(
+        "", _path, "DIR", "where incidents are saved; by default ~/.local/state/fr-agent"
+    )
+    stall_after: float = _setting(10.0, _seconds, "S", "seconds without progress that make a hang")
+    metrics_address: str = _setting(
+        "127.0.0.1:9477", _address, "HOST:PORT", "where /metrics and /healthz listen, or off"
+    )
+    page_address: str = _setting(
+        "127.0.0.1:9478", _address, "HOST:PORT", "where incident pages, with backtraces, listen"
+    )
+    query_address: str = _setting(
+        "", _address, "HOST:PORT", "where other nodes may query; needs a token or mutual TLS"
+    )
+    token_file: str = _setting("", _path, "FILE", "the shared secret for queries over TCP")
+    tls_cert: str = _setting("", _path, "FILE", "this side's certificate for queries over TCP")
+    tls_key: str = _setting("", _path, "FILE", "the key of that certificate")
+    tls_ca: str = _setting("", _path, "FILE", "the authority that signs the other side's")
+    tls_name: str = _setting("", _text, "NAME", "the name in the agents' certificates, if shared")
+    agents: str = _setting(
+        "", _list, "LIST", "daemons to query: addresses, a Slurm host list or a DNS name"
+    )
+    agent_deadline: float = _setting(2.0, _seconds, "S", "how long an agent may take to answer")
+    gpu: bool = _setting(True, _switch, "on|off", "whether to sample GPUs through NVML")
+    gpu_interval: float = _setting(1.0, _seconds, "S", "seconds between GPU samples")
+    max_incidents: int = _setting(200, _whole, "N", "how many incidents to keep")
+    max_incident_mb: int = _setting(512, _whole, "MB", "how much disk they may take in all")
+    max_records_per_second: int = _setting(
+        100_000, _whole, "N", "intake beyond which finished records are shed"
+    )
+    job_expiry: float = _setting(300.0, _seconds, "S", "how long an ended job stays visible")
+    trace_rate: float = _setting(2.0, _number, "N", "routine collectives traced per second and job")
+    trace_slow_after: float = _setting(1.0, _seconds, "S", "a collective this slow is always traced")
+    trace_url: str = _setting("", _text, "URL", "Jaeger's address, for links in verdicts")
+    log_format: str = _setting("text", _one_of("text", "json"), "text|json", "how logs are written")
+    log_level: str = _setting(
+        "info", _one_of("debug", "info", "warning", "error"), "LEVEL", "the least level to log"
+    )
+
+    @property
+    def state_path(self) -> Path:
+        home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        return Path(self.state_dir or os.path.join(home, "fr-agent"))
+
+
+OPTIONS = {option.name: option for option in fields(Settings)}
+
+
+def read_text(path: str, what: str) -> str:
+    """A small text file, in any of the encodings that editors save."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ConfigError(f"the {what} {path} is larger than 1 MiB")
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise ConfigError(f"the {what} {path} is not UTF-8", "Save it as UTF-8.") from error
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _parse(name: str, value: object, origin: str, spell: Callable[[str], str] = str) -> Any:
+    if name not in OPTIONS:
+        close = difflib.get_close_matches(name, OPTIONS, n=1)
+        advice = f"Did you mean {spell(close[0])}?" if close else "See docs/configuration.md."
+        raise ConfigError(f"{origin} is not a setting", advice)
+    try:
+        return OPTIONS[name].metadata["parse"](value)
+    except ValueError as error:
+        raise ConfigError(f"{origin} is {value!r}: {error}") from error
+
+
+def given(flags: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, Any]:
+    """The settings that the user gave, checked. `flags["config"]` names the file."""
+    values = {}
+    if path := str(flags.get("config") or environ.get(PREFIX + "CONFIG", "")):
+        try:
+            table = tomllib.loads(read_text(path, "settings file"))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ConfigError(f"{path} is not valid TOML: {error}") from error
+        for key, value in table.items():
+            name = key.replace("-", "_")
+            values[name] = _parse(name, value, f"{key} in {path}")
+    for variable, text in environ.items():
+        suffix = variable.removeprefix(PREFIX)
+        ours = suffix != variable and suffix not in (*HOOK_VARIABLES, "CONFIG")
+        if ours and text and not _SERVICE_LINK.fullmatch(suffix):
+            name = suffix.lower()
+            values[name] = _parse(name, text, variable, lambda close: PREFIX + close.upper())
+    for name in OPTIONS:
+        if flags.get(name) is not None:
+            values[name] = _parse(name, flags[name], "--" + name.replace("_", "-"))
+    return values

@@ -1,0 +1,1 @@
+"""PyTorch's Flight Recorder formats, read and written without torch."""

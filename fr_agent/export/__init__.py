@@ -1,0 +1,1 @@
+"""Every output: terminal, metrics, traces and pages."""

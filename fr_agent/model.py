@@ -1,0 +1,420 @@
+"""The vocabulary that ingestion, diagnosis and every exporter share.
+
+These types are also the stored incident format and the snapshot that daemons exchange. Add fields
+with defaults; never rename or remove one.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct, field
+
+from fr_agent.text import unpack_ranks
+
+# `queued`: accepted by a library's own queue, not yet launched. `scheduled`: handed to the backend.
+# `retired`: over, but the backend does not say whether it succeeded. `abandoned`: left queued
+# behind a failure. `unknown`: unfinished when it left the trainer's ring.
+State = Literal[
+    "queued", "scheduled", "started", "completed", "retired", "failed", "abandoned", "unknown"
+]
+PENDING: frozenset[State] = frozenset({"queued", "scheduled", "started"})
+FINISHED: frozenset[State] = frozenset({"completed", "retired"})
+
+# A `part` holds no position of its own: a member of a coalesced collective, or the entry that
+# closes a batch of sends and receives.
+CallKind = Literal["collective", "send", "recv", "part"]
+ANY_PEER = -1
+
+# Recorder names that the hook uses for what Flight Recorder does not see.
+SETUP_RECORDER = "setup"
+
+
+class Frame(Struct, frozen=True, omit_defaults=True):
+    """One Python frame. Stacks list the innermost first."""
+
+    function: str
+    file: str
+    line: int
+    source: str = ""
+
+
+class Call(Struct, frozen=True, omit_defaults=True):
+    """What was asked for. Records that ask for the same thing share one instance."""
+
+    op: str  # without dialect: all_reduce, all_gather, send, ...
+    name: str  # as recorded: nccl:_all_gather_base
+    kind: CallKind = "collective"
+    signature: str = ""  # what every member must agree on; empty when unknown
+    peer: int = ANY_PEER  # group-local
+    nbytes: int = 0
+    input_sizes: tuple[tuple[int, ...], ...] = ()
+    output_sizes: tuple[tuple[int, ...], ...] = ()
+    input_dtypes: tuple[str, ...] = ()
+    output_dtypes: tuple[str, ...] = ()
+
+
+class Record(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One operation on one rank. Times are on the rank's wall clock; 0 means not known."""
+
+    id: int
+    epoch: int
+    group: str  # a Group.key
+    seq: int  # the position among the group's collectives, from 1
+    call: Call
+    state: State
+    created_ns: int = 0
+    started_ns: int = 0
+    completed_ns: int = 0
+    duration_ns: int = 0  # measured on the device
+    timeout_ms: int = 0
+    streamed: bool = False  # runs behind a queue or stream, so its caller may be far ahead
+    p2p_seq: int = 0
+    op_id: int = 0
+    ordinal: int = 0  # a send's or receive's position between its two ranks, from 1
+    error: str = ""
+    frames: tuple[Frame, ...] = ()
+
+
+class Group(Struct, frozen=True):
+    """One sequence of collectives. Its key is the same on every rank."""
+
+    recorder: str
+    generation: int  # how often the default group had been made again
+    name: str
+    desc: str
+    members: str  # global ranks in group order, packed by text.pack_ranks
+
+    @property
+    def key(self) -> str:
+        return group_key(self.recorder, self.generation, self.name)
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        return unpack_ranks(self.members)
+
+    @property
+    def label(self) -> str:
+        """The name that people know the group by."""
+        if self.desc == "default_pg":
+            return self.desc
+        if self.desc in ("", "undefined", self.name):
+            return f"group {self.name}"
+        return f"{self.desc} (group {self.name})"
+
+
+def group_key(recorder: str, generation: int, name: str) -> str:
+    return f"{recorder}/{generation}/{name}"
+
+
+class History(Struct, omit_defaults=True):
+    """A rank's latest collectives in one group, oldest first, as columns of equal length."""
+
+    seqs: list[int] = []
+    signatures: list[str] = []
+    created_ns: list[int] = []
+    elapsed_ns: list[int] = []  # device time if `device_timed`, else issue to end; 0 if not known
+    device_timed: bool = False
+
+
+class Progress(Struct, omit_defaults=True):
+    """Where one rank stands in one group. A position of -1 is not known."""
+
+    issued: int = -1
+    finished: int = -1
+    history: History = field(default_factory=History)
+    # Sends and receives issued, by group-local peer. None when records were lost.
+    sent: dict[int, int] | None = None
+    received: dict[int, int] | None = None
+
+
+class Thread(Struct, frozen=True, omit_defaults=True):
+    name: str
+    frames: tuple[Frame, ...]
+    main: bool = False
+
+
+ErrorSource = Literal[
+    "main",  # uncaught on the main thread
+    "thread",  # uncaught on another thread
+    "child",  # uncaught in a child process, such as a loader worker
+    "native",  # a C++ exception that ended the process
+    "operation",  # reported through Recorder
+    "device",  # a failed JAX check
+    "trapped",  # propagating, but held up in cleanup code
+    "handled",  # being handled where the rank is stuck: context, not an error
+    "throw",  # a C++ throw that may have been caught: context, not an error
+]
+
+
+class Error(Struct, frozen=True, omit_defaults=True):
+    type: str
+    message: str
+    source: ErrorSource = "main"
+    at: float = 0.0  # Unix time
+    where: str = ""  # the thread, child process or device
+    frames: tuple[Frame, ...] = ()
+    native_frames: tuple[str, ...] = ()
+    causes: tuple["Error", ...] = ()  # its chain, and an exception group's members
+    count: int = 1
+
+
+class Exit(Struct, frozen=True, omit_defaults=True):
+    """How a process ended. With neither code nor signal, nobody could see why."""
+
+    at: float
+    code: int | None = None
+    signal: int | None = None
+    orderly: bool = False  # the interpreter shut down normally
+    by_launcher: bool = False  # its parent had told it to stop
+    out_of_memory: bool = False  # its cgroup counted an OOM kill
+    records_flushed: bool = True
+
+
+class GpuEvent(Struct, frozen=True, omit_defaults=True):
+    # `hardware` faults the machine, `application` points at the code, `warning` does neither.
+    category: Literal["hardware", "application", "warning"]
+    text: str  # such as "Xid 79 (fallen off the bus)"
+    at: float  # Unix time
+    xid: int | None = None
+
+
+class Gpu(Struct, frozen=True, omit_defaults=True):
+    """A GPU's last few seconds. A reading of None is unsupported or not yet taken."""
+
+    uuid: str
+    status: Literal["ok", "lost", "unresponsive", "mig", "error"] = "ok"
+    name: str = ""
+    busy: float | None = None  # share of time with a kernel running, 0 to 1
+    memory_busy: float | None = None  # share of time accessing memory
+    sm_busy: float | None = None  # from GPM
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    sm_clock_hertz: float | None = None
+    nvlink_bytes_per_second: float | None = None
+    pcie_bytes_per_second: float | None = None
+    throttled: tuple[str, ...] = ()  # reasons that slow it down; idling is not one
+    events: tuple[GpuEvent, ...] = ()
+
+
+class GpuHint(Struct, frozen=True, omit_defaults=True):
+    """What a rank can say about its GPU without initialising CUDA."""
+
+    uuid: str = ""  # from torch, once the job itself has initialised CUDA; may lack "GPU-"
+    visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES
+    container_devices: str | None = None  # NVIDIA_VISIBLE_DEVICES
+    device_order: str = ""  # CUDA_DEVICE_ORDER
+    local_rank: int = -1
+
+
+StreamState = Literal["transferring", "spinning", "computing", "idle", "lost", "unknown"]
+
+# `silent`: not heard from, cause unknown. `gil`: a thread holds the GIL and does not let go.
+RankStatus = Literal["running", "silent", "gil", "stopped", "ended"]
+
+
+class Rank(Struct, omit_defaults=True):
+    """Everything known about one rank at one moment."""
+
+    rank: int
+    host: str = ""
+    pid: int = 0  # as the rank reports it: for people to read, never to act on
+    status: RankStatus = "running"
+    still_seconds: float = 0.0  # since it last issued or finished an operation
+    current: bool = True  # false when its records may be behind, and so are only lower bounds
+    recording: bool = True  # false when Flight Recorder is switched off
+    whole: bool = False  # no record is missing, so a group without any has never been used
+    working: str = ""  # what shows that it is working; empty when nothing does
+    pending: list[Record] = []  # unfinished or failed, in the order of issue
+    last: Record | None = None
+    progress: dict[str, Progress] = {}  # by Group.key
+    p2p_wait_share: float = 0.0  # of its recent time, spent in sends and receives
+    records_lost: int = 0
+    threads: tuple[Thread, ...] = ()
+    workers: tuple[Thread, ...] = ()  # the main threads of its child processes
+    samples: tuple[tuple[Frame, ...], ...] = ()  # recent stacks of its main thread
+    errors: tuple[Error, ...] = ()
+    errors_hidden: int = 0
+    exit: Exit | None = None
+    gpu: Gpu | None = None
+    stream: StreamState = "unknown"
+    # Subtract the offset from its record times to reach the snapshot's clock. None: not known.
+    clock_offset_ns: int = 0
+    clock_error_ns: int | None = 0
+
+
+class Node(Struct, frozen=True):
+    """A daemon that did not answer, and the ranks that it last had."""
+
+    address: str
+    reason: str
+    host: str = ""
+    ranks: tuple[int, ...] = ()
+
+
+class Snapshot(Struct, omit_defaults=True):
+    """One attempt of one job, as seen by one daemon, several, or a set of dump files."""
+
+    job: str
+    world_size: int
+    taken_at: float
+    attempt: str = "0"
+    rendezvous: str = ""  # tells apart jobs that share a name
+    started_at: float = 0.0
+    live: bool = True  # false for dump files, which are assumed to show a stall
+    local_world_size: int = 0  # how many ranks the launcher put on these nodes; 0 if not known
+    groups: dict[str, Group] = {}
+    ranks: dict[int, Rank] = {}
+    unreachable: tuple[Node, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.ranks) and all(r.status == "ended" for r in self.ranks.values())
+
+
+Kind = Literal[
+    "gpu_fault",
+    "exception",
+    "mismatch",
+    "rank_died",
+    "deadlock",
+    "missing_rank",
+    "stuck_collective",
+    "straggler",
+]
+Severity = Literal["critical", "warning"]
+
+
+class Position(Struct, frozen=True):
+    """An operation that several ranks share."""
+
+    group: str  # a Group.key
+    seq: int  # 0 for a send or receive
+    text: str  # such as "all_reduce #31 of default_pg"
+
+
+class Wait(Struct, frozen=True):
+    ranks: list[int]
+    at: Position
+    on: list[int]
+
+
+class Side(Struct, frozen=True):
+    """Ranks that agree with each other and not with the rest."""
+
+    ranks: list[int]
+    text: str
+
+
+class Stack(Struct, frozen=True):
+    ranks: list[int]
+    title: str  # such as "main thread" or "worker 0 (pid 123)"
+    frames: list[str]  # the user's frame first, then every frame from the innermost
+
+
+class Evidence(Struct, omit_defaults=True):
+    position: Position | None = None  # where the ranks first diverge
+    waits: list[Wait] = []
+    sides: list[Side] = []
+    tie: bool = False
+    stacks: list[Stack] = []
+    unknown_ranks: list[int] = []  # waited for, but not visible from here
+    blocked_seconds: float = 0.0
+    hosts: list[str] = []  # the culprits'
+    gpus: list[str] = []  # the culprits' UUIDs
+    streams: dict[int, StreamState] = {}
+    figures: dict[str, float] = {}
+
+
+class Finding(Struct):
+    kind: Kind
+    severity: Severity
+    culprit_ranks: list[int]
+    waiting_ranks: list[int]
+    summary: str
+    advice: str
+    evidence: Evidence = field(default_factory=Evidence)
+    detected_at: float = 0.0
+    resolved_at: float | None = None
+    suspect_ranks: list[int] = []
+    blame: Literal["code", "machine", "unknown"] = "unknown"
+    cause: str = ""  # stays the same while the finding is revised
+    attempt: str = "0"
+    incident: str = ""  # the id under which it is saved
+    trace_id: str = ""
+
+
+class ErrorGroup(Struct):
+    ranks: list[int]
+    role: Literal["origin", "consequence"]
+    type: str
+    message: str
+    backtrace: list[str]  # innermost first
+    native_backtrace: list[str] = []
+    causes: list[str] = []
+    place: str = ""  # the user's frame
+    where: list[str] = []  # hosts, threads, children and devices
+    count: int = 1
+
+
+class Coverage(Struct):
+    world_size: int
+    reporting: int
+    records_lost: int
+    unreachable: list[Node] = []
+
+
+class Report(Struct, kw_only=True):
+    schema: int = 1
+    job: str
+    attempt: str = "0"
+    coverage: Coverage
+    findings: list[Finding] = []
+    errors: list[ErrorGroup] = []
+    errors_hidden: int = 0
+    throws: list[ErrorGroup] = []  # C++ throws, when every one is asked for
+    notes: list[str] = []
+
+
+class Incident(Struct, kw_only=True):
+    """One saved file: enough to show the verdict and to diagnose it again."""
+
+    format: int
+    id: str
+    saved_at: float
+    stall_after: float
+    report: Report
+    snapshot: Snapshot
+    records: dict[int, list[Record]] = {}
+
+
+class JobState(Struct):
+    """A job as of the latest diagnosis. Nothing in it changes once it is published."""
+
+    snapshot: Snapshot
+    report: Report
+    wait_caused: dict[int, float] = {}  # by rank: rank-seconds of waiting per second
+
+
+class Source(Struct, frozen=True):
+    """Whose records these are."""
+
+    job: str
+    attempt: str
+    rank: int
+    world_size: int
+    host: str
+    groups: dict[str, Group]
+
+
+class Exporter(Protocol):
+    """An output. No method may block on the network."""
+
+    def records(self, source: Source, records: Sequence[Record]) -> None:
+        """Take operations that just ended, each once. Called from ingestion threads."""
+
+    def publish(self, jobs: Sequence[JobState]) -> None:
+        """Take every job's state, a few times a second. A job that is left out has expired."""
+
+    def close(self) -> None:
+        """Deliver what is still queued, within a deadline."""

@@ -1,0 +1,1 @@
+"""What the daemon remembers: rings, ranks, jobs and saved incidents."""

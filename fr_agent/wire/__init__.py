@@ -1,0 +1,1 @@
+"""The protocol's generated code, and conversion to the model."""
