@@ -1,0 +1,85 @@
+"""Series for each job: its coverage, its findings and its ranks."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import get_args
+
+from fr_agent.export.metrics.ranks import rank_series
+from fr_agent.export.metrics.series import MAX_JOBS, MAX_RANKS, Labels, Series, label
+from fr_agent.model import JobState, Kind, Severity
+
+MAX_CULPRITS = 32  # per job, kind and severity
+
+
+def job_series(series: Series, jobs: Sequence[JobState]) -> None:
+    by_name = defaultdict(list)
+    for job in sorted(jobs, key=_precedence):
+        by_name[job.snapshot.job].append(job)
+    # Past the limit, jobs with a critical finding come first.
+    shown = sorted(by_name, key=lambda name: not any(map(_critical, by_name[name])))[:MAX_JOBS]
+    omitted = len(by_name) - len(shown)
+    series.gauge("jobs_omitted", "Jobs without series, beyond the limit.", {}, omitted)
+    for name in shown:
+        labels = {"training_job": label(name)}
+        # An attempt that crashed is replaced within seconds, sooner than the next scrape. Its
+        # findings and errors therefore count for as long as it is listed.
+        _findings(series, labels, by_name[name])
+        _latest_attempt(series, labels, by_name[name][0])
+
+
+def _precedence(job: JobState) -> tuple[bool, float]:
+    return job.snapshot.ended, -job.snapshot.started_at
+
+
+def _critical(job: JobState) -> bool:
+    return any(f.severity == "critical" and f.resolved_at is None for f in job.report.findings)
+
+
+def _findings(series: Series, labels: Labels, attempts: Sequence[JobState]) -> None:
+    opened: Counter[tuple[str, str]] = Counter()
+    culprits: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    errors: Counter[str] = Counter()
+    for job in attempts:
+        for finding in job.report.findings:
+            if finding.resolved_at is None:
+                opened[finding.kind, finding.severity] += 1
+                hosts = culprits[finding.kind, finding.severity]
+                for number in finding.culprit_ranks[:MAX_CULPRITS]:
+                    rank = job.snapshot.ranks.get(number)
+                    hosts.setdefault(number, rank.host if rank else "")
+        for error in job.report.errors:
+            errors[error.role] += 1
+    for kind in get_args(Kind):
+        for severity in get_args(Severity):
+            which = {**labels, "kind": kind, "severity": severity}
+            series.gauge("findings_open", "Findings not resolved.", which, opened[kind, severity])
+            for number, host in list(culprits[kind, severity].items())[:MAX_CULPRITS]:
+                who = {**which, "rank": str(number), "host": label(host)}
+                series.gauge("finding_culprit", "A rank that an open finding blames.", who, 1)
+    for role in ("origin", "consequence"):
+        series.gauge("errors", "Distinct errors reported.", {**labels, "role": role}, errors[role])
+
+
+def _latest_attempt(series: Series, labels: Labels, job: JobState) -> None:
+    snapshot = job.snapshot
+    for name, text, value in [
+        ("job_running", "0 once every rank seen here has ended.", not snapshot.ended),
+        ("world_size", "Ranks in the whole job.", snapshot.world_size),
+        ("local_world_size", "Ranks launched here; 0 if not known.", snapshot.local_world_size),
+        ("ranks_reporting", "Ranks heard from here at any time.", job.report.coverage.reporting),
+        ("agents_unreachable", "Daemons that did not answer.", len(snapshot.unreachable)),
+    ]:
+        series.gauge(name, text, labels, value)
+    detailed = len(snapshot.ranks) <= MAX_RANKS
+    # Only `watch` can measure lateness across nodes, so it keeps the worst ranks of a large job.
+    waits = (dict.fromkeys(snapshot.ranks, 0.0) if detailed else {}) | job.wait_caused
+    for number in sorted(heapq.nlargest(MAX_RANKS, waits, key=waits.__getitem__)):
+        series.gauge(
+            "rank_wait_caused_ratio",
+            "Rank-seconds that others wait for this rank, per second.",
+            {**labels, "rank": str(number)},
+            waits[number],
+        )
+    if detailed:
+        rank_series(series, labels, snapshot)
