@@ -1,0 +1,131 @@
+"""What the samplers have said about this node's GPUs. Not thread-safe."""
+
+from fr_agent.gpu.mapping import Inventory
+from fr_agent.gpu.messages import Asking, Device, Failed, Listed, Message, Sample, Unavailable, Xid
+from fr_agent.gpu.track import Track
+from fr_agent.model import Gpu
+from fr_agent.text import count
+
+
+class Board:
+    def __init__(self, stale_seconds: float, start_seconds: float) -> None:
+        self.count = 0
+        self.unavailable: Unavailable | None = None
+        self._stale_seconds = stale_seconds
+        self._start_seconds = start_seconds
+        self._tracks: dict[str, Track] = {}  # by UUID
+        self._slots: dict[int, Track] = {}  # by NVML index
+        self._failures: dict[int, Failed] = {}  # of GPUs that never gave their UUID
+        self._asking: dict[int, None] = {}  # unanswered, the oldest first
+        self._answered: set[int] = set()
+        self._starting_until: float | None = None
+
+    def sampler_started(self, now: float) -> None:
+        self._asking.clear()
+        if self._starting_until is None:
+            self._starting_until = now + self._start_seconds
+
+    def take(self, message: Message, now: float) -> None:
+        if isinstance(message, Unavailable):
+            self.unavailable = message
+        elif isinstance(message, Listed):
+            self._list(message.count, now)
+        elif isinstance(message, Asking):
+            self._asking[message.index] = None
+        elif isinstance(message, Device):
+            self._identify(message, now)
+        elif isinstance(message, Xid):
+            if track := self._slots.get(message.index):
+                track.add_xid(message)
+        else:
+            self._answer(message, now)
+
+    def longest_asked(self) -> int | None:
+        """The index of the GPU whose answer has been missing longest."""
+        return next(iter(self._asking), None)
+
+    def gpus(self, now: float) -> dict[str, Gpu]:
+        return {uuid: track.summary(now) for uuid, track in self._tracks.items()}
+
+    def xid_counts(self) -> dict[tuple[str, int], int]:
+        return {
+            (uuid, xid): seen
+            for uuid, track in self._tracks.items()
+            for xid, seen in track.xids.items()
+        }
+
+    def inventory(self, container_devices: str | None) -> Inventory:
+        devices = tuple(track.device for track in self._tracks.values())
+        complete = len(devices) == len(self._slots) == self.count
+        return Inventory(devices, complete, container_devices)
+
+    def status(self, now: float) -> tuple[str, str]:
+        if self.unavailable:
+            return self.unavailable.state, self.unavailable.reason
+        everyone = 0 < self.count <= len(self._answered)
+        if not everyone and (self._starting_until is None or now < self._starting_until):
+            return "starting", "The GPU sampler is starting."
+        gpus = self.gpus(now)
+        notes = [note for uuid, gpu in gpus.items() if (note := _note(gpu, self._tracks[uuid]))]
+        unnamed = [index for index in range(self.count) if index not in self._slots]
+        for index in unnamed:
+            failure = self._failures.get(index)
+            problem = f"cannot be read ({failure.reason})" if failure else "does not answer"
+            notes.append(f"the GPU at index {index} {problem}")
+        states = [gpu.status for gpu in gpus.values()]
+        details = "".join(f"; {note}" for note in notes)
+        if read := states.count("ok") + states.count("mig"):
+            total = max(self.count, len(gpus))
+            share = "" if read == total else f"{read} of "
+            return "ok", f"NVML reads {share}{count(total, 'GPU')}{details}."
+        if "unresponsive" in states or not (states or self._failures):
+            return "unresponsive", "NVML does not answer; the driver may be stuck."
+        return "error", f"NVML reads no GPU{details}."
+
+    def _list(self, listed: int, now: float) -> None:
+        self.unavailable = None
+        if listed != self.count:  # the indices have shifted
+            self._slots.clear()
+            self._failures.clear()
+        self.count = listed
+        self._find_missing(now)
+
+    def _identify(self, device: Device, now: float) -> None:
+        if device.uuid not in self._tracks:
+            self._tracks[device.uuid] = Track(device, self._stale_seconds, now)
+        track = self._tracks[device.uuid]
+        track.device = device
+        self._slots = {index: other for index, other in self._slots.items() if other is not track}
+        self._slots[device.index] = track
+        self._failures.pop(device.index, None)
+        self._find_missing(now)
+
+    def _find_missing(self, now: float) -> None:
+        if len(self._slots) == self.count:
+            for track in self._tracks.values():
+                if track not in self._slots.values():
+                    track.add_failure(Failed(track.device.index, True, "no longer listed"), now)
+
+    def _answer(self, answer: Sample | Failed, now: float) -> None:
+        self._asking.pop(answer.index, None)
+        self._answered.add(answer.index)
+        track = self._slots.get(answer.index)
+        if isinstance(answer, Sample):
+            if track:
+                track.add_sample(answer)
+        elif track:
+            track.add_failure(answer, now)
+        else:
+            self._failures[answer.index] = answer
+
+
+def _note(gpu: Gpu, track: Track) -> str:
+    if gpu.status == "lost":
+        return f"{gpu.uuid} is lost"
+    if gpu.status == "unresponsive":
+        return f"{gpu.uuid} does not answer"
+    if track.failure:
+        return f"{gpu.uuid} cannot be read ({track.failure.reason})"
+    if gpu.status == "mig":
+        return f"{gpu.uuid} is in MIG mode"
+    return "" if track.watching_xids else f"{gpu.uuid} does not report Xids"

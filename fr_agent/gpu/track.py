@@ -1,0 +1,95 @@
+"""What is known about one GPU. It outlives any one sampler process."""
+
+import time
+from collections import Counter, defaultdict, deque
+from statistics import fmean
+
+from fr_agent.gpu.messages import Device, Failed, Sample, Xid
+from fr_agent.gpu.xids import xid_event
+from fr_agent.model import Gpu, GpuEvent
+from fr_agent.text import count
+
+WINDOW_SAMPLES = 3
+MAX_EVENTS = 8  # of each category, so that a storm of one cannot push out another
+
+
+class Track:
+    def __init__(self, device: Device, stale_seconds: float, now: float) -> None:
+        self.device = device
+        self.xids: Counter[int] = Counter()
+        self.watching_xids = True
+        self.failure: Failed | None = None
+        self._stale_seconds = stale_seconds
+        self._answered = now
+        self._samples: deque[Sample] = deque(maxlen=WINDOW_SAMPLES)
+        self._counters: dict[str, int] = {}
+        self._events: dict[str, deque[GpuEvent]] = defaultdict(lambda: deque(maxlen=MAX_EVENTS))
+
+    def add_sample(self, sample: Sample) -> None:
+        self.failure = None
+        self.watching_xids = sample.watching_xids
+        self._answered = sample.began_monotonic
+        self._samples.append(sample)
+        if new := self._rise("ecc", sample.double_bit_errors):
+            self._add(GpuEvent("hardware", count(new, "new double-bit ECC error"), time.time()))
+        if self._rise("failed", sample.remaps_failed):
+            self._add(GpuEvent("hardware", "a failure to remap a memory row", time.time()))
+        if self._rise("pending", sample.remaps_pending):
+            self._add(GpuEvent("warning", "a row remapping that waits for a reset", time.time()))
+
+    def add_failure(self, failure: Failed, now: float) -> None:
+        self._answered = now
+        self._samples.clear()
+        if self.failure and self.failure.lost:
+            return  # only a reading brings a lost GPU back
+        self.failure = failure
+        if failure.lost:
+            self._add(GpuEvent("hardware", f"a lost GPU (NVML: {failure.reason})", time.time()))
+
+    def add_xid(self, xid: Xid) -> None:
+        self.xids[xid.xid] += 1
+        self._add(xid_event(xid.xid, xid.at, mig=self.device.mig))
+
+    def summary(self, now: float) -> Gpu:
+        uuid, name = self.device.uuid, self.device.name
+        kept = (event for category in self._events.values() for event in category)
+        events = tuple(sorted(kept, key=lambda event: event.at))
+        if self.failure and self.failure.lost:
+            return Gpu(uuid, "lost", name, events=events)
+        if now - self._answered > self._stale_seconds:
+            return Gpu(uuid, "unresponsive", name, events=events)
+        if self.failure:
+            return Gpu(uuid, "error", name, events=events)
+        fresh = [s for s in self._samples if now - s.began_monotonic <= self._stale_seconds]
+        reasons = Counter(reason for sample in fresh for reason in sample.throttled)
+
+        def mean(reading: str) -> float | None:
+            values = [value for s in fresh if (value := getattr(s, reading)) is not None]
+            return fmean(values) if values else None
+
+        return Gpu(
+            uuid=uuid,
+            status="mig" if self.device.mig else "ok",
+            name=name,
+            busy=mean("busy"),
+            memory_busy=mean("memory_busy"),
+            sm_busy=mean("sm_busy"),
+            power_watts=mean("power_watts"),
+            power_limit_watts=mean("power_limit_watts"),
+            sm_clock_hertz=mean("sm_clock_hertz"),
+            nvlink_bytes_per_second=mean("nvlink_bytes_per_second"),
+            pcie_bytes_per_second=mean("pcie_bytes_per_second"),
+            throttled=tuple(reason for reason, seen in reasons.items() if 2 * seen > len(fresh)),
+            events=events,
+        )
+
+    def _rise(self, counter: str, value: int | None) -> int:
+        """How far a counter rose. Its first value, or a lower one, is a baseline."""
+        if value is None:
+            return 0
+        before = self._counters.get(counter, value)
+        self._counters[counter] = value
+        return max(0, value - before)
+
+    def _add(self, event: GpuEvent) -> None:
+        self._events[event.category].append(event)

@@ -1,0 +1,1 @@
+"""Tests on a real GPU with real NCCL. They skip without one."""
