@@ -1,0 +1,44 @@
+# Puts the hook on the trainer's path. Another patch supplies the volume fr-agent-socket.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: any
+spec:
+  template:
+    spec:
+      securityContext:
+        # The daemon's group. Unlike fsGroup, this changes no file on the job's own volumes.
+        supplementalGroups: [9477]
+      initContainers:
+        - name: fr-agent-hook
+          image: fr-agent:local
+          args: [install-hook, /fr-agent-hook]
+          resources:
+            limits: {cpu: 500m, memory: 256Mi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 9477
+            runAsGroup: 9477
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: fr-agent-hook, mountPath: /fr-agent-hook}
+      containers:
+        - name: trainer
+          env:
+            # This replaces a PYTHONPATH of the image or the job: if there is one, append it.
+            - {name: PYTHONPATH, value: /fr-agent-hook}
+            - {name: FR_AGENT_SOCKET, value: /run/fr-agent/agent.sock}
+            - name: FR_AGENT_JOB
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['batch.kubernetes.io/job-name']
+          volumeMounts:
+            - {name: fr-agent-hook, mountPath: /fr-agent-hook, readOnly: true}
+            # Writable, because ranks leave crash evidence beside the socket.
+            - {name: fr-agent-socket, mountPath: /run/fr-agent}
+      volumes:
+        - name: fr-agent-hook
+          emptyDir: {}

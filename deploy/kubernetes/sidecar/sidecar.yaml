@@ -1,0 +1,61 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: any
+spec:
+  template:
+    metadata:
+      labels:
+        fr-agent: daemon
+    spec:
+      # Optional: shows stopped ranks, exit signals and OOM kills.
+      shareProcessNamespace: true
+      initContainers:
+        # No startup or readiness probe: either could hold training up.
+        - name: fr-agent
+          image: fr-agent:local
+          restartPolicy: Always
+          args: [serve]
+          env:
+            - {name: FR_AGENT_METRICS_ADDRESS, value: "0.0.0.0:9477"}
+            - {name: FR_AGENT_TOKEN_FILE, value: /etc/fr-agent/token}
+            - {name: FR_AGENT_LOG_FORMAT, value: json}
+            - {name: FR_AGENT_QUERY_ADDRESS, value: "0.0.0.0:9479"}
+            - {name: FR_AGENT_MAX_INCIDENT_MB, value: "128"}
+          ports:
+            - {name: fr-metrics, containerPort: 9477}
+            - {name: fr-query, containerPort: 9479}
+          livenessProbe: # fails when the agent is stuck, never when a job is
+            httpGet: {path: /healthz, port: 9477}
+            initialDelaySeconds: 15
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle: # after a crash, leaves time for a scrape and for watch
+            preStop:
+              exec: {command: [sleep, "10"]}
+          resources: # requests default to these, so a Guaranteed pod stays Guaranteed
+            limits: {cpu: 500m, memory: 512Mi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 9477
+            runAsGroup: 9477
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: fr-agent-socket, mountPath: /run/fr-agent}
+            - {name: fr-agent-state, mountPath: /var/lib/fr-agent}
+            - {name: fr-agent-token, mountPath: /etc/fr-agent, readOnly: true}
+            - {name: fr-agent-tmp, mountPath: /tmp}
+      # No sizeLimit: passing one would evict the trainer too.
+      volumes:
+        - name: fr-agent-socket
+          emptyDir: {}
+        - name: fr-agent-state
+          emptyDir: {}
+        - name: fr-agent-tmp
+          emptyDir: {}
+        - name: fr-agent-token
+          # Without the Secret the daemon fails, but the pod still starts.
+          secret: {secretName: fr-agent-token, optional: true}

@@ -1,0 +1,209 @@
+"""The files under deploy/. Set UPDATE_GOLDEN=1 to rewrite the PrometheusRule from the rules."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+import yaml
+
+from fr_agent.config import Settings, given, split_address
+from tests.servers.kubernetes import api_server
+from tests.servers.prometheus import RULES
+from tests.support import FR_AGENT, ROOT, program
+
+DEPLOY = ROOT / "deploy"
+UNIT = (DEPLOY / "systemd" / "fr-agent.service").read_text()
+DIRECTIVES = dict(re.findall(r"(?m)^(\w+)=(.*)", UNIT))
+IMAGE_VARIABLES = dict(re.findall(r"(FR_AGENT_\w+)=(\S+)", (ROOT / "Dockerfile").read_text()))
+# The DaemonSet and its jobs mount host paths, which only `privileged` allows.
+LEVELS = {
+    "sidecar": "restricted",
+    "watch": "restricted",
+    "daemonset": "privileged",
+    "daemonset-job": "privileged",
+}
+AGENTS = ("sidecar", "daemonset", "watch")
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@cache
+def build(base):
+    built = run(program("kustomize"), "build", DEPLOY / "kubernetes" / base)
+    return {resource["kind"]: resource for resource in yaml.safe_load_all(built.stdout)}
+
+
+def pod(base):
+    (template,) = filter(None, (each["spec"].get("template") for each in build(base).values()))
+    metadata = {**template.get("metadata", {}), "name": "example"}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+
+
+def container(base, name):
+    spec = pod(base)["spec"]
+    return next(c for c in spec["containers"] + spec.get("initContainers", []) if c["name"] == name)
+
+
+def variables(container):
+    return {variable["name"]: variable.get("value") for variable in container["env"]}
+
+
+def settings(base):
+    return Settings(**given({}, IMAGE_VARIABLES | variables(container(base, "fr-agent"))))
+
+
+def volume(base, name, directory):
+    """What the container finds at the directory, and whether it may write there."""
+    mounts = container(base, name)["volumeMounts"]
+    (mount,) = [each for each in mounts if each["mountPath"] == str(directory)]
+    (found,) = [each for each in pod(base)["spec"]["volumes"] if each["name"] == mount["name"]]
+    return found, not mount.get("readOnly")
+
+
+@pytest.fixture(scope="module")
+def kubernetes(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("kubernetes")) as server:
+        yield server
+
+
+def test_systemd_accepts_the_unit_without_a_warning(tmp_path):
+    unit = tmp_path / "fr-agent.service"
+    unit.write_text(UNIT.replace("/opt/fr-agent/bin/fr-agent", FR_AGENT))
+    done = run(program("systemd-analyze"), "verify", unit)
+    assert "fr-agent.service" not in done.stderr  # it only warns of unknown directives
+
+
+def test_unit_hides_neither_gpus_nor_trainers_and_allows_the_spool():
+    harmful = "PrivateDevices ProtectClock ProcSubset ProtectProc PrivateUsers DevicePolicy"
+    assert not DIRECTIVES.keys() & {*harmful.split(), "RestrictSUIDSGID", "DynamicUser"}
+
+
+def test_unit_keeps_socket_and_state_where_it_may_write():
+    chosen = Settings(**given({}, dict(v.split("=") for v in DIRECTIVES["Environment"].split())))
+    assert Path(chosen.socket).parent == Path("/run", DIRECTIVES["RuntimeDirectory"])
+    assert chosen.state_path == Path("/var/lib", DIRECTIVES["StateDirectory"])
+
+
+@pytest.mark.parametrize("base", LEVELS)
+def test_api_server_accepts_the_base_and_its_pod(kubernetes, base):
+    namespace = kubernetes.namespace(LEVELS[base])
+    # Pod Security judges only pods, and no controller is here to make them.
+    for resource in [*build(base).values(), pod(base)]:
+        status, text = kubernetes.create(namespace, resource)
+        assert status == 201, text
+
+
+def test_api_server_refuses_a_misspelt_field_and_a_pod_above_its_level(kubernetes):
+    namespace = kubernetes.namespace("restricted")
+    misspelt = pod("sidecar")
+    misspelt["spec"] = {**misspelt["spec"], "hostPid": False}
+    assert "unknown field" in kubernetes.create(namespace, misspelt)[1]
+    assert "violates PodSecurity" in kubernetes.create(namespace, pod("daemonset"))[1]
+
+
+def test_sidecar_cannot_hold_training_up():
+    sidecar = container("sidecar", "fr-agent")
+    assert sidecar["restartPolicy"] == "Always"
+    assert not sidecar.keys() & {"startupProbe", "readinessProbe"}
+    assert volume("sidecar", "fr-agent", "/etc/fr-agent")[0]["secret"]["optional"]
+
+
+@pytest.mark.parametrize(("job", "agent"), [("sidecar", "sidecar"), ("daemonset-job", "daemonset")])
+def test_trainer_shares_the_daemons_socket_directory_and_group(job, agent):
+    socket = Path(variables(container(job, "trainer"))["FR_AGENT_SOCKET"])
+    assert str(socket) == settings(agent).socket
+    shared, writable = volume(job, "trainer", socket.parent)
+    assert writable
+    assert volume(agent, "fr-agent", socket.parent) == (shared, True)
+    group = container(agent, "fr-agent")["securityContext"]["runAsGroup"]
+    assert group in pod(job)["spec"]["securityContext"]["supplementalGroups"]
+
+
+@pytest.mark.parametrize("job", ["sidecar", "daemonset-job"])
+def test_hook_is_installed_where_the_trainer_looks(job):
+    _, directory = container(job, "fr-agent-hook")["args"]
+    path = variables(container(job, "trainer"))["PYTHONPATH"]
+    assert volume(job, "fr-agent-hook", directory) == (volume(job, "trainer", path)[0], True)
+
+
+@pytest.mark.parametrize("base", AGENTS)
+def test_agent_settings_agree_with_its_mounts_probes_and_monitor(base):
+    agent, chosen = container(base, "fr-agent"), settings(base)
+    assert volume(base, "fr-agent", chosen.state_path)[1]
+    assert "secret" in volume(base, "fr-agent", Path(chosen.token_file).parent)[0]
+    assert split_address(chosen.page_address)[0] == "127.0.0.1"
+    port = agent["livenessProbe"]["httpGet"]["port"]
+    assert split_address(chosen.metrics_address) == ("0.0.0.0", port)
+    monitor = build("monitoring")["PodMonitor"]["spec"]
+    assert {"name": monitor["podMetricsEndpoints"][0]["port"], "containerPort": port} in agent[
+        "ports"
+    ]
+    assert monitor["selector"]["matchExpressions"][0]["key"] in pod(base)["metadata"]["labels"]
+
+
+@pytest.mark.parametrize("base", AGENTS)
+def test_watch_finds_every_daemon_and_not_itself(base):
+    service = build("watch")["Service"]
+    name, port = split_address(settings("watch").agents)
+    assert name == service["metadata"]["name"]
+    selected = service["spec"]["selector"].items() <= pod(base)["metadata"]["labels"].items()
+    assert selected == (settings(base).query_address == f"0.0.0.0:{port}") == (base != "watch")
+
+
+def test_prometheus_rule_holds_the_shipped_rules():
+    if os.environ.get("UPDATE_GOLDEN"):
+        head = (
+            "# A copy of deploy/prometheus/rules.yaml. tests/test_deploy.py says how to renew it.\n"
+            "apiVersion: monitoring.coreos.com/v1\nkind: PrometheusRule\n"
+            "metadata:\n  name: fr-agent\nspec:\n"
+        )
+        copy = DEPLOY / "kubernetes" / "monitoring" / "prometheusrule.yaml"
+        copy.write_text(head + textwrap.indent(RULES.read_text(), "  "))
+        build.cache_clear()
+    assert build("monitoring")["PrometheusRule"]["spec"] == yaml.safe_load(RULES.read_text())
+
+
+def test_compose_has_valid_settings_real_files_and_only_loopback_ports():
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    chosen = Settings(**given({}, services["fr-agent"]["environment"]))
+    (scrape,) = yaml.safe_load((DEPLOY / "compose/prometheus.yaml").read_text())["scrape_configs"]
+    port = split_address(chosen.metrics_address)[1]
+    assert scrape["static_configs"] == [{"targets": [f"fr-agent:{port}"]}]
+    for service in services.values():
+        assert all(published.startswith("127.0.0.1:") for published in service["ports"])
+    for mount in services["prometheus"]["volumes"] + services["grafana"]["volumes"]:
+        assert (DEPLOY / mount.split(":")[0]).exists()
+
+
+def test_image_context_builds_a_wheel_with_the_native_library(tmp_path):
+    for name in re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()):
+        if (ROOT / name).is_dir():
+            ignored = shutil.ignore_patterns("__pycache__", "*.so")
+            shutil.copytree(ROOT / name, tmp_path / name, ignore=ignored)
+        else:
+            shutil.copy(ROOT / name, tmp_path)
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=tmp_path)
+    (library,) = re.findall(r"site-packages/(\S+)", (ROOT / "Dockerfile").read_text())
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert library in wheel.namelist()
+
+
+def test_slurm_example_is_valid_shell_with_known_flags():
+    script = DEPLOY / "slurm" / "train.sbatch"
+    run("bash", "-n", script)
+    commands = re.findall(r"(?m)^ *fr-agent (\w+) (.*)", script.read_text().replace("\\\n", ""))
+    assert len(commands) == 2
+    for command, arguments in commands:
+        known = run(FR_AGENT, command, "--help").stdout
+        assert [flag for flag in re.findall(r"--[\w-]+", arguments) if flag not in known] == []
