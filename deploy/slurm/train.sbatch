@@ -29,7 +29,6 @@ on_node() {
     rm -rf "$sockets"
     return "$status"
 }
-export -f on_node
 export FIRST_NODE="$SLURMD_NODENAME"
 
 fr-agent watch --agents "$SLURM_JOB_NODELIST" --state-dir "$EVIDENCE/watch" \
@@ -37,4 +36,4 @@ fr-agent watch --agents "$SLURM_JOB_NODELIST" --state-dir "$EVIDENCE/watch" \
 watch=$!
 trap 'kill "$watch" && wait "$watch" || true' EXIT
 
-srun bash -c 'on_node "$@"' on_node "$@"
+srun bash -c "$(declare -f on_node)"'; on_node "$@"' on_node "$@"
