@@ -1,0 +1,28 @@
+"""Trace and span ids that every daemon derives alike, without talking to the others.
+
+Daemons of different versions fill the same traces, so the derivation must not change.
+"""
+
+from hashlib import blake2b
+
+
+def _digest(size: int, parts: tuple[str | int, ...]) -> str:
+    # ascii() keeps the parts apart and encodes any string, lone surrogates included.
+    digest = blake2b(ascii(parts).encode(), digest_size=size).hexdigest()
+    # Jaeger drops leading zeros from ids, and an id of zero is invalid.
+    return "1" + digest[1:] if digest[0] == "0" else digest
+
+
+def incident_trace_id(incident: str) -> str:
+    """The 32 hexadecimal digits of the trace of the incident saved under this id."""
+    return _digest(16, ("incident", incident))
+
+
+def collective_trace_id(job: str, attempt: str, group: str, seq: int) -> str:
+    """The trace of position `seq` in the group with this `Group.key`."""
+    return _digest(16, ("collective", job, attempt, group, seq))
+
+
+def span_id(trace_id: str, *role: str | int) -> str:
+    """The 16 hexadecimal digits of the span that has this role in the trace."""
+    return _digest(8, (trace_id, *role))

@@ -1,0 +1,335 @@
+"""Picks the operations of one job that are traced, and gathers their records from local ranks."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from fr_agent.config import Settings
+from fr_agent.export.trace_ids import collective_trace_id
+from fr_agent.export.tracing.operation import Operation, Reason
+from fr_agent.export.tracing.recent import LaneKey, Recent, place
+from fr_agent.export.tracing.sampling import Budget, Sampler
+from fr_agent.export.tracing.span import Priority, Span
+from fr_agent.model import PENDING, SETUP_RECORDER, Group, Record, Snapshot, Source
+
+# Ranks report up to 2 s apart, so a trace waits this long for the last local one.
+SETTLE_SECONDS = 3.0
+RECENT_PER_RANK = 2_500
+MAX_RECENT = 40_000
+MAX_TRACKS = 1_024
+MAX_OPERATIONS = 1_024
+_FAILED = frozenset({"failed", "abandoned"})
+_ROUTINE = ("sampled", "pause")
+# In a pipeline a rank sends to, and receives from, each of two neighbours.
+_TRANSFERS_PER_RANK = 4
+
+
+@dataclass(slots=True, eq=False)
+class Track:
+    """A sequence of operations that ranks share: a group's collectives, or one pair's transfers."""
+
+    name: str
+    group: Group
+    members: Sequence[int]
+    share: float  # of the job's ranks
+    sampler: Sampler
+    local: set[int] = field(default_factory=set)
+    lanes: dict[int, "Lane"] = field(default_factory=dict)  # by rank
+    # By position: when the first rank to report it had issued it. Two generations, to stay small.
+    arrivals: dict[int, int] = field(default_factory=dict)
+    older_arrivals: dict[int, int] = field(default_factory=dict)
+    forgotten: int = -1  # the highest position that has left them
+    traced: dict[int, Operation] = field(default_factory=dict)
+    used_at: float = 0.0
+
+    @property
+    def has_remote_members(self) -> bool:
+        return len(self.local) < len(self.members)
+
+
+@dataclass(slots=True)
+class Lane:
+    """One rank's way through a track."""
+
+    track: Track
+    key: LaneKey
+    position: int = -1  # of its latest record
+    ended_ns: int = 0  # that record's end, else its issue
+
+
+class JobTracer:
+    """Not thread-safe. Every container in it is bounded."""
+
+    def __init__(
+        self,
+        job: str,
+        attempt: str,
+        settings: Settings,
+        send: Callable[[Priority, list[Span]], object],
+        now: float,
+    ) -> None:
+        self.used_at = now
+        self._job, self._attempt, self._settings, self._send = job, attempt, settings, send
+        self._slow_ns = int(settings.trace_slow_after * 1e9)
+        self._budget = Budget(settings.trace_rate, now)
+        self._hosts: dict[int, str] = {}
+        self._group_counts: dict[int, int] = {}
+        self._groups_per_rank = 1
+        self._tracks: dict[str, Track] = {}
+        self._lanes: dict[int, dict[LaneKey, Lane]] = {}
+        self._recent: dict[int, Recent] = {}
+        self._arrivals = 0
+        self._operations: deque[tuple[Track, Operation]] = deque()
+        self._unsent: dict[str, tuple[Track, Operation]] = {}
+
+    def records(self, source: Source, records: Sequence[Record], now: float) -> None:
+        rank, slow_ns = source.rank, self._slow_ns
+        self.used_at = now
+        if not records:
+            return
+        self._meet(rank, source.host, source.groups)
+        recent = self._recent.setdefault(rank, Recent())
+        recent.add(records)
+        lanes = self._lanes.setdefault(rank, {})
+        key: LaneKey
+        # This loop sees every record, so it makes no call for one that it does not trace,
+        # except to ask the sampler once for each position.
+        for record in records:
+            if record.call.kind == "collective":
+                key, position = record.group, record.seq
+            elif record.call.kind == "part":
+                continue
+            else:
+                key, position = place(record)
+            lane = lanes.get(key) or self._lane(rank, key, record, source.groups, source.world_size)
+            created = record.created_ns
+            if lane is None or not created:
+                continue
+            track = lane.track
+            first = track.arrivals.get(position) or track.older_arrivals.get(position)
+            if first is None:
+                first = track.arrivals[position] = created
+                track.used_at = now
+                self._arrivals += 1
+                fresh = position > track.forgotten
+                if fresh and track.sampler.picks(position, created) and self._budget.take(now):
+                    self._trace(track, position, "sampled")
+            if ended := record.completed_ns:
+                span_ns = ended - created
+            else:
+                # Twice, because the first to report may have arrived between two others.
+                ended, span_ns = created, 2 * abs(created - first)
+            if (
+                span_ns >= slow_ns
+                or ended - lane.ended_ns >= slow_ns
+                or record.duration_ns >= slow_ns
+                or record.state in _FAILED
+                or position in track.traced
+            ):
+                self._examine(lane, rank, position, record)
+            lane.position = position
+            lane.ended_ns = ended
+        recent.trim(min(RECENT_PER_RANK, MAX_RECENT // len(self._hosts) + 1))
+        if self._arrivals >= min(MAX_RECENT, RECENT_PER_RANK * len(self._hosts)):
+            self._age_arrivals()
+
+    def observe(self, snapshot: Snapshot, now: float) -> None:
+        """Trace what is unfinished for too long, and send the traces that are ready."""
+        for number, rank in snapshot.ranks.items():
+            self._meet(number, rank.host, snapshot.groups)
+        now_ns = int(snapshot.taken_at * 1e9)
+        for (track, position), waiting in self._stalled(snapshot).items():
+            still = max(snapshot.ranks[rank].still_seconds for rank in waiting)
+            stuck = still >= self._settings.stall_after
+            operation = self._trace(track, position, "stuck" if stuck else "slow")
+            # The snapshot may be older than records that have come in since.
+            if waiting.keys() <= operation.sent | operation.unsent.keys():
+                continue
+            operation.open_until_ns = max(operation.open_until_ns, now_ns)
+            if stuck:
+                self._send("notable", operation.stuck_spans(waiting, snapshot.ranks, now_ns))
+        for track, operation in list(self._unsent.values()):
+            complete = len(operation.sent) + len(operation.unsent) >= len(track.local)
+            if complete or now - operation.unsent_since >= SETTLE_SECONDS:
+                self._flush(operation)
+        if snapshot.ended and now - self.used_at >= SETTLE_SECONDS:
+            self._recent.clear()
+            self._age_arrivals()
+
+    def flush(self) -> None:
+        for _, operation in list(self._unsent.values()):
+            self._flush(operation)
+
+    def _examine(self, lane: Lane, rank: int, position: int, record: Record) -> None:
+        track = lane.track
+        reason = self._reason(lane, position, record)
+        if reason == "pause" and not record.completed_ns:
+            # Without end times, the wait may have been in the operation before the pause.
+            self._trace(track, lane.position, reason)
+        operation = self._trace(track, position, reason) if reason else track.traced.get(position)
+        if operation:
+            self._add(track, operation, rank, record)
+
+    def _reason(self, lane: Lane, position: int, record: Record) -> Reason | None:
+        if record.state in _FAILED:
+            return "failed"
+        start_ns = record.created_ns
+        if record.streamed:
+            # The caller runs ahead of a stream: time spent behind earlier work is not slowness.
+            start_ns = max(start_ns, record.started_ns or lane.ended_ns)
+        elapsed_ns = record.duration_ns or record.completed_ns - start_ns
+        if elapsed_ns >= self._slow_ns:
+            return "slow"
+        if (known := lane.track.traced.get(position)) and known.reason not in _ROUTINE:
+            return None
+        if not record.completed_ns and not record.streamed:
+            arrivals = [peer.created_ns for peer in self._reported(lane.track, position).values()]
+            if arrivals and max(arrivals) - min(arrivals) >= self._slow_ns:
+                return "slow"
+        # Whenever a rank waits that long, every member sees as long a gap since the operation
+        # before. So the late rank's daemon joins the trace, though its own record is short.
+        gap_ns = (record.completed_ns or record.created_ns) - lane.ended_ns
+        if lane.ended_ns and gap_ns >= self._slow_ns and lane.track.has_remote_members:
+            return "pause"
+        return None
+
+    def _stalled(self, snapshot: Snapshot) -> dict[tuple[Track, int], dict[int, Record]]:
+        """Each still rank's oldest unfinished operation in each track. The rest queue behind it."""
+        after = min(self._settings.trace_slow_after, self._settings.stall_after)
+        stalled: dict[tuple[Track, int], dict[int, Record]] = {}
+        unfinished = []
+        if all(rank.still_seconds < after for rank in snapshot.ranks.values()):
+            return stalled
+        for number, rank in snapshot.ranks.items():
+            if not rank.current or rank.status == "ended":
+                continue
+            seen: set[LaneKey] = set()
+            for record in rank.pending:
+                if record.call.kind == "part" or record.state not in PENDING:
+                    continue
+                key, at = place(record)
+                if key in seen or not record.created_ns or len(seen) >= MAX_TRACKS // 16:
+                    continue
+                seen.add(key)
+                if lane := self._lane(number, key, record, snapshot.groups, snapshot.world_size):
+                    unfinished.append(((lane.track, at), number, record))
+                    if rank.still_seconds >= after:
+                        stalled[lane.track, at] = {}
+        for where, number, record in unfinished:
+            if where in stalled:
+                stalled[where][number] = record
+        return stalled
+
+    def _trace(self, track: Track, position: int, reason: Reason) -> Operation:
+        if operation := track.traced.get(position):
+            operation.escalate(reason)
+            return operation
+        trace_id = collective_trace_id(self._job, self._attempt, track.name, position)
+        operation = Operation(
+            trace_id, self._job, self._attempt, track.group, track.members, position, reason
+        )
+        track.traced[position] = operation
+        self._operations.append((track, operation))
+        if reason != "sampled":  # sampling is decided before any other rank has reported
+            for rank, record in self._reported(track, position).items():
+                self._add(track, operation, rank, record)
+        if len(self._operations) > MAX_OPERATIONS:
+            old_track, oldest = self._operations.popleft()
+            self._flush(oldest)
+            del old_track.traced[oldest.position]
+        return operation
+
+    def _add(self, track: Track, operation: Operation, rank: int, record: Record) -> None:
+        if rank not in operation.sent:
+            if not operation.unsent:
+                operation.unsent_since = self.used_at
+            operation.unsent[rank] = record
+            self._unsent[operation.trace_id] = track, operation
+
+    def _flush(self, operation: Operation) -> None:
+        if self._unsent.pop(operation.trace_id, None):
+            priority: Priority = "routine" if operation.reason in _ROUTINE else "notable"
+            self._send(priority, operation.ended_spans(self._hosts))
+
+    def _reported(self, track: Track, position: int) -> dict[int, Record]:
+        found = {}
+        for rank, lane in track.lanes.items():
+            record = rank in self._recent and self._recent[rank].find((lane.key, position))
+            if record and record.created_ns:
+                found[rank] = record
+        return found
+
+    def _age_arrivals(self) -> None:
+        self._arrivals = 0
+        for track in self._tracks.values():
+            track.forgotten = max(track.forgotten, max(track.older_arrivals, default=-1))
+            track.older_arrivals, track.arrivals = track.arrivals, {}
+
+    def _meet(self, rank: int, host: str, groups: dict[str, Group]) -> None:
+        if rank not in self._hosts:
+            for track in self._tracks.values():
+                if rank in track.members:
+                    track.local.add(rank)
+        self._hosts[rank] = host
+        if self._group_counts.get(rank) == len(groups):
+            return
+        self._group_counts[rank] = len(groups)
+        joined = Counter(
+            group.generation
+            for group in groups.values()
+            if group.recorder != SETUP_RECORDER and rank in group.ranks
+        )
+        # A power of two, so that nodes whose ranks are in a group more or less mostly agree.
+        count = 1 << (max(joined.values(), default=1) - 1).bit_length()
+        if count > self._groups_per_rank:
+            self._groups_per_rank = count
+            for track in self._tracks.values():
+                track.sampler.rate = self._rate(track.share)
+
+    def _rate(self, share: float) -> float:
+        """A track's part of the job's rate. The parts add up to the whole, on whichever nodes."""
+        return self._settings.trace_rate * share / self._groups_per_rank
+
+    def _lane(
+        self, rank: int, key: LaneKey, record: Record, groups: dict[str, Group], world_size: int
+    ) -> Lane | None:
+        lanes = self._lanes.setdefault(rank, {})
+        if key in lanes:
+            return lanes[key]
+        group = groups.get(record.group)
+        if group is None or rank not in group.ranks:
+            return None
+        name, members = _sequence(rank, record, group)
+        if name not in self._tracks:
+            if len(self._tracks) >= MAX_TRACKS:
+                self._drop_idle_tracks()
+            share = len(members) / max(world_size, len(members))
+            share /= 1 if record.call.kind == "collective" else _TRANSFERS_PER_RANK
+            salt = int(collective_trace_id(self._job, self._attempt, name, 0), 16)
+            local = {known for known in self._hosts if known in members}
+            sampler = Sampler(salt, self._rate(share))
+            self._tracks[name] = Track(
+                name, group, members, share, sampler, local, used_at=self.used_at
+            )
+        track = self._tracks[name]
+        lanes[key] = track.lanes[rank] = Lane(track, key)
+        return lanes[key]
+
+    def _drop_idle_tracks(self) -> None:
+        for track in sorted(self._tracks.values(), key=lambda t: t.used_at)[: MAX_TRACKS // 2]:
+            del self._tracks[track.name]
+            track.arrivals, track.older_arrivals = {}, {}
+        for lanes in self._lanes.values():
+            for key in [key for key, lane in lanes.items() if lane.track.name not in self._tracks]:
+                del lanes[key]
+
+
+def _sequence(rank: int, record: Record, group: Group) -> tuple[str, Sequence[int]]:
+    """The name, the same on every node, and the members of the track that a record belongs to."""
+    ranks, call = group.ranks, record.call
+    if call.kind == "collective":
+        return group.key, ranks
+    if record.ordinal and 0 <= call.peer < len(ranks) and ranks[call.peer] != rank:
+        pair = (rank, ranks[call.peer]) if call.kind == "send" else (ranks[call.peer], rank)
+        return f"{group.key} {pair[0]}>{pair[1]}", pair
+    return f"{group.key} {rank} {place(record)[0][1:]}", (rank,)
