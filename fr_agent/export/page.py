@@ -1,0 +1,81 @@
+"""An incident as one HTML file that runs no script and loads nothing."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+
+from fr_agent.export.pages import grid, machines, stacks, verdict
+from fr_agent.export.pages.markup import Content, clip, moment, render, tag
+from fr_agent.export.pages.roles import Roles
+from fr_agent.model import Incident
+
+# A path on this server. Anything else could carry a scheme such as javascript:, or another host.
+_LOCAL_LINK = re.compile(r"(?!//)[\w/.~%?=&#+@,-]+", re.ASCII)
+
+
+@cache
+def _style() -> str:
+    return files("fr_agent.export.pages").joinpath("page.css").read_text(encoding="utf-8")
+
+
+def content_security_policy() -> str:
+    """The policy in each page, which a server may also send as a header."""
+    digest = base64.b64encode(hashlib.sha256(_style().encode()).digest()).decode()
+    return f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+
+
+def render_incident(incident: Incident) -> str:
+    report, snapshot = incident.report, incident.snapshot
+    roles, coverage = Roles(report), report.coverage
+    facts = [
+        f"{coverage.reporting:,} of {coverage.world_size:,} ranks reporting",
+        f"attempt {clip(report.attempt, 80)}",
+        moment(snapshot.taken_at) if snapshot.live else "from dump files",
+    ]
+    header = tag(
+        "header",
+        tag("p.brand", "fr-agent", tag("span", clip(incident.id, 200))),
+        tag("h1", clip(report.job, 200)),
+        tag("p.muted", " · ".join(facts)),
+    )
+    errors = stacks.errors(report, roles)
+    errors_first = any(group.role == "origin" for group in report.errors)
+    return _document(
+        f"{clip(report.job, 80)}: incident",
+        header,
+        verdict.verdict(report),
+        verdict.caveats(report, snapshot.notes),
+        errors if errors_first else None,
+        grid.grids(incident, roles),
+        verdict.waits(roles),
+        stacks.stacks(snapshot, roles),
+        None if errors_first else errors,
+        machines.gpus(snapshot, roles),
+        machines.processes(snapshot, roles),
+    )
+
+
+def render_index(entries: Sequence[tuple[str, str]]) -> str:
+    """A list of links, each (href, text). An href that is not a quoted local path is left out."""
+    items = [
+        tag("li", tag("a", text, href=href if _LOCAL_LINK.fullmatch(href) else ""))
+        for href, text in entries
+    ]
+    return _document(
+        "Incidents",
+        tag("header", tag("p.brand", "fr-agent"), tag("h1", "Incidents")),
+        tag("ul.card.index", items) if items else tag("p.muted", "No incident has been saved."),
+    )
+
+
+def _document(title: str, *body: Content) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{content_security_policy()}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"{render(tag('title', title))}<style>{_style()}</style></head>"
+        f"<body>{render(tag('main', body))}</body></html>\n"
+    )

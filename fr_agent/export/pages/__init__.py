@@ -1,0 +1,1 @@
+"""The parts behind `fr_agent.export.page`."""

@@ -1,0 +1,191 @@
+"""The rank by collective grid. Ranks with equal rows share one."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
+
+from fr_agent.export.pages.markup import Html, clip, left_out, section, tag
+from fr_agent.export.pages.roles import Roles
+from fr_agent.model import FINISHED, Group, Incident, Rank, Record, Snapshot
+from fr_agent.text import count
+
+MAX_GRIDS = 4
+MAX_ROWS = 24
+BEFORE, AFTER = 6, 2
+
+# A cell's state: its mark, and what the legend says.
+STATES = {
+    "done": ("✓", "finished"),
+    "passed": ("✓", "behind it; record not kept"),
+    "issued": ("•", "issued; end not known"),
+    "pending": ("waits", "issued, unfinished"),
+    "failed": ("failed", "failed"),
+    "absent": ("absent", "not issued, though others wait"),
+    "ahead": ("", "not issued"),
+    "unknown": ("?", "not known"),
+}
+
+
+class Cell(NamedTuple):
+    state: str
+    signature: str = ""
+
+
+Row = tuple[Cell, ...]
+
+
+def grids(incident: Incident, roles: Roles) -> Html | None:
+    snapshot = incident.snapshot
+    marks = {
+        at.group: at.seq
+        for finding in reversed(roles.findings)
+        if (at := finding.evidence.position) and at.seq > 0
+    }
+    focus = _focus(snapshot, roles)
+    drawn = [
+        _grid(incident, roles, snapshot.groups[key], seq, marks.get(key) == seq)
+        for key, seq in list(focus.items())[:MAX_GRIDS]
+    ]
+    return section("grid", "Collectives by rank", drawn, left_out(len(focus), MAX_GRIDS, "group"))
+
+
+def _focus(snapshot: Snapshot, roles: Roles) -> dict[str, int]:
+    """The groups worth drawing, the most telling first, and the position to draw each around."""
+    evidence = [finding.evidence for finding in roles.findings]
+    waits = sorted((w for e in evidence for w in e.waits), key=lambda w: roles.order(w.on))
+    positions = [*(e.position for e in evidence if e.position), *(wait.at for wait in waits)]
+    places: Iterable[tuple[str, int]] = [(at.group, at.seq) for at in positions if at.seq > 0]
+    if not places:
+        ranks = sorted(snapshot.ranks.values(), key=lambda rank: roles.order([rank.rank]))
+        pending = (r for rank in ranks for r in rank.pending if r.call.kind == "collective")
+        latest = ((key, at.issued) for rank in ranks[:1] for key, at in rank.progress.items())
+        places = chain(((record.group, record.seq) for record in pending), latest)
+    focus: dict[str, int] = {}
+    for key, seq in places:
+        if key in snapshot.groups and seq > 0:
+            focus.setdefault(key, seq)
+    return focus
+
+
+def _grid(incident: Incident, roles: Roles, group: Group, focus: int, marked: bool) -> Html:
+    snapshot = incident.snapshot
+    members = {number: snapshot.ranks.get(number) for number in group.ranks}
+    issued = [
+        r.progress[group.key].issued for r in members.values() if r and group.key in r.progress
+    ]
+    last = min(focus + AFTER, max([focus, *issued]))
+    seqs = range(max(1, last - BEFORE - AFTER), last + 1)
+    ops: dict[str, str] = {}
+    rows: dict[tuple[str, str, Row], list[int]] = defaultdict(list)
+    for number, rank in members.items():
+        records = {
+            record.seq: record
+            for record in chain(incident.records.get(number, ()), _held(rank))
+            if record.seq in seqs and record.group == group.key and record.call.kind == "collective"
+        }
+        ops |= {record.call.signature: record.call.op for record in records.values()}
+        row = tuple(_cell(rank, group.key, seq, records.get(seq)) for seq in seqs)
+        rows[roles.of(number), _now(rank), row].append(number)
+
+    columns = [Counter[str]() for _ in seqs]
+    for (_, _, row), numbers in rows.items():
+        for column, cell in zip(columns, row, strict=True):
+            if cell.signature:
+                column[cell.signature] += len(numbers)
+    at = seqs.index(focus)
+    awaited = any(row[at].state in ("pending", "failed") for _, _, row in rows)
+    ordered = sorted(rows.items(), key=lambda item: (roles.order(item[1])[0], len(item[1])))
+    body, used = [], set()
+    for (role, now, row), numbers in ordered[:MAX_ROWS]:
+        cells = []
+        for seq, column, (state, signature) in zip(seqs, columns, row, strict=True):
+            if state == "ahead" and seq == focus and awaited:
+                state = "absent"
+            used.add(state)
+            cells.append(_draw(state, signature, column, role, marked and seq == focus))
+        label = tag("th", roles.chip(numbers, 4), scope="row")
+        body.append(tag("tr", label, cells, tag("td.now", now)))
+    head = [
+        tag(
+            "th.marked" if marked and seq == focus else "th",
+            tag("em", "first divergence") if marked and seq == focus else None,
+            tag("b", f"#{seq}"),
+            _op(column, ops),
+            scope="col",
+        )
+        for seq, column in zip(seqs, columns, strict=True)
+    ]
+    heading = tag("thead", tag("tr", tag("td"), head, tag("th.now", "now", scope="col")))
+    legend = (
+        tag("li", tag(f"i.{state}", mark if len(mark) == 1 else ""), meaning)
+        for state, (mark, meaning) in STATES.items()
+        if state in used
+    )
+    hidden = sum(len(numbers) for _, numbers in ordered[MAX_ROWS:])
+    return tag(
+        "figure.card",
+        tag("figcaption", tag("b", group.label), tag("span.muted", count(len(members), "rank"))),
+        tag("div.scroll", tag("table.grid", heading, tag("tbody", body))),
+        left_out(hidden, 0, "rank"),
+        tag("ul.legend", legend),
+    )
+
+
+def _held(rank: Rank | None) -> list[Record]:
+    return [*([rank.last] if rank.last else []), *rank.pending] if rank else []
+
+
+def _cell(rank: Rank | None, key: str, seq: int, record: Record | None) -> Cell:
+    if rank is None:
+        return Cell("unknown")
+    if record and record.state in ("failed", "abandoned"):
+        return Cell("failed", record.call.signature)
+    if record and record.state in FINISHED:
+        return Cell("done", record.call.signature)
+    if record:
+        # A rank that is not current may have finished it since.
+        unfinished = record.state != "unknown" and rank.current
+        return Cell("pending" if unfinished else "issued", record.call.signature)
+    progress = rank.progress.get(key)
+    if progress is None:
+        return Cell("ahead" if rank.whole and rank.current and rank.recording else "unknown")
+    history = progress.history
+    signature = dict(zip(history.seqs, history.signatures, strict=False)).get(seq)
+    if seq <= progress.finished:
+        return Cell("passed") if signature is None else Cell("done", signature)
+    if seq <= progress.issued or signature is not None:
+        return Cell("issued", signature or "")
+    return Cell("ahead" if progress.issued >= 0 and rank.current else "unknown")
+
+
+def _draw(state: str, signature: str, column: Counter[str], role: str, marked: bool) -> Html:
+    classes = f"td.{state}{'.marked' if marked else ''}"
+    # An absent rank may itself be waiting in another group, so only the verdict makes it red.
+    if role == "culprit" and state in ("absent", "failed"):
+        classes += ".blamed"
+    if not signature or len(column) < 2:
+        return tag(classes, STATES[state][0], title=clip(signature, 200))
+    (usual, most), (_, second) = column.most_common(2)
+    if signature != usual or most == second:
+        classes += ".differs.blamed" if role == "culprit" else ".differs"
+    text = tag("code", clip(signature, 80)) if marked else STATES[state][0]
+    return tag(classes, text, title=clip(signature, 200))
+
+
+def _op(column: Counter[str], ops: dict[str, str]) -> str:
+    """The operation's name, where the ranks agree on it."""
+    names = {ops.get(signature) or re.split(r"\W", signature)[0] for signature in column}
+    return clip(names.pop(), 24) if len(names) == 1 else "differs" if names else ""
+
+
+def _now(rank: Rank | None) -> str:
+    if rank is None:
+        return "not heard from"
+    if rank.status != "running":
+        return {"gil": "holds the GIL"}.get(rank.status, rank.status)
+    waiting = [r for r in rank.pending if r.call.kind != "part" and r.state != "failed"]
+    if waiting:
+        return f"in {clip(waiting[0].call.op, 24)}"
+    return "working" if rank.working else "in no operation" if rank.current else "not known"

@@ -1,0 +1,128 @@
+"""Stacks and errors, each shown once for all of the ranks that share it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fr_agent.export.pages.markup import Content, Html, clip, left_out, section, tag
+from fr_agent.export.pages.roles import Roles
+from fr_agent.model import ErrorGroup, Frame, Report, Snapshot
+from fr_agent.text import count
+
+MAX_GROUPS = 16
+MAX_LINES = 60
+MAX_LINE = 300
+
+
+def stacks(snapshot: Snapshot, roles: Roles) -> Html | None:
+    named = {
+        (tuple(stack.ranks), stack.title): stack
+        for finding in roles.findings
+        for stack in finding.evidence.stacks
+        if stack.frames
+    }
+    cards = [
+        _card(roles.chip(s.ranks), s.title, s.frames[0], s.frames[1:], opened=index < 3)
+        for index, s in enumerate(list(named.values())[:MAX_GROUPS])
+    ]
+    shown = {rank for ranks, title in named if title == "main thread" for rank in ranks}
+    groups: dict[tuple[str, tuple[Frame, ...]], set[int]] = defaultdict(set)
+    for number, rank in snapshot.ranks.items():
+        for thread in rank.threads:
+            if thread.frames and not (thread.main and number in shown):
+                title = "main thread" if thread.main else "other thread"
+                groups[title, thread.frames].add(number)
+        for worker in rank.workers:
+            if worker.frames:
+                groups["child process", worker.frames].add(number)
+    # The odd one out is the one to read, so small groups come before large ones.
+    ordered = sorted(groups.items(), key=lambda item: (roles.order(item[1])[0], len(item[1])))
+    main = [item for item in ordered if item[0][0] == "main thread"]
+    rest = [item for item in ordered if item[0][0] != "main thread"]
+
+    def draw(items: list[tuple[tuple[str, tuple[Frame, ...]], set[int]]]) -> Content:
+        return [
+            _card(roles.chip(ranks), title, _line(_own(frames)), [*map(_line, frames)], False)
+            for (title, frames), ranks in items[:MAX_GROUPS]
+        ], left_out(len(items), MAX_GROUPS, "stack")
+
+    folded = tag("summary", f"Other threads and child processes: {count(len(rest), 'stack')}")
+    return section(
+        "stacks",
+        "Stacks",
+        cards,
+        left_out(len(named), MAX_GROUPS, "stack"),
+        draw(main),
+        tag("details.more", folded, draw(rest)) if rest else None,
+    )
+
+
+def errors(report: Report, roles: Roles) -> Html | None:
+    groups = sorted(report.errors, key=lambda group: group.role != "origin")
+    throws = (_error(group, roles, "thrown") for group in report.throws[:MAX_GROUPS])
+    return section(
+        "errors",
+        "Errors",
+        (_error(group, roles, group.role) for group in groups[:MAX_GROUPS]),
+        left_out(len(groups), MAX_GROUPS, "error group"),
+        left_out(report.errors_hidden, 0, "error"),
+        tag(
+            "details.more",
+            tag("summary", f"C++ throws, perhaps caught: {len(report.throws)}"),
+            throws,
+            left_out(len(report.throws), MAX_GROUPS, "throw"),
+        )
+        if report.throws
+        else None,
+    )
+
+
+def _line(frame: Frame) -> str:
+    return f"{frame.function} ({frame.file}:{frame.line})"
+
+
+def _own(frames: Sequence[Frame]) -> Frame:
+    """The innermost frame outside installed packages and the standard library."""
+    foreign = ("-packages/", "/lib/python", "<frozen")
+    return next((f for f in frames if not any(part in f.file for part in foreign)), frames[0])
+
+
+def _lines(lines: Sequence[str], highlight: str = "") -> Html:
+    """Both ends of a deep stack: where it stands, and how it got there."""
+    if len(lines) > MAX_LINES:
+        half = MAX_LINES // 2
+        lines = [*lines[:half], f"… {len(lines) - MAX_LINES} more …", *lines[-half:]]
+    items = (tag("li.own" if line == highlight else "li", clip(line, MAX_LINE)) for line in lines)
+    return tag("ol.frames", items)
+
+
+def _card(chip: Html, title: str, place: str, lines: Sequence[str], opened: bool) -> Html:
+    head = tag("summary", chip, tag("code", clip(place, MAX_LINE)), tag("span.muted", title))
+    return tag("details.card.stack", head, _lines(lines, place), open="open" if opened else "")
+
+
+def _error(group: ErrorGroup, roles: Roles, role: str) -> Html:
+    origin = role == "origin"
+    where = [group.place] if group.place else []
+    where += group.where[:4] + ([f"and {len(group.where) - 4} more"] if group.where[4:] else [])
+    where += [f"{group.count:,} times"] if group.count > 1 else []
+    traces = (
+        ("Python backtrace, innermost first", group.backtrace),
+        ("Native backtrace", group.native_backtrace),
+        ("Causes", group.causes),
+    )
+    return tag(
+        "article.card.error.origin" if origin else "article.card.error",
+        tag("p.kind", tag("span.badge", role), tag("strong", group.type), roles.chip(group.ranks)),
+        tag("pre.message", group.message) if group.message else None,
+        tag("p.muted", " · ".join(where)) if where else None,
+        (
+            tag(
+                "details",
+                tag("summary", title),
+                _lines(lines, group.place),
+                open="open" if origin else "",
+            )
+            for title, lines in traces
+            if lines
+        ),
+    )

@@ -1,0 +1,340 @@
+"""The incident page, as headless Chromium shows it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+
+from fr_agent.export.page import render_incident, render_index
+from fr_agent.model import (
+    Call,
+    Coverage,
+    ErrorGroup,
+    Evidence,
+    Exit,
+    Finding,
+    Frame,
+    Gpu,
+    GpuEvent,
+    Group,
+    History,
+    Incident,
+    Node,
+    Position,
+    Progress,
+    Rank,
+    Record,
+    Report,
+    Side,
+    Snapshot,
+    Stack,
+    Thread,
+    Wait,
+)
+from tests.support import program, wait_for
+
+NOW = 1_798_188_469.0
+KEY = "nccl/0/0"
+AT = Position(KEY, 31, "all_reduce #31 of default_pg")
+SIGNATURE = "all_reduce float32[1024]"
+MAIN = Frame("main", "train.py", 52)
+LOADING = (Frame("next_batch", "train.py", 19), MAIN)
+REDUCING = (
+    Frame("all_reduce", "/venv/site-packages/torch/distributed/distributed_c10d.py", 2935),
+    Frame("step", "train.py", 34),
+    MAIN,
+)
+HOSTILE = '"><img src=x onerror=alert(1)></style></title><script>alert(1)</script>&amp;'
+
+
+class Browser:
+    """One Chromium tab, driven through the DevTools protocol on a socket pair."""
+
+    def __init__(self, directory):
+        self._directory, self._calls, self._unread, self._session = directory, 0, b"", {}
+        command = [
+            program("chromium"),
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--no-proxy-server",
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+            "--remote-debugging-pipe",
+            "--window-size=1200,900",
+            f"--user-data-dir={directory / 'profile'}",
+            *(["--no-sandbox"] if os.geteuid() == 0 else []),
+            "about:blank",
+        ]
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(60)
+        with theirs:
+            # Chromium reads commands from descriptor 3 and answers on 4.
+            shell = ["sh", "-c", 'exec "$@" 3<&0 4>&0 </dev/null', "sh"]
+            self._process = subprocess.Popen(shell + command, stdin=theirs, start_new_session=True)
+
+    def open_tab(self):
+        target = self.call("Target.createTarget", url="about:blank")
+        self._session = self.call("Target.attachToTarget", flatten=True, **target)
+
+    def close(self):
+        os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._socket.close()
+
+    def call(self, method, **params):
+        self._calls += 1
+        request = {"id": self._calls, "method": method, "params": params, **self._session}
+        self._socket.sendall(json.dumps(request).encode() + b"\0")
+        while True:
+            while b"\0" not in self._unread:
+                data = self._socket.recv(1 << 20)
+                assert data, "Chromium ended"
+                self._unread += data
+            message, self._unread = self._unread.split(b"\0", 1)
+            if (reply := json.loads(message)).get("id") == self._calls:
+                assert "error" not in reply, reply
+                return reply["result"]
+
+    def show(self, html, scheme="light"):
+        path = self._directory / f"{self._calls}.html"
+        path.write_text(html, encoding="utf-8")
+        preference = {"name": "prefers-color-scheme", "value": scheme}
+        self.call("Emulation.setEmulatedMedia", features=[preference])
+        self.call("Page.navigate", url=path.as_uri())
+        loaded = [path.as_uri(), "complete"]
+        wait_for(lambda: self.value("[location.href, document.readyState]") == loaded, "the page")
+
+    def value(self, expression):
+        reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+        return reply["result"]["value"]
+
+    def each(self, selector, expression):
+        return self.value(f"[...document.querySelectorAll({selector!r})].map(e => {expression})")
+
+    def texts(self, selector):
+        return self.each(selector, "e.textContent")
+
+    def grid(self):
+        """The first grid: each row's ranks, and the first class of each of its cells."""
+        cells = "[...e.querySelectorAll('td:not(.now)')].map(c => c.classList[0])"
+        rows = self.each("figure:first-of-type tbody tr", f"[e.cells[0].textContent, {cells}]")
+        return dict(rows)
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with closing(Browser(tmp_path_factory.mktemp("browser"))) as browser:
+        browser.open_tab()
+        yield browser
+
+
+def rank_at(number, waits=True, signature=SIGNATURE, kept=8):
+    """A rank that has finished #30, and waits in #31 or has not reached it."""
+    seqs = list(range(31 - kept, 31))
+    call = Call("all_reduce", "nccl:all_reduce", signature=signature)
+    history = History(seqs, [SIGNATURE if seq % 3 else "all_gather int64[8]" for seq in seqs])
+    power = 118 + number % 9 if waits else 71
+    return Rank(
+        number,
+        f"node{number // 8}",
+        4100 + number,
+        still_seconds=94.0,
+        pending=[Record(31, 0, KEY, 31, call, "started")] * waits,
+        progress={KEY: Progress(30 + waits, 30, history)},
+        threads=(Thread("MainThread", REDUCING if waits else LOADING, main=True),),
+        gpu=Gpu(f"GPU-{number:08x}", "ok", "H100", float(waits), 0.0, power_watts=power),
+        stream="spinning" if waits else "idle",
+    )
+
+
+def incident_of(ranks, findings, world_size=None, **report):
+    world_size = world_size or len(ranks)
+    groups = {KEY: Group("nccl", 0, "0", "default_pg", f"0-{world_size - 1}")}
+    snapshot = Snapshot("llama-7b", world_size, NOW, groups=groups)
+    snapshot.ranks = {rank.rank: rank for rank in ranks}
+    coverage = Coverage(world_size, len(ranks), 0)
+    return Incident(
+        format=1,
+        id="20261225-084749-llama-7b",
+        saved_at=NOW,
+        stall_after=10,
+        report=Report(job="llama-7b", coverage=coverage, findings=findings, **report),
+        snapshot=snapshot,
+    )
+
+
+def hang(world_size=4, culprit=2):
+    others = [rank for rank in range(world_size) if rank != culprit]
+    frames = ["next_batch (train.py:19)", "next_batch (train.py:19)", "main (train.py:52)"]
+    finding = Finding(
+        "missing_rank",
+        "critical",
+        [culprit],
+        others,
+        f"Rank {culprit} never reached {AT.text}; it is in next_batch (train.py:19).",
+        f"Read rank {culprit}'s stack first.",
+        Evidence(
+            AT,
+            [Wait(others, AT, [culprit])],
+            stacks=[Stack([culprit], "main thread", frames)],
+            blocked_seconds=94,
+            hosts=[f"node{culprit // 8}"],
+        ),
+        NOW,
+    )
+    return incident_of([rank_at(rank, rank != culprit) for rank in range(world_size)], [finding])
+
+
+def tie():
+    other = "all_reduce float16[1024]"
+    sides = [Side([0, 1], SIGNATURE), Side([2, 3], other)]
+    evidence = Evidence(AT, sides=sides, tie=True)
+    finding = Finding("mismatch", "critical", [0, 1, 2, 3], [], "Ranks disagree.", "", evidence)
+    ranks = [rank_at(rank, signature=other if rank > 1 else SIGNATURE) for rank in range(4)]
+    return incident_of(ranks, [finding])
+
+
+def crash(text="loss is NaN"):
+    """Every string that a job controls is `text`."""
+    incident = hang()
+    at = Position(KEY, 31, text)
+    evidence = Evidence(at, [Wait([0], at, [2])], [Side([2], text)], hosts=[text], gpus=[text])
+    evidence.stacks = [Stack([2], text, [text, text])]
+    report, snapshot = incident.report, incident.snapshot
+    report.findings = [Finding("exception", "critical", [2], [0], text, text, evidence)]
+    report.findings[0].trace_id = incident.id = report.job = report.attempt = text
+    origin = ErrorGroup([2], "origin", text, text, [text], [text], [text], text, [text])
+    report.errors = [ErrorGroup([0, 1, 3], "consequence", "RuntimeError", "closed", []), origin]
+    report.notes, report.throws = [text], [origin]
+    report.coverage.unreachable = [Node(text, text, text, (3,))]
+    snapshot.groups[KEY] = Group("nccl", 0, "0", text, "0-3")
+    snapshot.ranks[2].exit, snapshot.ranks[2].status = Exit(NOW, signal=9), "ended"
+    snapshot.ranks[1] = replace(
+        rank_at(1, signature=text),
+        host=text,
+        working=text,
+        threads=(Thread(text, (Frame(text, text, 1),)),),
+        gpu=Gpu(text, name=text, throttled=(text,), events=(GpuEvent("hardware", text, NOW),)),
+    )
+    return incident
+
+
+def test_a_hang_shows_verdict_grid_waits_stacks_and_gpus(browser):
+    incident = hang()
+    browser.show(render_incident(incident))
+    assert browser.texts(".summary") == [incident.report.findings[0].summary]
+    assert browser.texts(".advice") == ["Read rank 2's stack first."]
+    assert list(browser.grid().items()) == [
+        ("rank 2", ["done"] * 8 + ["absent"]),
+        ("ranks 0-1, 3", ["done"] * 8 + ["pending"]),
+    ]
+    assert browser.texts("th.marked") == ["first divergence#31all_reduce"]
+    assert browser.texts(".waits li > span") == ["ranks 0-1, 3", AT.text, "rank 2"]
+    assert browser.texts(".stack summary code") == [
+        "next_batch (train.py:19)",
+        "step (train.py:34)",
+    ]
+    assert browser.texts("#gpus td:nth-child(3)") == ["idle", "spinning"]
+    assert browser.texts("#gpus td:nth-child(6)") == ["71 W", "118 to 121 W"]
+
+
+def test_1024_ranks_take_no_more_room_than_four(browser):
+    browser.show(render_incident(hang()))
+    height = browser.value("document.body.scrollHeight")
+    html = render_incident(hang(1024, 517))
+    browser.show(html)
+    assert list(browser.grid()) == ["rank 517", "ranks 0-516, 518-1023 (1,023)"]
+    assert browser.value("document.body.scrollHeight") < 1.2 * height
+    assert len(html) < 20_000
+
+
+def test_1024_ranks_that_all_differ_stay_bounded_with_the_culprit_first(browser):
+    incident = hang(1024, 1000)
+    for number, rank in incident.snapshot.ranks.items():
+        rank.progress[KEY].history.signatures[-1] = f"broadcast [{number}]"
+        rank.threads = (Thread("MainThread", (Frame("f" * 999, "a.py", number),) * 200, True),)
+        rank.working = f"reads file {number}"
+    html = render_incident(incident)
+    browser.show(html)
+    assert next(iter(browser.grid())) == "rank 1000"
+    assert "Not shown: 1000 more ranks." in browser.texts("#grid p")
+    assert len(html) < 400_000
+    assert browser.value("document.body.scrollWidth <= innerWidth")
+
+
+def test_what_is_not_known_is_not_drawn_as_absent(browser):
+    ranks = [rank_at(0), rank_at(1, kept=2), rank_at(2, waits=False), Rank(3)]
+    ranks[2].current, ranks[2].status = False, "silent"
+    finding = Finding("missing_rank", "warning", [], [0, 1], "A wait.", "", Evidence(AT))
+    browser.show(render_incident(incident_of(ranks, [finding], world_size=5)))
+    assert browser.grid() == {
+        "rank 0": ["done"] * 8 + ["pending"],
+        "rank 1": ["passed"] * 6 + ["done", "done", "pending"],
+        "rank 2": ["done"] * 8 + ["unknown"],
+        "rank 3": ["unknown"] * 9,
+        "rank 4": ["unknown"] * 9,
+    }
+    assert browser.texts(".culprit, .blamed") == []
+    assert "Nothing was heard from 1 rank" in browser.texts("#notes")[0]
+
+
+def test_a_tie_shows_both_sides_and_blames_neither(browser):
+    browser.show(render_incident(tie()))
+    both = [SIGNATURE, "all_reduce float16[1024]"]
+    assert browser.texts(".sides code") == browser.texts("td.marked.differs") == both
+    assert browser.texts(".tie")
+    assert browser.texts(".culprit, .blamed") == []
+
+
+def test_the_origin_of_a_crash_comes_first_with_its_backtraces_open(browser):
+    browser.show(render_incident(crash()))
+    assert browser.texts("#errors > article .badge") == ["origin", "consequence"]
+    assert browser.each("#errors > .origin details", "e.open") == [True] * 3
+    assert "ended by SIGKILL" in browser.texts("#processes td")
+
+
+def test_a_jobs_text_stays_text(browser):
+    browser.show(render_incident(crash("<x>")))
+    elements = browser.each("*", "[e.tagName, ...e.getAttributeNames()]")
+    browser.show(render_incident(crash(HOSTILE)))
+    assert browser.each("*", "[e.tagName, ...e.getAttributeNames()]") == elements
+    assert browser.texts("img, script, x") == []
+    assert browser.texts(".origin .message") == browser.texts("h1") == [HOSTILE]
+    browser.show(render_incident(crash("a\ud800\x00\u202eb")))
+    assert browser.texts("h1") == [r"a\ud800\x00\u202eb"]
+
+
+def test_the_policy_allows_the_style_and_would_stop_a_script(browser):
+    script = "<script>document.title = 'ran'</script></body>"
+    colours = set()
+    for scheme in ("light", "dark"):
+        browser.show(render_incident(hang()).replace("</body>", script), scheme)
+        colours.add(browser.value("getComputedStyle(document.body).backgroundColor"))
+        assert browser.value("document.title") == "llama-7b: incident"
+        assert browser.texts("[src], [href], [style]") == []
+    assert len(colours) == 2
+
+
+def test_an_incident_with_nothing_in_it_still_has_a_page(browser):
+    incident = incident_of([], [], world_size=2)
+    incident.snapshot.taken_at = 1e300
+    browser.show(render_incident(incident))
+    assert browser.texts(".summary") == ["No fault was found in what was seen."]
+    assert browser.texts("h2") == []
+
+
+def test_the_index_links_only_to_local_paths(browser):
+    hrefs = ["/incidents/a%20b", "c.html", "javascript:alert(1)", "//host/a", "/\\host", HOSTILE]
+    browser.show(render_index([(href, HOSTILE) for href in hrefs]))
+    assert browser.each("a", "e.getAttribute('href')") == [*hrefs[:2], None, None, None, None]
+    assert browser.texts("a") == [HOSTILE] * 6
+    assert "No incident has been saved." in render_index([])
