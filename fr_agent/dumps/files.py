@@ -1,0 +1,203 @@
+"""Finding dump files among whatever else lies in a folder, and reading one."""
+
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from fr_agent.dumps import names
+from fr_agent.dumps.decode import GZIP_MAGIC, HEAD_BYTES, MAX_DUMP_BYTES, as_text, decode, sniff
+from fr_agent.errors import DumpError
+from fr_agent.text import count, printable
+
+MAX_PATHS = 200_000
+MAX_FOLDER_DEPTH = 12
+MAX_NOTES = 10
+
+FORMAT_MAJOR = 2
+OLDEST_MINOR = 4
+NEWEST_MINOR = 10
+
+# In any key order, one of these is near the start of a dump, and not of a checkpoint or a log.
+_DUMP_KEYS = re.compile(
+    "pg_config|pg_status|nccl_comm_state|comm_lib_version|collective_seq_id|process_group.{0,400}"
+    "profiling_name",
+    re.DOTALL,
+)
+_VERSION = re.compile(r"([0-9]{1,4})\.([0-9]{1,4})")
+
+# `possible`: empty, unreadable, or a pickle or JSON object that does not look like a dump.
+_Content = Literal["dump", "possible", "other"]
+
+
+@dataclass
+class Found:
+    files: dict[int, Path] = field(default_factory=dict)  # by rank, in order
+    notes: list[str] = field(default_factory=list)
+
+
+class _Candidate(NamedTuple):
+    path: Path
+    name: names.Named
+    content: _Content
+
+
+def find_dumps(paths: Sequence[Path]) -> Found:
+    """Each rank's dump among these files and folders.
+
+    A file that does not start like a dump is still listed if it is named like the dumps, or if
+    there are none, so that reading it can say what is wrong with it.
+    """
+    walk = _Walk()
+    files = [file for path in paths for file in walk.files(path)]
+    skipped = walk.skipped
+    candidates = list(_candidates(files, skipped))
+    styles = {each.name.style for each in candidates if each.content == "dump"}
+    chosen: dict[int, _Candidate] = {}
+    for each in sorted(candidates, key=lambda each: each.content != "dump"):
+        rival = chosen.get(each.name.rank)
+        if rival and _same_file(rival.path, each.path):
+            continue
+        if each.content == "dump":
+            if rival:
+                raise DumpError(
+                    f"rank {each.name.rank} has two dumps: {_show(rival.path)} and "
+                    f"{_show(each.path)}",
+                    "Give the dumps of one attempt of one job, one file for each rank.",
+                )
+        elif rival or not (each.name.style in styles if styles else each.content == "possible"):
+            skipped[each.path] = "it is not a Flight Recorder dump"
+            continue
+        chosen[each.name.rank] = each
+    return Found({rank: chosen[rank].path for rank in sorted(chosen)}, _notes(skipped))
+
+
+def read_dump(path: Path) -> dict[str, Any]:
+    """The file's dump. A DumpError names the file."""
+    try:
+        return decode(_read(path))
+    except OSError as error:
+        raise DumpError(f"{_show(path)}: {error.strerror}") from None
+    except DumpError as error:
+        raise DumpError(f"{_show(path)}: {error}", error.advice) from None
+
+
+def version_note(dump: Mapping[str, Any]) -> str | None:
+    """A warning if the dump's format is not one of those known, or DumpError if it is unusable."""
+    version = dump.get("version")
+    known = f"{FORMAT_MAJOR}.{OLDEST_MINOR} to {FORMAT_MAJOR}.{NEWEST_MINOR}"
+    if version is None:
+        raise DumpError("the dump has no format version, so it is not from Flight Recorder")
+    if not isinstance(version, str):
+        raise DumpError(f'the dump\'s format version is not text such as "2.{NEWEST_MINOR}"')
+    found = _VERSION.fullmatch(version)
+    if not found or int(found[1]) != FORMAT_MAJOR:
+        raise DumpError(f"the dump has format {version[:20]!r}; fr-agent reads {known}")
+    if int(found[2]) > NEWEST_MINOR:
+        return f"Dump format {version} is newer than {known}; what it adds is ignored."
+    if int(found[2]) < OLDEST_MINOR:
+        return f"Dump format {version} is older than {known}; it may lack what a diagnosis needs."
+    return None
+
+
+class _Walk:
+    """Lists regular files, entering each folder once however many links lead to it."""
+
+    def __init__(self) -> None:
+        self.skipped: dict[Path, str] = {}
+        self._folders: set[tuple[int, int]] = set()
+        self._paths = 0
+
+    def files(self, path: Path, depth: int = 0) -> Iterator[Path]:
+        try:
+            status = path.stat()
+            if stat.S_ISREG(status.st_mode):
+                yield path
+            elif not stat.S_ISDIR(status.st_mode):
+                self.skipped[path] = "it is not a regular file"
+            elif depth > MAX_FOLDER_DEPTH:
+                self.skipped[path] = f"it is more than {MAX_FOLDER_DEPTH} folders deep"
+            elif depth and path.name.startswith("."):
+                self.skipped[path] = "it is a hidden folder"
+            elif (identity := (status.st_dev, status.st_ino)) not in self._folders:
+                self._folders.add(identity)
+                for name in sorted(self._names(path)):
+                    yield from self.files(path / name, depth + 1)
+        except OSError as error:
+            if depth == 0:
+                raise DumpError(f"{_show(path)}: {error.strerror}") from None
+            self.skipped[path] = str(error.strerror).lower()
+
+    def _names(self, folder: Path) -> Iterator[str]:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                self._paths += 1
+                if self._paths > MAX_PATHS:
+                    raise DumpError(
+                        f"gave up in {_show(folder)} after {MAX_PATHS:,} files and folders",
+                        "Give the folder that holds the dumps, not one above it.",
+                    )
+                yield entry.name
+
+
+def _candidates(files: list[Path], skipped: dict[Path, str]) -> Iterator[_Candidate]:
+    folders = {path: names.in_folder_name(Path(os.path.abspath(path))) for path in files}
+    # One folder called hang_on_rank3 is a title. Several such folders are one for each rank.
+    per_rank = len({named.rank for named in folders.values() if named}) > 1
+    for path, folder in folders.items():
+        name = names.in_file_name(path.name)
+        if folder and (name is None or (per_rank and not name.certain)):
+            name = folder
+        if path.name.startswith("._") or path.name == ".DS_Store":
+            skipped[path] = "it is macOS metadata"
+        elif name is None:
+            skipped[path] = "its name has no rank, as trace_7 has"
+        else:
+            yield _Candidate(path, name, _content(path))
+
+
+def _content(path: Path) -> _Content:
+    try:
+        head = _read(path, HEAD_BYTES)
+        if head.startswith(GZIP_MAGIC):
+            head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, HEAD_BYTES)
+    except (OSError, DumpError, zlib.error):
+        return "possible"
+    form = sniff(head)
+    if form is None:
+        return "other" if head else "possible"
+    text = head.decode("latin-1") if form == "pickle" else as_text(head)
+    return "dump" if _DUMP_KEYS.search(text) else "possible"
+
+
+def _read(path: Path, head: int = 0) -> bytes:
+    # Without O_NONBLOCK, opening a FIFO waits for a writer.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise DumpError("it is not a regular file")
+        if not head and status.st_size > MAX_DUMP_BYTES:
+            raise DumpError(f"the dump is larger than the limit of {MAX_DUMP_BYTES >> 20} MiB")
+        return file.read(head or status.st_size)
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return False
+
+
+def _notes(skipped: dict[Path, str]) -> list[str]:
+    notes = [f"Skipped {_show(path)}: {skipped[path]}." for path in sorted(skipped)[:MAX_NOTES]]
+    if len(skipped) > MAX_NOTES:
+        notes.append(f"Skipped {count(len(skipped) - MAX_NOTES, 'more path')}.")
+    return notes
+
+
+def _show(path: Path) -> str:
+    return printable(str(path)).replace("\n", "\\n")

@@ -1,0 +1,48 @@
+"""The rank in a dump's path. The dump itself does not say whose it is."""
+
+import re
+from pathlib import PurePath
+from typing import NamedTuple
+
+from fr_agent.text import MAX_WORLD_SIZE
+
+_RANK = re.compile(r"rank[-_=. ]?([0-9]+)")
+_NUMBER = re.compile(r"([0-9]+)")
+_EXTENSIONS = re.compile(r"(?:\.[a-z][a-z0-9]{0,7})+$")
+_OTHER_NUMBERS = re.compile(
+    r"(?<![a-z])(?:(?:local|node|group)[-_]?rank|node|host|step|iter|epoch|attempt|pid|of|v)"
+    r"[-_=]?[0-9]+|\([0-9]+\)"
+)
+_LAST_WORD = re.compile(r"([a-z]*)[^a-z]*$")
+
+
+class Named(NamedTuple):
+    rank: int
+    style: str  # the same for the files of one job: the text around the rank
+    certain: bool  # the name says "rank"
+
+
+def in_file_name(name: str) -> Named | None:
+    """The number after `rank`, else the one that ends the name, else its only one."""
+    name = _OTHER_NUMBERS.sub("#", name.lower().removesuffix(".gz"))
+    found = _RANK.search(name)
+    certain = found is not None
+    if found is None:
+        stem = _EXTENSIONS.sub("", name).rstrip("#-_ ")
+        numbers = list(_NUMBER.finditer(stem))
+        if not numbers or (len(numbers) > 1 and numbers[-1].end() < len(stem)):
+            return None
+        found = numbers[-1]
+    if int(found[1]) >= MAX_WORLD_SIZE:
+        return None
+    before = _LAST_WORD.findall(name[: found.start(1)])[0]
+    return Named(int(found[1]), f"{before}#{_NUMBER.sub('#', name[found.end() :])}", certain)
+
+
+def in_folder_name(path: PurePath) -> Named | None:
+    """The rank of the file's folder, or of the one above it, as in `rank7/trace`."""
+    for folder in reversed(path.parts[-3:-1]):
+        named = in_file_name(folder)
+        if named and named.certain:
+            return named._replace(style=_NUMBER.sub("#", path.name.removesuffix(".gz")))
+    return None
