@@ -67,7 +67,7 @@ class Browser:
             "--disable-component-update",
             "--disable-sync",
             "--no-proxy-server",
-            "--host-resolver-rules=MAP * ~NOTFOUND",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
             "--remote-debugging-pipe",
             "--window-size=1200,900",
             f"--user-data-dir={directory / 'profile'}",
@@ -285,6 +285,17 @@ def test_what_is_not_known_is_not_drawn_as_absent(browser):
     }
     assert browser.texts(".culprit, .blamed") == []
     assert "Nothing was heard from 1 rank" in browser.texts("#notes")[0]
+
+
+def test_dump_files_show_where_the_waiting_operation_was_issued(browser):
+    incident = hang()
+    incident.snapshot.live = False
+    for rank in incident.snapshot.ranks.values():
+        rank.threads = ()
+        rank.pending = [replace(record, frames=REDUCING) for record in rank.pending]
+    browser.show(render_incident(incident))
+    assert browser.texts(".stack summary code")[1:] == ["step (train.py:34)"]
+    assert browser.texts("#processes") == []
 
 
 def test_a_tie_shows_both_sides_and_blames_neither(browser):

@@ -25,6 +25,7 @@ STATES = {
     "absent": ("absent", "not issued, though others wait"),
     "ahead": ("", "not issued"),
     "unknown": ("?", "not known"),
+    "differs": ("≠", "not the same call on every rank"),
 }
 
 
@@ -103,7 +104,7 @@ def _grid(incident: Incident, roles: Roles, group: Group, focus: int, marked: bo
         for seq, column, (state, signature) in zip(seqs, columns, row, strict=True):
             if state == "ahead" and seq == focus and awaited:
                 state = "absent"
-            used.add(state)
+            used |= {state, "differs"} if len(column) > 1 else {state}
             cells.append(_draw(state, signature, column, role, marked and seq == focus))
         label = tag("th", roles.chip(numbers, 4), scope="row")
         body.append(tag("tr", label, cells, tag("td.now", now)))
@@ -169,6 +170,7 @@ def _draw(state: str, signature: str, column: Counter[str], role: str, marked: b
         return tag(classes, STATES[state][0], title=clip(signature, 200))
     (usual, most), (_, second) = column.most_common(2)
     if signature != usual or most == second:
+        state = "differs"
         classes += ".differs.blamed" if role == "culprit" else ".differs"
     text = tag("code", clip(signature, 80)) if marked else STATES[state][0]
     return tag(classes, text, title=clip(signature, 200))

@@ -61,7 +61,9 @@ def rank_chip(ranks: Iterable[int], role: str = "other", limit: int = 6) -> Html
     distinct = set(ranks)
     text = f"{'rank' if len(distinct) == 1 else 'ranks'} {ranges(distinct, limit)}"
     size = tag("small", f" ({len(distinct):,})") if len(distinct) > 4 else None
-    return tag(f"span.chip.{role}", text, size)
+    # A line may break between ranges, but not at the hyphen inside one.
+    words = [(" " if index else "", tag("span", word)) for index, word in enumerate(text.split())]
+    return tag(f"span.chip.{role}", words, size)
 
 
 def moment(unix_time: float) -> str:

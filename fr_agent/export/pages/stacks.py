@@ -11,6 +11,7 @@ from fr_agent.text import count
 MAX_GROUPS = 16
 MAX_LINES = 60
 MAX_LINE = 300
+_ISSUED = "where its unfinished operation was issued"
 
 
 def stacks(snapshot: Snapshot, roles: Roles) -> Html | None:
@@ -31,13 +32,17 @@ def stacks(snapshot: Snapshot, roles: Roles) -> Html | None:
             if thread.frames and not (thread.main and number in shown):
                 title = "main thread" if thread.main else "other thread"
                 groups[title, thread.frames].add(number)
+        # Dump files have no live stacks, but say where each operation was issued.
+        issued = next((record.frames for record in rank.pending if record.frames), None)
+        if issued and not rank.threads:
+            groups[_ISSUED, issued].add(number)
         for worker in rank.workers:
             if worker.frames:
                 groups["child process", worker.frames].add(number)
     # The odd one out is the one to read, so small groups come before large ones.
     ordered = sorted(groups.items(), key=lambda item: (roles.order(item[1])[0], len(item[1])))
-    main = [item for item in ordered if item[0][0] == "main thread"]
-    rest = [item for item in ordered if item[0][0] != "main thread"]
+    main = [item for item in ordered if item[0][0] in ("main thread", _ISSUED)]
+    rest = [item for item in ordered if item[0][0] not in ("main thread", _ISSUED)]
 
     def draw(items: list[tuple[tuple[str, tuple[Frame, ...]], set[int]]]) -> Content:
         return [
