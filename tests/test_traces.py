@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import random
+import socket
 import subprocess
 import sys
 import weakref
@@ -523,13 +524,14 @@ def test_an_incident_outlasts_an_outage_that_is_logged_once(receiver, monkeypatc
     assert not logging.getLogger("opentelemetry.exporter").propagate
 
 
-def test_a_collector_that_has_gone_costs_only_counted_drops(environment):
-    with Jaeger() as gone:
-        environment(gone.environment)
-    daemon = Daemon([0])
-    daemon.feed(0, record(1, 0, 0.1))
-    daemon.traces.incident(*crash())
-    close(daemon)
+def test_an_absent_collector_costs_only_counted_drops(environment):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        environment({"OTEL_EXPORTER_ZIPKIN_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}"})
+        daemon = Daemon([0])
+        daemon.feed(0, record(1, 0, 0.1))
+        daemon.traces.incident(*crash())
+        close(daemon)
     assert (daemon.count("exported"), daemon.count("dropped")) == (0, 7)
 
 
