@@ -15,6 +15,7 @@ from fr_agent.dumps import decode as decoding
 from fr_agent.dumps import pickle_guard
 from fr_agent.dumps.decode import decode
 from fr_agent.errors import DumpError
+from tests.simulator import torch_pickle
 
 RECORD = """
 import sys, torch, torch.distributed as dist
@@ -64,6 +65,11 @@ def test_torchs_pickles_load_as_with_pickle(real, name):
     expected = pickle.loads(real[name])
     assert decode(real[name]) == decode(gzip.compress(real[name])) == expected
     assert len(expected.get("entries", ())) == (0 if name == "counters" else 600)
+
+
+@pytest.mark.parametrize("name", ["plain", "counters"])
+def test_the_simulator_pickles_byte_for_byte_as_torch_does(real, name):
+    assert torch_pickle(decode(real[name])) == real[name]
 
 
 def test_torchs_json_loads_as_with_json(real):
