@@ -64,6 +64,7 @@ def holding(opcodes):
 def test_torchs_pickles_load_as_with_pickle(real, name):
     expected = pickle.loads(real[name])
     assert decode(real[name]) == decode(gzip.compress(real[name])) == expected
+    assert pickle_guard.check(real[name]) == (name != "frames")  # frames are shared
     assert len(expected.get("entries", ())) == (0 if name == "counters" else 600)
 
 
@@ -204,6 +205,12 @@ REFUSED = {
     "shared lists": (pickle.dumps({"k": [[[0] * 1000] * 1000] * 1000}), "expands to more than"),
     "cycle": (pickle.dumps(cyclic()), "nested more than"),
     "deep lists": (holding(b"]" * 20_000 + b"a" * 19_999), "nested more than"),
+    "deep marked lists": (holding(b"](" * 40 + b"e" * 40), "nested more than"),
+    "deep marked dicts": (
+        b"\x80\x02" + b"}(\x8c\x01k" * 40 + b"N" + b"u" * 40 + b".",
+        "nested more than",
+    ),
+    "marked cycle": (b"\x80\x02}(\x8c\x01k]q\x00(h\x00eu.", "nested more than"),
     "deep JSON": (b'{"k":' + b"[" * 100_000, "nested more than"),
     "many lists": (holding(b"](" + b"]" * 3_000_000 + b"e"), "lists and dicts"),
     "many JSON lists": (b'{"k":[' + b"[]," * 3_000_000 + b"0]}", "lists and dicts"),

@@ -43,10 +43,12 @@ def decode(data: bytes) -> dict[str, Any]:
     if form is None:
         raise _not_a_dump(data[:HEAD_BYTES])
     with _collector_paused():
+        shallow_tree = form == "pickle" and _check_pickle(data)
         dump = _load_pickle(data) if form == "pickle" else _load_json(data)
         if not isinstance(dump, dict):
             raise DumpError(f"the {form} holds a {type(dump).__name__}, not a Flight Recorder dump")
-        _check_shape(dump)
+        if not shallow_tree:
+            _check_shape(dump)
     return dump
 
 
@@ -116,10 +118,13 @@ class _DataUnpickler(pickle.Unpickler):
         raise DumpError("the pickle asks to run code")  # a second line behind the guard
 
 
-def _load_pickle(data: bytes) -> object:
+def _check_pickle(data: bytes) -> bool:
     _check_size(data, MAX_PICKLE_BYTES, "pickle")
     _check_containers(data, pickle.EMPTY_LIST + pickle.EMPTY_DICT)
-    pickle_guard.check(data)
+    return pickle_guard.check(data)
+
+
+def _load_pickle(data: bytes) -> object:
     # The buffer must hold everything. Refilling it is slow, and drops bytes where an opcode
     # straddles a frame's end, after which the unpickler would see other opcodes than the guard.
     stream = io.BufferedReader(io.BytesIO(data), len(data))

@@ -20,6 +20,7 @@ MAX_ODD_KEYS = 4096  # keys other than text: their hashes can be made to collide
 MAX_STEPS = 2_000_000  # opcodes outside entries of the usual shape, plus one for each entry
 
 _MAX_ENTRY_BYTES = 1 << 19  # bounds the memory that the regular expression keeps for backtracking
+_SHALLOW_MARKS = 8
 _SHORT_SLOTS = 256  # the memo slots that a one-byte index reaches
 
 # What is known of an object. A positive value is the number of items that hashing it visits.
@@ -90,17 +91,22 @@ class _NeedsExactWalk(Exception):
     """A tuple holds something that was memoized inside a skipped entry."""
 
 
-def check(data: bytes) -> None:
-    """Raise DumpError unless `data` is one whole pickle of plain data within the limits."""
+def check(data: bytes) -> bool:
+    """Raise DumpError unless `data` is one whole pickle of plain data within the limits.
+
+    True if it is also known to be shallow and to share no container, as torch's own are without
+    stacks.
+    """
     try:
         try:
-            end = _Walk(data, exact=False).run()
+            end = (walk := _Walk(data, exact=False)).run()
         except _NeedsExactWalk:
-            end = _Walk(data, exact=True).run()
+            end = (walk := _Walk(data, exact=True)).run()
     except (IndexError, KeyError):
         raise DumpError("the pickle is damaged: it uses an object that it never made") from None
     if data[end:].strip(b"\0 \t\r\n"):
         raise DumpError(f"the pickle ends at byte {end}, and other data follows it")
+    return walk.shallow_tree and not walk.blind
 
 
 class _Walk:
@@ -114,6 +120,7 @@ class _Walk:
         self.memo: dict[int, int] = {}
         self.blind = False  # entries that write to the memo were skipped
         self.odd_keys = 0
+        self.shallow_tree = True
 
     def run(self) -> int:
         """The offset just past the pickle."""
@@ -153,6 +160,9 @@ class _Walk:
             return at + _ITEMS[code]
         if code in _PUTS:
             self._put(self._number(at, _PUTS[code]) if _PUTS[code] else len(self.memo))
+            # Torch memoizes the whole dump last, when nothing can refer to it any more.
+            if stack[-1] != _TEXT and not self.data.startswith(pickle.STOP, at + _PUTS[code]):
+                self.shallow_tree = False
             return at + _PUTS[code]
         if code in _TEXTS:
             stack.append(_TEXT)
@@ -196,6 +206,9 @@ class _Walk:
         if start < (self.marks[-1] if self.marks else 0):
             raise IndexError
         taken = self.stack[start:]
+        # Only with a mark for each level do the marks show how deep the nesting is.
+        if len(self.marks) > _SHALLOW_MARKS or (count != _MARKED and set(taken) != {_TEXT}):
+            self.shallow_tree = False
         del self.stack[start:]
         return taken
 
