@@ -13,6 +13,8 @@ LOOKALIKES = ("plain", "checkpoint", "idle", "bubbles", "early_receive", "rotati
 
 MAX_READ_LAG = 0.25  # seconds by which a reading may be older than its moment
 _WORKING_WINDOW = 1.0
+# These compute slowly. A pipeline's transfers keep something completing every few seconds.
+_SLOW_STAGES = {"bubbles": 4, "early_receive": 2}
 _STEPS = {"rotating_pauses": 6, "early_receive": 3}
 
 
@@ -87,8 +89,8 @@ def healthy(
     lookalike = lookalike or ("plain" if straggler else rng.choice(LOOKALIKES))
     if lookalike not in LOOKALIKES:
         raise ValueError(f"{lookalike!r} is not one of {LOOKALIKES}")
-    setup = random_setup(rng, min_stages=4 if lookalike == "bubbles" else 1)
-    if lookalike in ("bubbles", "early_receive"):
+    setup = random_setup(rng, _SLOW_STAGES.get(lookalike, 1))
+    if lookalike in _SLOW_STAGES:
         setup = replace(setup, unit=rng.uniform(3.0, 3.5))
     if straggler or lookalike == "early_receive":
         setup = replace(setup, ring=DEFAULT_RING)
