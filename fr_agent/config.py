@@ -135,7 +135,9 @@ class Settings:
     )
     job_expiry: float = _setting(300.0, _seconds, "S", "how long an ended job stays visible")
     trace_rate: float = _setting(2.0, _number, "N", "routine collectives traced per second and job")
-    trace_slow_after: float = _setting(1.0, _seconds, "S", "a collective this slow is always traced")
+    trace_slow_after: float = _setting(
+        1.0, _seconds, "S", "a collective this slow is always traced"
+    )
     trace_url: str = _setting("", _text, "URL", "Jaeger's address, for links in verdicts")
     log_format: str = _setting("text", _one_of("text", "json"), "text|json", "how logs are written")
     log_level: str = _setting(

@@ -25,7 +25,7 @@ FINISHED: frozenset[State] = frozenset({"completed", "retired"})
 CallKind = Literal["collective", "send", "recv", "part"]
 ANY_PEER = -1
 
-# Recorder names that the hook uses for what Flight Recorder does not see.
+# The recorder in which the hook notes init_process_group and new_group.
 SETUP_RECORDER = "setup"
 
 
@@ -227,7 +227,7 @@ class Rank(Struct, omit_defaults=True):
     pending: list[Record] = []  # unfinished or failed, in the order of issue
     last: Record | None = None
     progress: dict[str, Progress] = {}  # by Group.key
-    p2p_wait_share: float = 0.0  # of its recent time, spent in sends and receives
+    p2p_wait_share: float | None = 0.0  # of its recent time, spent in sends and receives
     records_lost: int = 0
     threads: tuple[Thread, ...] = ()
     workers: tuple[Thread, ...] = ()  # the main threads of its child processes
@@ -235,6 +235,7 @@ class Rank(Struct, omit_defaults=True):
     errors: tuple[Error, ...] = ()
     errors_hidden: int = 0
     exit: Exit | None = None
+    stopping_at: float | None = None  # when its launcher told it to stop
     gpu: Gpu | None = None
     stream: StreamState = "unknown"
     # Subtract the offset from its record times to reach the snapshot's clock. None: not known.

@@ -1,0 +1,52 @@
+"""The command line: one module for each command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from fr_agent import __version__
+from fr_agent.errors import AgentError
+from fr_agent.text import printable
+
+COMMANDS = {
+    "run": "run a job, and name the guilty rank if it hangs or dies",
+    "serve": "be this node's daemon",
+    "status": "show jobs, ranks and findings now",
+    "watch": "keep diagnosing jobs across nodes",
+    "analyze": "diagnose dump files, or replay a saved incident",
+    "incidents": "list or show saved incidents",
+    "dump": "write a live job's records in PyTorch's format",
+    "demo": "watch a real CPU job fail",
+    "doctor": "say what this machine can and cannot see",
+    "install-hook": "copy the hook into a folder, for use through PYTHONPATH",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="fr-agent",
+        description="Names the guilty rank when a distributed training job hangs or dies.",
+        epilog="Start with `fr-agent demo`, then `fr-agent run -- torchrun ...`.",
+    )
+    parser.add_argument("--version", action="version", version=f"fr-agent {__version__}")
+    commands = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
+    for name, text in COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        # Only the chosen command is imported, so that each starts quickly.
+        if arguments[:1] == [name]:
+            module = importlib.import_module(f"fr_agent.cli.{name.replace('-', '_')}")
+            module.add_arguments(command)
+    options = parser.parse_args(arguments)
+    try:
+        return int(module.main(options))
+    except AgentError as error:
+        print(printable(f"fr-agent: {error}\n{error.advice}".rstrip()), file=sys.stderr)
+        return getattr(error, "exit_code", 2)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,72 @@
+"""Flags and output that several commands share."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fr_agent import config
+from fr_agent.errors import AgentError
+
+REMOTE = ("agents", "agent_deadline", "token_file", "tls_cert", "tls_key", "tls_ca", "tls_name")
+OUTPUTS = (
+    "stall_after",
+    "state_dir",
+    "metrics_address",
+    "page_address",
+    "max_incidents",
+    "max_incident_mb",
+    "trace_url",
+    "log_format",
+    "log_level",
+)
+NODE = (
+    "socket",
+    "gpu",
+    "gpu_interval",
+    "max_records_per_second",
+    "job_expiry",
+    "trace_rate",
+    "trace_slow_after",
+)
+
+
+def add_settings(parser: argparse.ArgumentParser, *names: str, **defaults: str) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    for name in names:
+        option = config.OPTIONS[name]
+        default = defaults.get(name, option.default)
+        default = ("on" if default else "off") if isinstance(default, bool) else default
+        shown = f"{default:g}" if isinstance(default, float) else default
+        text = option.metadata["help"] + (f" (default: {shown})" if shown else "")
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", metavar=option.metadata["metavar"], help=text
+        )
+
+
+def given(options: argparse.Namespace) -> dict[str, Any]:
+    return config.given(vars(options), os.environ)
+
+
+def settings(options: argparse.Namespace) -> config.Settings:
+    return config.Settings(**given(options))
+
+
+def as_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(as_json(value))
+    sys.stdout.flush()
+
+
+def write_file(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    except OSError as error:
+        raise AgentError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,73 @@
+import argparse
+from contextlib import closing
+
+import msgspec
+
+from fr_agent.cli import options as shared
+from fr_agent.cluster.client import Client
+from fr_agent.cluster.survey import Survey
+from fr_agent.config import Settings
+from fr_agent.diagnose import Thresholds
+from fr_agent.errors import AgentError
+from fr_agent.export import terminal
+from fr_agent.model import Node, Report, Snapshot
+from fr_agent.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    shared.add_settings(parser, "socket", *shared.REMOTE, "stall_after", "trace_url")
+
+
+def _ask(settings: Settings) -> tuple[list[tuple[Snapshot, Report]], list[Node], str]:
+    with closing(Client(settings)) as client:
+        if settings.agents:
+            view = Survey(client, Thresholds(settings.stall_after, settle_seconds=0)).take()
+            if view.answered:
+                return [(s, d.report) for s, d in view.jobs.values()], view.silent, ""
+            first = view.silent[0]
+            advice = "Check that they run with --query-address, and the token or certificates."
+            raise AgentError(f"no daemon answers ({first.address}: {first.reason})", advice)
+        for answer in client.jobs(own_view=True)[0]:
+            return list(zip(answer.snapshots, answer.reports, strict=True)), [], answer.gpu_status
+    advice = "Start one with `fr-agent serve`, name it with --socket, or join the socket's group."
+    raise AgentError(f"no daemon answers on {settings.socket}", advice)
+
+
+def _as_data(snapshot: Snapshot, report: Report) -> dict[str, object]:
+    ranks = [
+        {
+            "rank": number,
+            "host": rank.host,
+            "pid": rank.pid,
+            "status": rank.status,
+            "still_seconds": rank.still_seconds,
+            "operation": terminal.doing(snapshot, rank),
+            "pending": len(rank.pending),
+            "issued": {group: progress.issued for group, progress in rank.progress.items()},
+            "stream": rank.stream,
+            "gpu": rank.gpu,
+        }
+        for number, rank in sorted(snapshot.ranks.items())
+    ]
+    return {**msgspec.structs.asdict(report), "ended": snapshot.ended, "ranks": ranks}
+
+
+def main(options: argparse.Namespace) -> int:
+    settings = shared.settings(options)
+    jobs, silent, gpus = _ask(settings)
+    if options.json:
+        listed = [_as_data(*job) for job in jobs]
+        shared.print_json({"schema": 1, "jobs": listed, "unreachable": silent, "gpus": gpus})
+        return 0
+    for snapshot, report in jobs:
+        print(terminal.whole(report, settings.trace_url) + terminal.ranks(snapshot, report))
+    named = {node.address for _, report in jobs for node in report.coverage.unreachable}
+    for node in silent:
+        if node.address not in named:
+            print(printable(f"Unreachable: {node.address} ({node.reason})."))
+    if not jobs:
+        print("No job is reporting. One joins with FR_AGENT_SOCKET in its environment.")
+    if gpus:
+        print(printable(f"GPUs: {gpus}"))
+    return 0

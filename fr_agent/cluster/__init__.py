@@ -1,0 +1,1 @@
+"""The stateless reader that asks many daemons and merges their answers."""

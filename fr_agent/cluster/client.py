@@ -1,0 +1,189 @@
+"""Asks daemons for their jobs: all at once, and within a deadline."""
+
+import time
+from collections import deque
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+
+import grpc
+
+from fr_agent.cluster import addresses
+from fr_agent.cluster.addresses import Name
+from fr_agent.config import Settings
+from fr_agent.errors import AgentError, ProtocolError
+from fr_agent.model import Group, Node, Record, Report, Snapshot
+from fr_agent.text import MAX_WORLD_SIZE, unpack_ranks
+from fr_agent.wire import security
+from fr_agent.wire.packing import unpack
+from fr_agent.wire.v1 import query_pb2 as pb
+
+HISTORY = 128  # collectives for each rank and group
+_SERVICE = f"/{pb.DESCRIPTOR.services_by_name['QueryService'].full_name}"
+_STALE_SECONDS = 10.0
+_RESOLVE_SECONDS = 5.0
+_REASONS = {
+    grpc.StatusCode.UNAVAILABLE: "no connection",
+    grpc.StatusCode.DEADLINE_EXCEEDED: "no answer in time",
+    grpc.StatusCode.UNAUTHENTICATED: "it refused the token",
+}
+
+
+@dataclass
+class Answer:
+    address: str
+    host: str
+    snapshots: list[Snapshot]
+    clock_offset_ns: int = 0  # its clock less ours
+    clock_error_ns: int = 0
+    reports: list[Report] = field(default_factory=list)
+    gpu_status: str = ""
+
+
+class _Agent:
+    def __init__(self, label: str, channel: grpc.Channel) -> None:
+        self.label, self.channel = label, channel
+        self._clock: deque[tuple[int, int]] = deque(maxlen=16)
+        self._sent_ns = self._received_ns = 0
+
+    def ask(
+        self, request: pb.GetJobsRequest, timeout: float, metadata: tuple[tuple[str, str], ...]
+    ) -> "grpc.Future[pb.GetJobsResponse]":
+        def received(data: bytes) -> pb.GetJobsResponse:
+            self._received_ns = time.time_ns()
+            return pb.GetJobsResponse.FromString(data)
+
+        method = self.channel.unary_unary(
+            f"{_SERVICE}/GetJobs", pb.GetJobsRequest.SerializeToString, received
+        )
+        self._sent_ns = time.time_ns()
+        return method.future(request, timeout=timeout, metadata=metadata)
+
+    def read(self, response: pb.GetJobsResponse) -> Answer:
+        # Its clock was read between our two readings. The shortest round trip bounds it best.
+        error = (self._received_ns - self._sent_ns) // 2
+        self._clock.append((error, response.unix_ns - self._sent_ns - error))
+        error, offset = min(self._clock)
+        snapshots = unpack(response.snapshots, list[Snapshot])
+        for snapshot in snapshots:
+            if not snapshot.ended and response.unix_ns / 1e9 - snapshot.taken_at > _STALE_SECONDS:
+                raise ProtocolError("it has stopped diagnosing")
+            if not 0 < snapshot.world_size <= MAX_WORLD_SIZE:
+                raise ProtocolError("its answer is malformed")
+            for group in snapshot.groups.values():
+                unpack_ranks(group.members)
+        reports = unpack(response.reports, list[Report])
+        return Answer(
+            self.label, response.host, snapshots, offset, error, reports, response.gpu_status
+        )
+
+
+class Client:
+    """Asks `settings.agents` or, without any, the daemon on this node's socket."""
+
+    def __init__(self, settings: Settings) -> None:
+        remote, local = settings.agents, Name(f"unix:{settings.socket}", 0)
+        self._settings, self._names = settings, addresses.parse(remote) if remote else [local]
+        token = security.token(settings) if remote else ""
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._credentials = security.client_credentials(settings) if remote else None
+        self._agents: dict[Name, _Agent] = {}
+        self._resolver = ThreadPoolExecutor(32, "resolve")
+        self._lookups: dict[Name, tuple[float, Future[list[Name]]]] = {}
+        self._resolved: dict[Name, list[Name]] = {}
+
+    def close(self) -> None:
+        self._resolver.shutdown(wait=False, cancel_futures=True)
+        while self._agents:
+            self._agents.popitem()[1].channel.close()
+
+    def _connect(self, name: Name, address: Name, shared: bool) -> _Agent:
+        options: list[tuple[str, int | str]] = [
+            ("grpc.max_receive_message_length", 64 << 20),
+            ("grpc.max_reconnect_backoff_ms", 2000),
+            ("grpc.enable_http_proxy", 0),
+        ]
+        scheme = "" if not address.port else "ipv6:" if ":" in address.host else "ipv4:"
+        if self._credentials and address.port:
+            options.append(("grpc.ssl_target_name_override", self._settings.tls_name or name.host))
+            channel = grpc.secure_channel(f"{scheme}{address}", self._credentials, options)
+        else:
+            channel = grpc.insecure_channel(f"{scheme}{address}", options)
+        return _Agent(str(address if shared else name), channel)
+
+    def _refresh(self) -> list[Node]:
+        """Follow the names' addresses, and return the names that have none."""
+        now = time.monotonic()
+        for name in self._names:
+            began, lookup = self._lookups.get(name, (0.0, None))
+            if lookup is None or (lookup.done() and now - began > _RESOLVE_SECONDS):
+                self._lookups[name] = now, self._resolver.submit(addresses.resolve, name)
+        unknown = [
+            lookup for name, (_, lookup) in self._lookups.items() if name not in self._resolved
+        ]
+        wait(unknown, self._settings.agent_deadline)
+        for name, (_, lookup) in self._lookups.items():
+            if lookup.done() and not lookup.exception():
+                self._resolved[name] = lookup.result()
+        wanted = {
+            a: (name, len(found) > 1) for name, found in self._resolved.items() for a in found
+        }
+        for address in self._agents.keys() - wanted.keys():
+            self._agents.pop(address).channel.close()
+        for address in wanted.keys() - self._agents.keys():
+            self._agents[address] = self._connect(wanted[address][0], address, wanted[address][1])
+        return [
+            Node(str(n), "its name does not resolve")
+            for n in self._names
+            if n not in self._resolved
+        ]
+
+    def jobs(
+        self, stack_ranks: Collection[int] = (), own_view: bool = False
+    ) -> tuple[list[Answer], list[Node]]:
+        """Every answer, and every daemon that gave none. `own_view` adds reports and all stacks."""
+        silent = self._refresh()
+        request = pb.GetJobsRequest(
+            stack_ranks=stack_ranks, all_stacks=own_view, reports=own_view, history=HISTORY
+        )
+        agents = [agent for _, agent in sorted(self._agents.items())]
+        calls = [
+            agent.ask(request, self._settings.agent_deadline, self._metadata) for agent in agents
+        ]
+        answers = []
+        for agent, call in zip(agents, calls, strict=True):
+            try:
+                answers.append(agent.read(call.result()))
+            except grpc.RpcError as error:
+                silent.append(Node(agent.label, _REASONS.get(error.code(), error.code().name)))
+            except (ProtocolError, ValueError) as error:
+                silent.append(Node(agent.label, str(error)))
+        return answers, silent
+
+    def records(
+        self, job: str, all_epochs: bool
+    ) -> Iterator[tuple[int, list[Record], dict[str, Group]]]:
+        """Each rank's records and groups. Raises AgentError if a daemon cannot give its part."""
+        for node in self._refresh():
+            raise AgentError(f"cannot reach {node.address}: {node.reason}")
+        request, missing = pb.GetRecordsRequest(job=job, all_epochs=all_epochs), []
+        for agent in self._agents.values():
+            method = agent.channel.unary_stream(
+                f"{_SERVICE}/GetRecords",
+                pb.GetRecordsRequest.SerializeToString,
+                pb.GetRecordsResponse.FromString,
+            )
+            try:
+                for part in method(request, timeout=60, metadata=self._metadata):
+                    yield (
+                        part.rank,
+                        unpack(part.records, list[Record]),
+                        unpack(part.groups, dict[str, Group]),
+                    )
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.NOT_FOUND:
+                    reason = _REASONS.get(error.code(), error.code().name)
+                    raise AgentError(f"cannot reach {agent.label}: {reason}") from error
+                missing.append(error.details())
+        if len(missing) == len(self._agents):
+            raise AgentError(f"cannot tell which job to dump: {missing[0]}", "Use --job.")

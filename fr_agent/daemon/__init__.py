@@ -1,0 +1,1 @@
+"""Wiring, and the order in which things start and stop."""

@@ -1,0 +1,28 @@
+"""Runs a service until it is told to stop."""
+
+import gc
+import logging
+import signal
+from collections.abc import Callable
+
+from fr_agent.daemon.service import Service
+from fr_agent.export import systemd
+
+log = logging.getLogger(__name__)
+
+
+def quieten_collector() -> None:
+    """A dump is tens of thousands of short-lived containers, none of them in a cycle."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
+
+
+def run_until_stopped(make: Callable[[], Service], what: str) -> None:
+    stops = {signal.SIGTERM, signal.SIGINT}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread exists
+    with make():
+        quieten_collector()
+        log.info("%s", what)
+        systemd.notify("READY=1")
+        signal.sigwait(stops)
+        systemd.notify("STOPPING=1")

@@ -1,0 +1,221 @@
+"""Finds ranks that are persistently late, and follows lateness across groups to its source."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from dataclasses import dataclass
+from itertools import compress
+from operator import mul, sub
+
+from fr_agent.diagnose import frames
+from fr_agent.diagnose.standing import Job, is_symmetric
+from fr_agent.model import Evidence, Finding, History, Position, Rank
+from fr_agent.text import sentence
+
+WINDOW_SECONDS = 30.0
+MIN_OPERATIONS = 20
+_LEAST_WINDOW = 64
+# The sum of the differences over their root sum of squares. One long pause gives 1, lateness
+# that rotates stays near 0, and twenty equal delays in a row just reach this.
+_PERSISTENCE = 4.4
+_INHERITED = 0.6  # a rank that waits for this share of its lateness elsewhere only passes it on
+
+
+@dataclass
+class _Group:
+    key: str
+    seqs: list[int]
+    signatures: list[str]
+    seconds: float
+    arrivals: dict[int, list[int]]  # by rank, in nanoseconds on a common scale
+    totals: dict[int, int]
+    error_ns: int
+    earliest: int
+    latest_total: int
+
+    def share(self, nanoseconds: float) -> float:
+        return nanoseconds / 1e9 / self.seconds
+
+    def waited(self, number: int) -> float:
+        return self.share(self.latest_total - self.totals[number])
+
+
+@dataclass
+class _Late:
+    group: _Group
+    share: float  # of the time
+    seconds: float  # each time
+    at: int  # the index of its worst operation
+
+
+def _measure(job: Job, key: str, histories: dict[int, History]) -> _Group | None:
+    ranks = [job.ranks[number] for number in histories]
+    low = max(history.seqs[0] for history in histories.values())
+    high = min(rank.progress[key].finished for rank in ranks)
+    model = histories[ranks[0].rank]
+    start, end = bisect_left(model.seqs, low), bisect_right(model.seqs, high)
+    if end - start < MIN_OPERATIONS:
+        return None
+    recent = bisect_left(model.created_ns, model.created_ns[end - 1] - int(WINDOW_SECONDS * 1e9))
+    start = max(start, min(recent, end - _LEAST_WINDOW))
+    seqs, signatures = model.seqs[start:end], model.signatures[start:end]
+    seconds = (model.created_ns[end - 1] - model.created_ns[start]) / 1e9
+    # The root of a broadcast or reduce comes and goes at its own time, and holds nobody up.
+    counted = {signature for signature in set(signatures) if is_symmetric(signature)}
+    mask = [signature in counted for signature in signatures]
+    errors = [rank.clock_error_ns for rank in ranks]
+    same_clock = len({rank.host for rank in ranks}) == 1 and bool(ranks[0].host)
+    timed = all(history.device_timed for history in histories.values())
+    by_end = timed or (not same_clock and None in errors and all(model.elapsed_ns[start:end]))
+    arrivals = {}
+    for rank in ranks:
+        history = histories[rank.rank]
+        at = bisect_left(history.seqs, seqs[0])
+        if history.seqs[at : at + len(seqs)] != seqs:
+            return None
+        # All end together, so the rank with the shortest time came last.
+        column = (history.elapsed_ns if by_end else history.created_ns)[at : at + len(seqs)]
+        column = list(compress(column, mask))
+        offset = 0 if same_clock else rank.clock_offset_ns
+        arrivals[rank.rank] = (
+            [-t for t in column] if by_end else [t - offset for t in column] if offset else column
+        )
+    first = arrivals[ranks[0].rank]
+    if len(first) < MIN_OPERATIONS or seconds <= 0:
+        return None
+    if not by_end and not same_clock and None in errors:
+        # An offset that is not known looks just like constant lateness, so only the rest counts.
+        for number, column in arrivals.items():
+            offset = sorted(map(sub, column, first))[len(first) // 2]
+            arrivals[number] = [t - offset for t in column]
+    totals = {number: sum(column) for number, column in arrivals.items()}
+    error = 0 if by_end or same_clock else 2 * max(error or 0 for error in errors)
+    seqs, signatures = list(compress(seqs, mask)), list(compress(signatures, mask))
+    earliest = min(totals, key=totals.__getitem__)
+    return _Group(
+        key, seqs, signatures, seconds, arrivals, totals, error, earliest, max(totals.values())
+    )
+
+
+def _lateness(job: Job, group: _Group, number: int) -> _Late | None:
+    total = group.totals[number] - group.totals[group.earliest] - group.error_ns * len(group.seqs)
+    worst = group.latest_total - group.totals[group.earliest]
+    if group.share(total) < job.thresholds.straggler_share or 2 * total < worst:
+        return None
+    gaps = list(map(sub, group.arrivals[number], group.arrivals[group.earliest]))
+    squares = sum(map(mul, gaps, gaps))
+    typical = squares / sum(map(abs, gaps)) / 1e9
+    if total / math.sqrt(squares) < _PERSISTENCE or typical < job.thresholds.straggler_seconds:
+        return None
+    by_call: Counter[str] = Counter()
+    for signature, gap in zip(group.signatures, gaps, strict=True):
+        by_call[signature] += gap
+    call = by_call.most_common(1)[0][0]
+    at = max((i for i, s in enumerate(group.signatures) if s == call), key=gaps.__getitem__)
+    return _Late(group, group.share(total), typical, at)
+
+
+def find(job: Job) -> tuple[list[Finding], dict[int, float]]:
+    """The findings, and for each rank the rank-seconds of waiting that it causes per second."""
+    histories: dict[str, dict[int, History]] = {}
+    for number, rank in job.ranks.items():
+        for key, progress in rank.progress.items():
+            if len(progress.history.seqs) >= MIN_OPERATIONS:
+                histories.setdefault(key, {})[number] = progress.history
+    measured = (_measure(job, key, h) for key, h in histories.items() if len(h) > 1)
+    groups = [group for group in measured if group]
+    waited: dict[int, float] = {}
+    for group in groups:
+        for number in group.totals:
+            waited[number] = waited.get(number, 0.0) + group.waited(number)
+
+    def elsewhere(group: _Group, number: int) -> float:
+        return waited[number] - group.waited(number) + (job.ranks[number].p2p_wait_share or 0.0)
+
+    caused = dict.fromkeys(waited, 0.0)
+    sources: dict[int, list[_Late]] = {}
+    for group in groups:
+        own = {}
+        for number, total in group.totals.items():
+            share = group.share(total - group.totals[group.earliest])
+            if elsewhere(group, number) - elsewhere(group, group.earliest) < _INHERITED * share:
+                own[number] = total
+        late = {n: found for n in own if (found := _lateness(job, group, n))}
+        if 2 * len(late) <= len(group.totals):
+            for number, found in late.items():
+                sources.setdefault(number, []).append(found)
+        last = list(late) or ([max(own, key=own.__getitem__)] if own else [])
+        for number in last[:64]:
+            waits = sum(max(own[number] - total, 0) for total in group.totals.values())
+            caused[number] += group.share(waits) / len(last)
+    # Waits in sends and receives that are not timed cannot be followed, and hide the source.
+    untimed = [number for number in sources if job.ranks[number].p2p_wait_share is None]
+    most = max((len(sources[number]) for number in untimed), default=0)
+    leaders = [number for number in untimed if len(sources[number]) == most]
+    doubtful = set(untimed) - set(leaders if len(leaders) == 1 else [])
+    named = [n for n in sources if n not in doubtful and _sees_all_peers(job, n, sources[n])]
+    named.sort(key=lambda number: -caused[number])
+    return [_describe(job, job.ranks[n], sources[n], caused[n]) for n in named[:16]], caused
+
+
+def _sees_all_peers(job: Job, number: int, late: list[_Late]) -> bool:
+    """Lateness may have come from a rank on another node, through a group that is not all here."""
+    if len(job.ranks) == job.snapshot.world_size:
+        return True
+    theirs = {found.group.key for found in late}
+    return all(
+        all(member in job.ranks for member in job.members(key))
+        for key, progress in job.ranks[number].progress.items()
+        if key not in theirs
+        and (len(progress.history.seqs) >= MIN_OPERATIONS or progress.sent or progress.received)
+    )
+
+
+def _usual_place(rank: Rank) -> str:
+    places = Counter(
+        frames.place(stack) for stack in rank.samples if stack and not frames.in_c10d(stack)
+    )
+    place, count = places.most_common(1)[0] if places else ("", 0)
+    return place if count >= 2 and 2 * count >= places.total() else ""
+
+
+def _describe(job: Job, rank: Rank, found: list[_Late], caused: float) -> Finding:
+    late = max(found, key=lambda each: each.share)
+    group = late.group
+    call = f"{group.signatures[late.at]} in {job.label(group.key)}"
+    waiting = sorted(
+        {n for each in found for n in each.group.totals if each.group.waited(n) >= each.share / 2}
+    )
+    cost, place = caused * group.seconds, _usual_place(rank)
+    finding = Finding(
+        kind="straggler",
+        severity="warning",
+        culprit_ranks=[rank.rank],
+        waiting_ranks=waiting,
+        summary=f"{sentence(job.name([rank.rank]))} is persistently "
+        f"{late.seconds * 1000:.0f} ms late for {call}, "
+        f"which cost {cost:.1f} rank-seconds in {group.seconds:.1f} s."
+        + f" It is most often in {place}."
+        * bool(place),
+        advice="compare its data and its node's load with its peers'.",
+        evidence=Evidence(
+            Position(group.key, group.seqs[late.at], call),
+            figures={
+                "late_seconds": late.seconds,
+                "rank_seconds": cost,
+                "window_seconds": group.seconds,
+            },
+        ),
+    )
+    # Healthy GPUs under load hit their power cap too, so only what sets this one apart counts.
+    peers = [gpu for number in waiting if (gpu := job.ranks[number].gpu)]
+    throttled = [
+        r
+        for r in (rank.gpu.throttled if rank.gpu else ())
+        if not any(r in gpu.throttled for gpu in peers)
+    ]
+    if throttled:
+        finding.summary += f" Its GPU is throttled: {', '.join(throttled)}."
+        finding.blame = "machine"
+        finding.advice = f"check the cooling and power of {rank.host or 'its node'}, or drain it."
+    return finding

@@ -1,0 +1,31 @@
+"""The trainer's side of fr-agent. It needs nothing beyond the standard library.
+
+Every Python process of a job imports this package, so what it imports at once stays tiny.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from fr_agent.hook.recorder import Recorder
+
+__all__ = ["Recorder", "install"]
+
+
+def install(socket: str | None = None) -> None:
+    """Report this process, and the Python processes that it starts, to the node's daemon.
+
+    `socket` defaults to FR_AGENT_SOCKET, then /run/fr-agent/agent.sock. It never raises, and a
+    second call does nothing. Call it before importing torch to see where C++ exceptions are thrown.
+    """
+    from fr_agent.hook import startup
+
+    startup.install(socket)
+
+
+def __getattr__(name: str) -> object:
+    if name == "Recorder":
+        from fr_agent.hook.recorder import Recorder
+
+        return Recorder
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,149 @@
+"""What a rank is doing: its stacks, and whether it and its children use CPU or do I/O."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+from fr_agent.hook import describe, identity, proto, spool, threads
+from fr_agent.hook.guard import contained
+
+MAX_THREADS = 32
+MAX_CHILDREN = 128
+_CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
+
+
+def _read(path: str) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.read(descriptor, 65536)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
+
+
+def _io_bytes(directory: str) -> int:
+    return sum(map(int, _read(f"{directory}/io").split()[1:4:2]))  # rchar and wchar
+
+
+def _stat(directory: str) -> list[bytes]:
+    """The fields from the state on."""
+    return _read(f"{directory}/stat").rpartition(b")")[2].split()
+
+
+def _children(pid: int, tasks: list[int]) -> list[int]:
+    return [int(c) for task in tasks for c in _read(f"/proc/{pid}/task/{task}/children").split()]
+
+
+def _descendants() -> list[int]:
+    tasks = [thread.native_id for thread in threading.enumerate() if thread.native_id]
+    if os.path.exists("/proc/thread-self/children"):
+        found = _children(os.getpid(), tasks[:MAX_THREADS])
+        for pid in found:
+            found += _children(pid, [pid]) if len(found) < MAX_CHILDREN else []
+        return found[:MAX_CHILDREN]
+    return _descendants_by_search()
+
+
+_parents: dict[int, int] = {}
+
+
+def _descendants_by_search() -> list[int]:
+    """For kernels that do not list children. Each process is read only once."""
+    alive = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+    for pid in _parents.keys() - alive:
+        del _parents[pid]
+    for pid in alive - _parents.keys():
+        _parents[pid] = int([*_stat(f"/proc/{pid}"), b"0", b"0"][1])
+    found = [os.getpid()]
+    for parent in found:
+        if len(found) <= MAX_CHILDREN:
+            found += [pid for pid, its in _parents.items() if its == parent and pid not in found]
+    return found[1 : MAX_CHILDREN + 1]
+
+
+def _usage(token: str) -> bytes:
+    times = os.times()
+    cpu = time.process_time() + times.children_user + times.children_system
+    cpu -= sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in [*threads.own])
+    io = _io_bytes("/proc/self")
+    io -= sum(_io_bytes(f"/proc/self/task/{task}") for task in [*threads.own.values()])
+    workers = []
+    for pid in _descendants():
+        cpu += sum(map(int, _stat(f"/proc/{pid}")[11:15])) / _CLOCK_TICKS
+        io += _io_bytes(f"/proc/{pid}")
+        if text := _read(spool.path(token, pid)):
+            stacks = proto.text(2, text.decode(errors="replace"))
+            workers.append(proto.nested(4, proto.number(1, pid), stacks))
+    return proto.double(2, cpu) + proto.number(3, max(io, 0)) + b"".join(workers)
+
+
+def _in_flight(names: dict[int | None, str]) -> bytes:
+    parts = []
+    for ident, found in sys._current_exceptions().items():
+        error = found[1] if isinstance(found, tuple) else found
+        if ident in names and isinstance(error, Exception):
+            source = describe.HANDLED if describe.is_handled(error) else describe.TRAPPED
+            parts.append(proto.nested(5, describe.exception(error, source, names[ident])))
+    return b"".join(parts[:MAX_THREADS])
+
+
+def _cuda_uuid(torch: Any, local_rank: int | None) -> str:
+    """The device that the job has made a context on. None of these calls makes one."""
+    if not hasattr(torch, "cuda") or not torch.cuda.is_initialized():
+        return ""
+    used = [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
+    if len(used) > 1:
+        # Stray contexts land on device 0.
+        used = [local_rank] if local_rank in used else used[1:] if used[0] == 0 else []
+    return str(torch.cuda.get_device_properties(used[0]).uuid) if len(used) == 1 else ""
+
+
+class Observer:
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._uuid = ""
+
+    def _gpu(self, communicating: bool) -> bytes:
+        get = os.environ.get
+        local_rank = identity.number(
+            "LOCAL_RANK" if "LOCAL_RANK" in os.environ else "SLURM_LOCALID"
+        )
+        if communicating and not self._uuid:
+            with contained:
+                self._uuid = _cuda_uuid(sys.modules.get("torch"), local_rank)
+        return proto.nested(
+            6,
+            proto.text(1, get("FR_AGENT_GPU_UUID") or self._uuid),
+            proto.text(2, get("CUDA_VISIBLE_DEVICES")),
+            # Slurm may hide devices, and then numbers the rest from 0: indices mean nothing.
+            proto.text(3, get("NVIDIA_VISIBLE_DEVICES", "void" if get("SLURM_JOB_ID") else None)),
+            proto.text(4, get("CUDA_DEVICE_ORDER")),
+            proto.number(5, local_rank),
+        )
+
+    def sample(self, still: bool, communicating: bool) -> bytes:
+        """An Activity request: a brief one, unless the rank has stopped making progress."""
+        main = threading.main_thread()
+        listed = threading.enumerate()[:MAX_THREADS] if still else [main]
+        names = {thread.ident: thread.name for thread in listed}
+        stacks = {i: describe.stack(f) for i, f in sys._current_frames().items() if i in names}
+        parts = [
+            proto.nested(
+                1,
+                proto.text(1, names[ident]),
+                describe.frames(2, places if still else places[:24], 2 * still),
+                proto.number(3, ident == main.ident),
+            )
+            for ident, places in stacks.items()
+        ]
+        if still:
+            parts += [_usage(self._token), _in_flight(names)]
+        return proto.nested(proto.ACTIVITY, *parts, self._gpu(communicating))

@@ -1,0 +1,144 @@
+"""One gRPC stream over a unix socket, in plain HTTP/2 and without blocking.
+
+grpcio would start threads that make forking unsafe, cost 21 MB, and tie the job to its version.
+"""
+
+from __future__ import annotations
+
+import socket
+import struct
+from collections import deque
+
+_PATH = b"/fr_agent.wire.v1.IngestService/Report"
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
+_END_STREAM = _ACK = 1
+_END_HEADERS = 4
+_INITIAL_WINDOW_SIZE = 4
+_DEFAULT_WINDOW = 65535
+_MAX_FRAME = 16384
+_STREAM = 1
+
+
+def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b"") -> bytes:
+    return struct.pack(">IBI", len(payload) << 8 | kind, flags, stream) + payload
+
+
+def _headers() -> bytes:
+    pairs = (
+        (b":method", b"POST"),
+        (b":scheme", b"http"),
+        (b":path", _PATH),
+        (b":authority", b"localhost"),
+        (b"content-type", b"application/grpc"),
+        (b"te", b"trailers"),
+    )
+    # HPACK literals that touch no table.
+    return b"".join(bytes([0, len(name)]) + name + bytes([len(v)]) + v for name, v in pairs)
+
+
+class Channel:
+    """Any method raises OSError once the stream is of no more use."""
+
+    def __init__(self, path: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        try:
+            self._socket.setblocking(False)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+            self._socket.connect(path)
+        except OSError:
+            self._socket.close()
+            raise
+        self._out = bytearray(_PREFACE + _frame(_SETTINGS, 0, 0))
+        self._out += _frame(_HEADERS, _END_HEADERS, _STREAM, _headers())
+        self._queue: deque[memoryview] = deque()
+        self._in = b""
+        self._reply = b""
+        self._windows = [_DEFAULT_WINDOW, _DEFAULT_WINDOW]  # the connection's and the stream's
+        self._initial_window = _DEFAULT_WINDOW
+        self._finishing = self._finished = False
+        self.queued_bytes = 0
+        self.delivered = False  # the daemon has taken everything up to finish()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    @property
+    def wants_to_write(self) -> bool:
+        return bool(self._out)
+
+    @property
+    def stall_after_seconds(self) -> float | None:
+        """From the daemon's ReportResponse, behind gRPC's five bytes and the field's tag."""
+        whole = len(self._reply) >= 14 and self._reply[5] == 9
+        return struct.unpack_from("<d", self._reply, 6)[0] if whole else None
+
+    def send(self, message: bytes) -> None:
+        self._queue.append(memoryview(struct.pack(">BI", 0, len(message)) + message))
+        self.queued_bytes += len(message) + 5
+
+    def finish(self) -> None:
+        self._finishing = True
+
+    def write(self) -> None:
+        while self._queue and len(self._out) < 1 << 20:
+            room = min(_MAX_FRAME, *self._windows)
+            if room <= 0:
+                break
+            message = self._queue.popleft()
+            part = message[:room]
+            if len(message) > room:
+                self._queue.appendleft(message[room:])
+            self._out += _frame(_DATA, 0, _STREAM, part)
+            self._windows = [window - len(part) for window in self._windows]
+            self.queued_bytes -= len(part)
+        if self._finishing and not self._finished and not self._queue:
+            self._out += _frame(_DATA, _END_STREAM, _STREAM)
+            self._finished = True
+        if self._out:
+            try:
+                # The job may have restored SIGPIPE's default, which kills.
+                del self._out[: self._socket.send(self._out, socket.MSG_NOSIGNAL)]
+            except BlockingIOError:
+                pass
+
+    def read(self) -> None:
+        try:
+            received = self._socket.recv(65536)
+        except BlockingIOError:
+            return
+        if not received:
+            raise ConnectionError("the daemon closed the connection")
+        self._in += received
+        while len(self._in) >= 9:
+            head, flags, stream = struct.unpack_from(">IBI", self._in)
+            end = 9 + (head >> 8)
+            if end > 9 + _MAX_FRAME or len(self._out) > 4 << 20:
+                raise ConnectionError("the other side does not speak HTTP/2")
+            if len(self._in) < end:
+                break
+            payload, self._in = self._in[9:end], self._in[end:]
+            try:
+                self._handle(head & 255, flags, stream, payload)
+            except struct.error as error:
+                raise ConnectionError("the other side sent a malformed frame") from error
+
+    def _handle(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
+        if kind == _SETTINGS and not flags & _ACK:
+            for setting, value in struct.iter_unpack(">HI", payload):
+                if setting == _INITIAL_WINDOW_SIZE:
+                    self._windows[1] += value - self._initial_window
+                    self._initial_window = value
+            self._out += _frame(_SETTINGS, _ACK, 0)
+        elif kind == _PING and not flags & _ACK:
+            self._out += _frame(_PING, _ACK, 0, payload)
+        elif kind == _WINDOW_UPDATE:
+            self._windows[bool(stream)] += struct.unpack(">I", payload)[0]
+        elif kind == _DATA:
+            self._reply = (self._reply + payload)[:64]
+        elif kind in (_RST_STREAM, _GOAWAY) or (kind == _HEADERS and flags & _END_STREAM):
+            self.delivered = self._finished and kind == _HEADERS
+            raise ConnectionError("the daemon ended the stream")

@@ -1,0 +1,73 @@
+"""multiprocessing's children: ranks that torch.multiprocessing starts, and a rank's workers."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from fr_agent.hook import identity
+from fr_agent.hook.guard import contained, hide_frame
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
+    from typing import Any
+
+
+def attach(module: ModuleType) -> None:
+    original = module.BaseProcess._bootstrap
+
+    def _bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
+        stop = None
+        with contained:
+            self.run = _reporting(self.run, self.name)
+            stop = _enter(self)
+        code = original(self, *args, **kwargs)
+        # A forked child leaves through os._exit, so no exit handler will run.
+        with contained:
+            if stop:
+                stop()
+            if process := sys.modules.get("fr_agent.hook.process"):
+                process.end(code)
+        return code
+
+    module.BaseProcess._bootstrap = _bootstrap
+
+
+def _enter(child: Any) -> Callable[[], None] | None:
+    target = getattr(child, "_target", None)
+    if getattr(target, "__module__", "") == "torch.multiprocessing.spawn":
+        from fr_agent.hook import process
+
+        if not process.current:
+            # Its job is not known until it, or a sibling, joins one.
+            unplaced = identity.Identity(0, 0, "")
+            unplaced.job, unplaced.launch_index = "", child._args[1]
+            process.begin(unplaced)
+    elif identity.parent()[0] and identity.parent()[1] != os.getpid():
+        from fr_agent.hook.worker import Worker
+
+        return Worker(identity.parent()[0]).stop
+    return None
+
+
+def _reporting(run: Callable[[], None], name: str) -> Callable[[], None]:
+    """multiprocessing prints an exception itself, without calling sys.excepthook."""
+
+    def reporting_run() -> None:
+        try:
+            run()
+        except BaseException as error:
+            hide_frame(error)
+            with contained:
+                # torch.multiprocessing catches the exception, then exits with 1.
+                exits = isinstance(error, SystemExit)
+                cause = error.__context__ if exits and getattr(error, "code", None) else None
+                process = sys.modules.get("fr_agent.hook.process")
+                if process and (cause or not exits):
+                    process.report_uncaught(cause or error, name)
+                del cause
+            raise
+
+    return reporting_run

@@ -1,0 +1,125 @@
+"""Finds PyTorch's Flight Recorders and reads them as bytes, without the GIL where it can."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from fr_agent.hook import capture, native
+
+LEGACY_NCCL = "nccl"
+_STRING = "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+_STATUS = re.compile(
+    rb'"(\d+)":\{"last_completed_collective":"(-?\d+)","last_enqueued_collective":"(-?\d+)"'
+)
+
+
+class _String(ctypes.Structure):
+    """libstdc++'s std::string. At 32 bytes it is returned through memory, as the C++ one is."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t), ("local", ctypes.c_char * 16))
+
+
+class _Exported:
+    """One of libtorch's dump functions, which unlike its Python binding releases the GIL."""
+
+    def __init__(self, path: str, name: str, flags: int, backend: str | None) -> None:
+        library = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        tail = f"E{'b' * flags}{_STRING}" if backend else f"B5cxx11E{'b' * flags}"
+        self.function = library[f"_ZN4c10d{len(name)}{name}{tail}"]
+        self.function.restype = _String
+        self.function.argtypes = [ctypes.c_bool] * flags + [ctypes.POINTER(_String)]
+        self.release = ctypes.PyDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)["_ZdlPv"]
+        self.release.argtypes, self.release.restype = [ctypes.c_void_p], None
+        self._name = ctypes.create_string_buffer((backend or "").encode())
+        self._backend = _String(ctypes.addressof(self._name), len(self._name.value))
+
+    def __call__(self, *flags: bool) -> bytes:
+        result = self.function(*flags, self._backend)  # older forms ignore the last argument
+        try:
+            return ctypes.string_at(result.data, result.size)
+        finally:
+            self.release(result.data)  # a dump is never short enough to live inside the string
+
+
+def buffer_size() -> int:
+    for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
+        if re.fullmatch(r"-?\d+", value := os.environ.get(variable, "").strip()):
+            return max(int(value), 0)
+    return 2000
+
+
+def legacy_dumps_are_safe(torch: Any) -> bool:
+    """Up to 2.13 a dump can query a CUDA event that was just freed. No feature reveals the fix."""
+    return tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:3])) >= (2, 14, 1)
+
+
+class FlightRecorder:
+    def __init__(self, torch: Any, name: str) -> None:
+        bindings = torch._C._distributed_c10d
+        self.name = name
+        self._legacy = name == LEGACY_NCCL
+        opted_in = os.environ.get("FR_AGENT_STREAM_LEGACY_NCCL", "").lower() in ("1", "on", "true")
+        self.sampled = self._legacy and not opted_in and not legacy_dumps_are_safe(torch)
+        reset = "_reset_fr_recording_nccl" if self._legacy else "_reset_fr_trace"
+        self.resettable = hasattr(bindings, reset)
+        function = "dump_nccl_trace" if self._legacy else "dump_fr_trace"
+        library = "libtorch_cuda.so" if self._legacy else "libtorch_cpu.so"
+        path = os.path.join(os.path.dirname(torch.__file__), "lib", library)
+        backend = name if not self._legacy and has_backends(bindings) else None
+        self._entries = self._find(bindings, path, function, 3, backend)
+        self._counters = self._find(bindings, path, f"{function}_json", 2, backend)
+
+    @staticmethod
+    def _find(
+        bindings: Any, path: str, name: str, flags: int, backend: str | None
+    ) -> Callable[..., bytes]:
+        try:
+            return _Exported(path, name, flags, backend)
+        except (OSError, AttributeError):
+            binding, named = getattr(bindings, f"_{name}"), {"backend": backend} if backend else {}
+            return lambda *arguments: binding(*arguments, **named)
+
+    @property
+    def releases_gil(self) -> bool:
+        return isinstance(self._entries, _Exported)
+
+    def offer_last_dump(self) -> None:
+        """Let the native library dump this recorder when Python no longer can."""
+        if native.library and isinstance(self._entries, _Exported):
+            function, release = self._entries.function, self._entries.release
+            native.library.fr_add_source(
+                function, release, self.name.encode(), self._legacy, self.sampled
+            )
+
+    def counters(self) -> dict[int, tuple[int, int]]:
+        """Enqueued and completed, by process-local group id. No entry or event is touched."""
+        text = self._counters(False, False)
+        found = _STATUS.findall(text, max(text.rfind(b'"pg_status"'), 0))
+        return {int(key): (int(enqueued), int(done)) for key, done, enqueued in found}
+
+    def entries(self) -> bytes | None:
+        """A pickle, or None during CUDA graph capture. Stacks would import torch._inductor."""
+        if self._legacy:
+            return capture.unless_capturing(lambda: self._entries(True, False, False))
+        return self._entries(True, False, False)
+
+
+def has_backends(bindings: Any) -> bool:
+    """Whether each backend has a recorder of its own."""
+    return "backend" in (getattr(getattr(bindings, "_dump_fr_trace", None), "__doc__", "") or "")
+
+
+def recorder_names(torch: Any, backends: set[str]) -> set[str]:
+    """The recorders that groups with these backends may write to."""
+    bindings = torch._C._distributed_c10d
+    nccl = any("nccl" in backend for backend in backends)
+    names = {LEGACY_NCCL} if nccl and hasattr(bindings, "_dump_nccl_trace_json") else set()
+    if has_backends(bindings):
+        names |= backends - {LEGACY_NCCL, "nccl-legacy"} | ({"nccl2"} if nccl else set())
+    elif hasattr(bindings, "_dump_fr_trace_json"):
+        names.add("gloo")
+    return names

@@ -1,0 +1,239 @@
+// Evidence from a process whose Python can no longer run: it is dying, or a thread holds the GIL.
+#include "native.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define TICK_MS 250
+#define TICKS_UNTIL_STARVED 4
+#define FLUSH_WAIT_MS 170  // leaves room for the rest of the handler within 200 ms
+#define MAX_SOURCES 8
+
+// libstdc++'s std::string. At 32 bytes it is returned through memory, as the C++ one is.
+typedef struct {
+  char *data;
+  size_t size;
+  char local[16];
+} cxx_string;
+
+typedef struct {
+  cxx_string (*dump)(bool entries, bool stacks, bool only_active, const cxx_string *backend);
+  void (*release)(void *);
+  char name[32];
+  bool uses_cuda_events, sampled;
+} source;
+
+// Written from Python.
+EXPORT volatile int fr_beat;         // rises while Python threads can run; 0 means do not watch
+EXPORT volatile int fr_beat_thread;  // the thread that raises it
+EXPORT volatile int fr_stall_ms = 5000;
+static atomic_int capturing, dumping;
+
+static source sources[MAX_SOURCES];
+static atomic_int source_count;
+static int journal_fd = -1, stacks_fd = -1, dump_fd = -1, lock_fd = -1, stack_signal;
+static pid_t owner, watcher_thread;
+static sem_t wake;
+static atomic_int dying_signal, dying_thread, flush_wanted, flush_result;
+static struct sigaction previous[NSIG];
+
+static pid_t this_thread(void) { return (pid_t)syscall(SYS_gettid); }
+
+static bool write_request(int fd, int field, const message *body, const char *tail, size_t extra) {
+  char buffer[32];
+  message head = {buffer, 4, sizeof buffer};
+  put_length(&head, field, body->size + extra);
+  size_t total = head.size + body->size + extra;
+  for (int i = 0; i < 4; i++) buffer[i] = (char)((total - 4) >> (24 - 8 * i));
+  struct iovec parts[] = {{buffer, head.size}, {body->data, body->size}, {(void *)tail, extra}};
+  return writev(fd, parts, 3) == (ssize_t)total;
+}
+
+void write_journal(int field, const message *body) {
+  if (journal_fd >= 0 && owner == getpid()) write_request(journal_fd, field, body, "", 0);
+}
+
+static bool dump_source(const source *from) {
+  char buffer[96];
+  message body = {buffer, 0, sizeof buffer};
+  put_text(&body, 1, from->name);
+  put_number(&body, 3, (uint64_t)now_ns(CLOCK_MONOTONIC));
+  put_number(&body, 4, from->sampled);
+  cxx_string backend = {(char *)from->name, strlen(from->name), {0}};
+  cxx_string dump = from->dump(true, false, false, &backend);
+  put_length(&body, 2, dump.size);
+  bool written = write_request(dump_fd, RAW_DUMP, &body, dump.data, dump.size);
+  from->release(dump.data);
+  return written;
+}
+
+static bool dump_all(void) {
+  if (dump_fd < 0 || ftruncate(dump_fd, 0)) return false;
+  bool whole = true;
+  dumping++;
+  for (int i = 0; i < source_count; i++)
+    whole &= !(sources[i].uses_cuda_events && capturing) && dump_source(&sources[i]);
+  dumping--;
+  return whole;
+}
+
+// Has faulthandler write every Python stack, from one of our own threads or one that is dying.
+static void write_stacks(pid_t thread) {
+  struct sigaction current;
+  // Python drops its handler as it shuts down, after which the signal would be fatal.
+  if (sigaction(stack_signal, NULL, &current) || current.sa_handler == SIG_DFL) return;
+  if (!ftruncate(stacks_fd, 0)) syscall(SYS_tgkill, owner, thread, stack_signal);
+}
+
+static bool any_sampled(void) {
+  for (int i = 0; i < source_count; i++)
+    if (sources[i].sampled) return true;
+  return false;
+}
+
+// It counts its own ticks, not time, so that a suspended process does not look starved.
+static void *watch(void *unused) {
+  watcher_thread = this_thread();
+  int last_beat = 0, ticks = 0;
+  bool dumped = false;
+  for (;;) {
+    int64_t until = now_ns(CLOCK_REALTIME) + TICK_MS * 1000000LL;
+    sem_timedwait(&wake, &(struct timespec){until / 1000000000, until % 1000000000});
+    if (atomic_exchange(&flush_wanted, 0)) flush_result = dump_all() ? 1 : -1;
+    if (!fr_beat || fr_beat != last_beat || dying_signal) {
+      last_beat = fr_beat, ticks = 0, dumped = false;
+      continue;
+    }
+    if (++ticks < TICKS_UNTIL_STARVED) continue;
+    int64_t cpu = now_ns(CLOCK_PROCESS_CPUTIME_ID);
+    if (lock_fd >= 0 && pwrite(lock_fd, &cpu, sizeof cpu, 0) < 0) continue;
+    if (ticks == TICKS_UNTIL_STARVED) write_stacks(fr_beat_thread);
+    if (!dumped && (!any_sampled() || ticks * TICK_MS >= fr_stall_ms)) dumped = true, dump_all();
+  }
+  return unused;
+}
+
+static void note_signal(int number, bool from_parent, bool flushed) {
+  char buffer[64];
+  message body = {buffer, 0, sizeof buffer};
+  put_number(&body, 1, (uint64_t)number);
+  put_number(&body, 2, (uint64_t)now_ns(CLOCK_REALTIME));
+  put_number(&body, 3, from_parent);
+  put_number(&body, 4, flushed);
+  write_journal(SIGNAL, &body);
+}
+
+static void wait_for_flush(int64_t began) {
+  while (!flush_result && now_ns(CLOCK_MONOTONIC) - began < FLUSH_WAIT_MS * 1000000LL)
+    nanosleep(&(struct timespec){0, 1000000}, NULL);
+}
+
+static void on_signal(int number, siginfo_t *info, void *context) {
+  (void)context;
+  int saved_errno = errno, nobody = 0;
+  int64_t began = now_ns(CLOCK_MONOTONIC);
+  bool fault = number != SIGTERM && info->si_code > 0;
+  if (owner != getpid()) {
+    // A forked child inherited this handler, and has nothing to say.
+  } else if (atomic_compare_exchange_strong(&dying_signal, &nobody, number)) {
+    bool from_parent = info->si_code == SI_USER && info->si_pid == getppid();
+    dying_thread = this_thread();
+    note_signal(number, from_parent, false);
+    flush_result = 0;
+    flush_wanted = 1;
+    sem_post(&wake);
+    write_stacks(dying_thread);
+    wait_for_flush(began);
+    if (flush_result > 0) note_signal(number, from_parent, true);
+    // A previous handler may recover, and the next signal is then a first one again.
+    if (previous[number].sa_handler != SIG_DFL) dying_signal = 0;
+  } else if (number != SIGTERM &&
+             (this_thread() == dying_thread || this_thread() == watcher_thread)) {
+    // Collecting evidence crashed. The process still dies of what it was dying of.
+    number = dying_signal, fault = false;
+    previous[number].sa_handler = SIG_DFL;
+    sigset_t only;
+    sigemptyset(&only), sigaddset(&only, number);
+    pthread_sigmask(SIG_UNBLOCK, &only, NULL);
+  } else if (number == SIGTERM) {
+    errno = saved_errno;
+    return;  // the first signal decides the exit status
+  } else {
+    nanosleep(&(struct timespec){0, 200000000}, NULL);
+  }
+  sigaction(number, &previous[number], NULL);
+  // Returning repeats a faulting instruction, so the next handler and the core see the real fault.
+  if (!fault) raise(number);
+  errno = saved_errno;
+}
+
+static void catch_signal(int number) {
+  struct sigaction current;
+  if (sigaction(number, NULL, &current) || current.sa_sigaction == on_signal) return;
+  // A process that handles SIGTERM, ignores it, or is init does not die of it.
+  if (current.sa_handler == SIG_IGN) return;
+  if (number == SIGTERM && (current.sa_handler != SIG_DFL || getpid() == 1)) return;
+  previous[number] = current;
+  struct sigaction ours = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO | SA_ONSTACK};
+  if (number != SIGTERM) ours.sa_flags |= SA_NODEFER;
+  sigaction(number, &ours, NULL);
+}
+
+// Begins to watch this process. A child that is not a rank passes -1 for all but `stacks`.
+EXPORT int fr_start(int journal, int stacks, int dump, int lock, int signal_number) {
+  journal_fd = journal, stacks_fd = stacks, dump_fd = dump, lock_fd = lock;
+  stack_signal = signal_number;
+  int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
+  if (owner != getpid()) {
+    owner = getpid();
+    source_count = dying_signal = capturing = dumping = fr_beat = 0;
+    sem_init(&wake, 0, 0);
+    sigset_t all, before;
+    sigfillset(&all);
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) sigdelset(&all, faults[i]);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    int failed = pthread_create(&thread, NULL, watch, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (failed) return failed;
+    pthread_setname_np(thread, "fr-agent-native");
+    pthread_detach(thread);
+  }
+  if (journal < 0) return 0;
+  for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) catch_signal(faults[i]);
+  catch_signal(SIGTERM);
+  return 0;
+}
+
+// Gives a forked child the handlers that it would have had without this library.
+EXPORT void fr_forget(void) {
+  for (int number = 1; number < NSIG; number++) {
+    struct sigaction current;
+    if (!sigaction(number, NULL, &current) && current.sa_sigaction == on_signal)
+      sigaction(number, &previous[number], NULL);
+  }
+}
+
+EXPORT void fr_add_source(void *dump, void *release, const char *name, int events, int sampled) {
+  if (source_count == MAX_SOURCES) return;
+  source *added = &sources[source_count];
+  *added = (source){dump, release, {0}, events, sampled};
+  strncpy(added->name, name, sizeof added->name - 1);
+  source_count++;
+}
+
+// Libraries are torn down after this, so they may not be called any more.
+EXPORT void fr_drop_sources(void) { source_count = 0; }
+
+// Counts CUDA graph captures, and returns whether a dump is under way.
+EXPORT int fr_capture(int change) {
+  capturing += change;
+  return dumping;
+}

@@ -1,0 +1,215 @@
+"""Operations that the hook records itself: cheap to note, encoded on the reporter's thread."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import time_ns
+from typing import Any, Protocol
+
+from fr_agent.hook import proto
+
+RING_SIZE = 8192
+_BATCH = 1024
+_QUEUED, _STARTED, _COMPLETED, _FAILED = range(1, 5)  # State in ingest.proto
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+
+class Series:
+    """One group's operations."""
+
+    def __init__(self, log: Log, name: str, generation: int, timeout_ms: int = 0) -> None:
+        self.name = name
+        self._log = log
+        self._seq = 0
+        self._encoded = (
+            proto.text(3, name) + proto.number(4, generation) + proto.number(12, timeout_ms)
+        )
+
+    def record(
+        self,
+        op: str,
+        sizes: Sequence[Sequence[int]] = (),
+        dtype: object = "",
+        peer: int | None = None,
+        event: Event | None = None,
+    ) -> Operation:
+        """Note an operation as queued.
+
+        `peer` is the group-local other side of a "send" or "recv". The operation completes by
+        itself once `event.query()` is true.
+        """
+        operation = Operation(self, op, sizes, dtype, peer)
+        log = self._log
+        with log.lock:
+            if op != "send" and op != "recv":
+                self._seq = operation.seq = self._seq + 1
+            operation.id, operation.epoch = log.next_id, log.epoch
+            log.next_id += 1
+            log.fresh.append(operation)
+        if event is not None:
+            log.watch(operation, event)
+        return operation
+
+
+class Operation:
+    """Any thread may call its methods. Each sets one field, so they need no lock."""
+
+    __slots__ = (
+        "_call",
+        "_completed_ns",
+        "_created_ns",
+        "_error",
+        "_started_ns",
+        "epoch",
+        "id",
+        "seq",
+        "series",
+    )
+    id: int
+    epoch: int
+
+    def __init__(
+        self, series: Series, op: str, sizes: object, dtype: object, peer: int | None
+    ) -> None:
+        self.series, self._call = series, (op, sizes, dtype, peer)
+        self.seq = self._started_ns = self._completed_ns = 0
+        self._error: str | None = None
+        self._created_ns = time_ns()
+
+    def started(self, event: Event | None = None) -> None:
+        """It has left the queue. It completes by itself once `event.query()` is true."""
+        self._started_ns = time_ns()
+        if event is not None:
+            self.series._log.watch(self, event)
+
+    def completed(self) -> None:
+        self._completed_ns = time_ns()
+
+    def failed(self, error: object) -> None:
+        """It has failed, with the library's own text."""
+        if not self.over:
+            self._error = str(error)
+            self.series._log.on_failure(self, self._call[0], self._error)
+
+    @property
+    def over(self) -> bool:
+        return self._state() >= _COMPLETED
+
+    def _state(self) -> int:
+        if self._error is not None:
+            return _FAILED
+        return _COMPLETED if self._completed_ns else _STARTED if self._started_ns else _QUEUED
+
+
+def _encode_call(op: str, sizes: Any, dtype: object, peer: int | None) -> bytes:
+    try:
+        shapes = [sizes] if len(sizes) and isinstance(sizes[0], int) else sizes
+        dims = [proto.nested(2, *(proto.number(1, max(d, 0)) for d in s)) for s in shapes[:1024]]
+        other = proto.number(4, peer)
+    except (TypeError, ValueError, LookupError):
+        dims, other = [], b""  # the operation still counts, with its sizes unknown
+    name = proto.text(3, str(dtype).removeprefix("torch."))
+    return proto.nested(10, proto.text(1, str(op)), *dims, name, other)
+
+
+class Log:
+    """One recorder's operations."""
+
+    def __init__(self, name: str, blocking: bool) -> None:
+        self.name = name
+        self.lock = threading.Lock()
+        self.epoch = self.next_id = 0
+        self.fresh: deque[Operation] = deque(maxlen=RING_SIZE)
+        self.on_failure: Callable[[Operation, str, str], None] = lambda *_: None
+        self.watch: Callable[[Operation, Event], None] = lambda *_: None
+        self._blocking = blocking
+        self._open: dict[Operation, int] = {}  # unfinished, with the state last observed
+        self._recent: deque[Operation] = deque(maxlen=2048)  # to send again after a reconnect
+        self._unsent: dict[Operation, None] = {}
+        self._sent_epoch = 0
+        self._calls: dict[str, bytes] = {}
+
+    def reset(self) -> None:
+        with self.lock:
+            self.epoch, self.next_id = self.epoch + 1, 0
+
+    def observe(self) -> bool:
+        """Gather what has changed, and return whether anything has."""
+        changed = [op for op, state in self._open.items() if op._state() != state]
+        fresh = [self.fresh.popleft() for _ in range(len(self.fresh))]
+        self._recent += fresh
+        for operation in changed + fresh:
+            state = operation._state()
+            if state < _COMPLETED and (len(self._open) < RING_SIZE or operation in self._open):
+                self._open[operation] = state
+            else:
+                self._open.pop(operation, None)
+            self._unsent[operation] = None
+        if len(self._unsent) > 2 * RING_SIZE:
+            self._unsent = {}
+            self.forget()
+        return bool(changed or fresh)
+
+    def forget(self) -> None:
+        """The daemon has lost what it was sent."""
+        self._unsent |= dict.fromkeys([*self._open, *self._recent])
+        self._sent_epoch = 0
+
+    def drain(self) -> list[bytes]:
+        operations = sorted(self._unsent, key=lambda operation: (operation.epoch, operation.id))
+        self._unsent = {}
+        reset, self._sent_epoch = self.epoch != self._sent_epoch, self.epoch
+        batches = [operations[at : at + _BATCH] for at in range(0, len(operations), _BATCH)]
+        head = proto.text(1, self.name) + proto.number(4, self._blocking)
+        head += proto.number(3, self._sent_epoch)
+        return [
+            proto.nested(proto.RECORDS, head, *map(self._encode, batch))
+            for batch in batches or ([[]] if reset else [])
+        ]
+
+    def _encode(self, operation: Operation) -> bytes:
+        key = repr(operation._call)
+        if key not in self._calls:
+            if len(self._calls) > 1024:
+                self._calls.clear()
+            self._calls[key] = _encode_call(*operation._call)
+        number = proto.number
+        return proto.nested(
+            2,
+            number(1, operation.id),
+            number(2, operation.epoch),
+            number(5, operation.seq),
+            number(6, operation._state()),
+            number(7, operation._created_ns),
+            number(8, operation._started_ns),
+            number(9, operation._completed_ns),
+            operation.series._encoded,
+            self._calls[key],
+            proto.text(11, operation._error and operation._error[:2000]),
+        )
+
+
+def group_request(
+    recorder: str,
+    generation: int,
+    name: str,
+    ranks: Sequence[int],
+    description: str = "",
+    created_ns: int = 0,
+    local_id: int | None = None,
+) -> bytes:
+    return proto.nested(
+        proto.GROUP,
+        proto.text(1, recorder),
+        proto.number(2, generation),
+        proto.text(3, name),
+        proto.text(4, description),
+        proto.nested(5, *map(proto.varint, ranks)),
+        proto.number(6, created_ns),
+        proto.number(7, local_id),
+    )

@@ -1,0 +1,107 @@
+"""Records the Gloo waits that Flight Recorder omits: monitored_barrier, and send and recv."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from fr_agent.hook.guard import contained, hide_frame
+from fr_agent.hook.operations import Log, Operation, Series
+from fr_agent.hook.reporter import Reporter
+
+Locate = Callable[[], "tuple[Reporter, int] | None"]
+
+
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile out of a wrapper, as it is out of the method inside."""
+    frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
+    if frames and hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+class _Tracker:
+    def __init__(self, module: Any, locate: Locate) -> None:
+        self._module, self._locate = module, locate
+        self._owner: Reporter | None = None
+        self._log = Log("p2p", blocking=True)
+        self._series: dict[tuple[int, str], Series] = {}
+        self._works: dict[int, tuple[Operation, object]] = {}
+        self._waits_wrapped = False
+
+    def _begin(self, group: Any, op: str, tensors: Any, peer: int | None) -> Operation | None:
+        found = self._locate()
+        if not found or (tensors and not tensors[0].is_cpu):
+            return None
+        reporter, generation = found
+        if reporter is not self._owner:
+            self._owner, self._log, self._series = reporter, Log("p2p", blocking=True), {}
+            reporter.logs.append(self._log)
+        key = (generation, group.group_name)
+        if key not in self._series:
+            self._series[key] = Series(self._log, key[1], generation)
+        sizes = [tuple(tensor.shape) for tensor in tensors]
+        operation = self._series[key].record(op, sizes, tensors[0].dtype if tensors else "", peer)
+        operation.started()
+        return operation
+
+    def _follow(self, work: Any, operation: Operation) -> None:
+        """Gloo says nothing of a send or receive until someone waits for it."""
+        key, works = id(work), self._works
+
+        def dropped(_: object) -> None:
+            if works.pop(key, None):
+                operation.completed()
+
+        works[key] = (operation, weakref.ref(work, dropped))
+        if not self._waits_wrapped:
+            self._waits_wrapped = True
+            self._wrap(self._module.Work, "wait", lambda work, *_: works.pop(id(work), [None])[0])
+
+    def _wrap(
+        self, owner: Any, name: str, begin: Callable[..., Operation | None], waits: bool = True
+    ) -> None:
+        original = getattr(owner, name)
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            operation = None
+            with contained:
+                operation = begin(*args)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                if operation:
+                    operation.failed(error)
+                raise
+            if operation and (waits or result is None):
+                operation.completed()
+            elif operation:
+                with contained:
+                    self._follow(result, operation)
+            return result
+
+        method.__name__, method.__doc__ = name, original.__doc__
+        setattr(owner, name, _untraced(method))
+
+    def attach(self) -> None:
+        group, begin = self._module.ProcessGroup, self._begin
+        self._wrap(
+            group, "monitored_barrier", lambda g, *_: begin(g, "monitored_barrier", (), None)
+        )
+        if hasattr(self._module._world, "pg_flight_recorder_hooks"):
+            return
+        for name, op in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
+
+            def start(g: Any, *args: Any, name: str = name, op: str = op) -> Operation | None:
+                known = name == op and len(args) > 1
+                return begin(g, op, args[0], args[1] if known else None) if args else None
+
+            self._wrap(group, name, start, waits=False)
+
+
+def attach(module: Any, locate: Locate) -> None:
+    _Tracker(module, locate).attach()

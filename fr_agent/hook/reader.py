@@ -1,0 +1,120 @@
+"""Follows the Flight Recorders' counters, and takes their dumps on a thread that may block."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+
+from fr_agent.hook import flight, proto, threads
+from fr_agent.hook.cadence import TICK_SECONDS, Cadence
+from fr_agent.hook.guard import contained
+
+MAX_DUMP_BYTES = 30 << 20
+
+
+class Reader:
+    """Used by the reporter's thread, except for `add`."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._sources: list[tuple[flight.FlightRecorder, Cadence]] = []
+        self._wanted: queue.SimpleQueue[tuple[flight.FlightRecorder, Cadence, int]]
+        self._wanted = queue.SimpleQueue()
+        self._done: deque[tuple[Cadence, int, float, bytes]] = deque()
+        self.in_flight = 0
+        self.off = False
+
+    def names(self) -> set[str]:
+        return {recorder.name for recorder, _ in self._sources}
+
+    def add(self, recorder: flight.FlightRecorder) -> None:
+        self.off = flight.buffer_size() == 0
+        if not self._sources:
+            threads.start(self._run)
+        self._sources = [
+            *self._sources,
+            (recorder, Cadence(flight.buffer_size(), recorder.sampled)),
+        ]
+        recorder.offer_last_dump()
+
+    def observe(self, now: float) -> bool:
+        changes = [cadence.observe(source.counters(), now) for source, cadence in self._sources]
+        return any(changes)
+
+    def tick_seconds(self, now: float) -> float:
+        return min(
+            (cadence.tick_seconds(now) for _, cadence in self._sources), default=TICK_SECONDS
+        )
+
+    @property
+    def behind(self) -> bool:
+        return any(cadence.version != cadence.settled_version for _, cadence in self._sources)
+
+    def counters(self) -> bytes:
+        """Pulse.counters, for the recorders whose entries are not streamed."""
+        return b"".join(
+            proto.nested(
+                3,
+                proto.text(1, recorder.name),
+                proto.number(2, key),
+                proto.signed(3, enqueued),
+                proto.signed(4, completed),
+            )
+            for recorder, cadence in self._sources
+            if recorder.sampled
+            for key, (enqueued, completed) in cadence.counters.items()
+        )
+
+    def request(self, now: float, stall_after: float, urgent: bool = False) -> None:
+        """Start the dumps that are due, or if urgent, all that would show anything new."""
+        if self.in_flight and not urgent:
+            return
+        wall = time.time()
+        for recorder, cadence in self._sources:
+            stale = cadence.version != cadence.settled_version
+            if (urgent and stale) or cadence.due(now, wall, stall_after):
+                self.in_flight += 1
+                self._wanted.put((recorder, cadence, cadence.begin(now, wall)))
+
+    def collect(self) -> list[bytes]:
+        """The dumps that have finished, as requests."""
+        requests = []
+        while self._done:
+            cadence, version, cost, request = self._done.popleft()
+            self.in_flight -= 1
+            cadence.end(version if request else -1, cost)
+            requests += [request] if request else []
+        return requests
+
+    def forget(self) -> None:
+        for _, cadence in self._sources:
+            cadence.forget()
+
+    def _run(self) -> None:
+        while True:
+            recorder, cadence, version = self._wanted.get()
+            began, request = time.thread_time(), b""
+            with contained:
+                request = self._dump(recorder)
+            self._done.append((cadence, version, time.thread_time() - began, request))
+            del request
+            self._wake()
+
+    @staticmethod
+    def _dump(recorder: flight.FlightRecorder) -> bytes:
+        taken = time.monotonic_ns()
+        data = recorder.entries()
+        if data is None:
+            return b""
+        if len(data) > MAX_DUMP_BYTES:
+            raise ValueError("the dump is too large to send: lower TORCH_FR_BUFFER_SIZE")
+        return proto.nested(
+            proto.RAW_DUMP,
+            proto.text(1, recorder.name),
+            proto.nested(2, data),
+            proto.number(3, taken),
+            proto.number(4, recorder.sampled),
+            proto.number(5, recorder.resettable),
+        )

@@ -1,0 +1,287 @@
+"""A rank's one conversation with the daemon, kept up by a thread of its own."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import select
+import time
+from collections import deque
+from collections.abc import Callable
+
+from fr_agent.hook import identity, native, proto, startup, threads
+from fr_agent.hook.activity import Observer
+from fr_agent.hook.channel import Channel
+from fr_agent.hook.guard import contained
+from fr_agent.hook.heartbeat import STACK_SIGNAL, Heartbeat
+from fr_agent.hook.operations import Log
+from fr_agent.hook.reader import Reader
+from fr_agent.hook.spool import Spool
+
+EXIT_SECONDS = 1.2
+MAX_ERRORS = 100
+MAX_GROUPS = 4096
+_RETRY_SECONDS = 0.5
+_PULSE_SECONDS = 0.35
+_STILL_SECONDS = 0.35
+_THROWS_SECONDS = 5.0
+_BACKLOG_BYTES = 1 << 18  # beyond this the daemon is not keeping up, and nothing routine is added
+
+
+class Reporter:
+    def __init__(self, who: identity.Identity) -> None:
+        self.token = os.urandom(8).hex()
+        self.identity = who
+        self.reader = Reader(self.wake)
+        self.logs: list[Log] = []
+        self.each_second: list[Callable[[], None]] = []
+        self._parent_token = identity.parent()[0]
+        self._launcher = f"{identity.namespace('pid')}-{os.getppid()}"
+        self._started_ns = time.time_ns()
+        self._observer = Observer(self.token)
+        self._groups: deque[bytes] = deque(maxlen=MAX_GROUPS)
+        self._errors: list[bytes] = []
+        self._errors_hidden = 0
+        self._outbox: deque[bytes] = deque(maxlen=MAX_GROUPS + 2 * MAX_ERRORS)
+        self._channel: Channel | None = None
+        self._spool: Spool | None = None
+        self._heartbeat: Heartbeat | None = None
+        self._stall_after = 10.0
+        self._still = 0.0
+        self._ticked_at = time.monotonic()
+        self._due = dict.fromkeys(("tick", "connect", "pulse", "activity", "second", "throws"), 0.0)
+        self._urgent = self._was_still = False
+        self._deadline: float | None = None
+        self._goodbye = b""
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._open_spool()
+        self._running = threads.start(self._run)
+
+    # Called from the job's threads.
+
+    def wake(self) -> None:
+        os.eventfd_write(self._wakeup, 1)
+
+    def _tell(self, request: bytes, reserve: int = 0) -> None:
+        self._outbox.append(request)
+        with contained:
+            if self._spool:
+                self._spool.note(request, reserve)
+        self.wake()
+
+    def identify(self, who: identity.Identity) -> None:
+        self.identity = who
+        self._tell(self._hello())
+
+    def add_group(self, request: bytes) -> None:
+        self._groups.append(request)
+        self._tell(request, reserve=4 << 20)
+
+    def add_error(self, body: bytes, fatal: bool = False) -> None:
+        if len(self._errors) >= MAX_ERRORS + 10 * fatal:
+            self._errors_hidden += 1
+            return
+        self._errors.append(proto.nested(proto.ERROR, body))
+        self._urgent = True
+        self._tell(self._errors[-1], reserve=0 if fatal else 1 << 20)
+
+    def hurry(self) -> None:
+        """Send what there is now, rather than at the next tick."""
+        self._due["tick"] = 0.0
+        self.wake()
+
+    def close(self, exit_code: int | None = None) -> None:
+        if self._deadline is not None:
+            return
+        if self._heartbeat:
+            self._heartbeat.stop()
+        self._goodbye = proto.nested(proto.GOODBYE, proto.signed(1, exit_code))
+        self._deadline = time.monotonic() + EXIT_SECONDS
+        self.wake()
+        self._running.acquire(timeout=EXIT_SECONDS + 0.3)
+        if native.library:
+            native.library.fr_drop_sources()
+
+    def abandon(self) -> None:
+        """In a forked child: let go of the parent's descriptors without a word."""
+        self._deadline = 0.0
+        if self._channel:
+            self._channel.close()
+        if self._spool:
+            self._spool.close()
+        os.close(self._wakeup)
+
+    # The reporter's own thread.
+
+    def _hello(self) -> bytes:
+        who = self.identity
+        return proto.nested(
+            proto.HELLO,
+            proto.text(1, self.token),
+            proto.text(2, who.job),
+            proto.text(3, who.attempt),
+            proto.text(4, who.rendezvous),
+            proto.number(5, who.rank),
+            proto.number(6, who.world_size),
+            proto.text(7, os.uname().nodename),
+            proto.number(8, os.getpid()),
+            proto.number(9, who.provisional),
+            proto.text(10, self._parent_token),
+            proto.text(11, self._launcher),
+            proto.number(12, who.launch_index),
+            proto.number(13, who.local_world_size),
+            proto.number(14, self._started_ns),
+            proto.text(15, who.network),
+        )
+
+    def _story(self) -> list[bytes]:
+        return [self._hello(), *self._groups.copy(), *self._errors]
+
+    def _open_spool(self) -> None:
+        try:
+            spool = Spool(self.token)
+        except OSError:
+            return  # tried again whenever the daemon answers
+        self._spool = spool
+        with contained:
+            for request in self._story():
+                spool.note(request)
+            if library := native.load():
+                library.fr_start(spool.journal, spool.stacks, spool.dump, spool.lock, STACK_SIGNAL)
+            elif not faulthandler.is_enabled():
+                faulthandler.enable(spool.stacks)
+            self._heartbeat = Heartbeat(spool.stacks)
+
+    def _is_due(self, what: str, now: float, interval: float) -> bool:
+        if now < self._due[what]:
+            return False
+        self._due[what] = now + interval
+        return True
+
+    def _connect(self) -> None:
+        try:
+            channel = Channel(startup.socket_path)
+        except OSError:
+            return
+        if not self._spool:
+            self._open_spool()
+        self._outbox.clear()
+        for request in self._story():
+            channel.send(request)
+        self._channel = channel
+        self.reader.forget()
+        for log in self.logs:
+            log.forget()
+
+    def _run(self) -> None:
+        while self._deadline is None:
+            now = time.monotonic()
+            with contained:
+                if not self._channel and self._is_due("connect", now, _RETRY_SECONDS):
+                    self._connect()
+                self._send(self.reader.collect())
+                if self._is_due("tick", now, self.reader.tick_seconds(now)) or self._urgent:
+                    self._tick(now)
+            with contained:
+                self._exchange(self._due["tick"])
+        self._finish(self._deadline)
+
+    def _send(self, requests: list[bytes]) -> None:
+        if channel := self._channel:
+            while self._outbox:
+                channel.send(self._outbox.popleft())
+            for request in requests:
+                channel.send(request)
+
+    def _exchange(self, until: float) -> None:
+        """Write what can be written, then wait for the daemon, a wake-up or `until`."""
+        poll = select.poll()
+        poll.register(self._wakeup, select.POLLIN)
+        channel = self._channel
+        try:
+            if channel:
+                channel.write()
+                poll.register(channel, select.POLLIN | select.POLLOUT * channel.wants_to_write)
+            for descriptor, events in poll.poll(max(until - time.monotonic(), 0) * 1000):
+                if descriptor == self._wakeup and events & select.POLLIN:
+                    os.eventfd_read(self._wakeup)
+                elif descriptor == self._wakeup:
+                    time.sleep(0.2)  # the job closed our descriptor; do not spin
+                elif channel and events & ~select.POLLOUT:
+                    channel.read()
+        except OSError:
+            self._channel = None
+            if channel:
+                channel.close()
+
+    def _tick(self, now: float) -> None:
+        urgent, self._urgent = self._urgent, False
+        moved = any([self.reader.observe(now), *(log.observe() for log in self.logs)])
+        # A tick counts for a second at most, so that a suspended job does not wake up stalled.
+        self._still = 0.0 if moved else self._still + min(now - self._ticked_at, 1.0)
+        self._ticked_at = now
+        if self._is_due("second", now, 1.0):
+            for task in self.each_second:
+                with contained:
+                    task()
+        channel = self._channel
+        if not channel or channel.queued_bytes > _BACKLOG_BYTES:
+            return
+        self._stall_after = channel.stall_after_seconds or self._stall_after
+        native.variable("fr_stall_ms").value = int(min(self._stall_after, 3600) * 500)
+        self._send([request for log in self.logs for request in log.drain()])
+        still = self._still >= _STILL_SECONDS
+        if self._is_due("pulse", now, _PULSE_SECONDS) or (moved and self._was_still):
+            self._send([self._pulse()])
+        self.reader.request(now, self._stall_after, urgent)
+        watched = still and self._still < self._stall_after + 2
+        if still and not self._was_still:
+            self._due["activity"] = 0.0
+        self._was_still = still
+        if self._is_due("activity", now, 0.5 if watched else 2.0 if still else 1.0):
+            communicating = bool(self._groups) and not self.identity.provisional
+            self._send([self._observer.sample(still, communicating)])
+        if self._is_due("throws", now, _THROWS_SECONDS):
+            self._send(self._throws())
+
+    def _pulse(self) -> bytes:
+        return proto.nested(
+            proto.PULSE,
+            proto.double(1, self._still),
+            proto.number(2, self.reader.behind),
+            self.reader.counters(),
+            proto.number(4, self.reader.off),
+            proto.number(5, contained.failures),
+            proto.number(6, self._errors_hidden),
+        )
+
+    @staticmethod
+    def _throws() -> list[bytes]:
+        thrown = native.new_throws() if native.reports_every_throw() else []
+        return [proto.nested(proto.THROWN, body) for body in thrown]
+
+    def _finish(self, deadline: float) -> None:
+        """Hand over the last records: to the daemon if it answers in time, else to the spool."""
+        last: list[bytes] = []
+        with contained:
+            self.reader.observe(time.monotonic())
+            self.reader.request(time.monotonic(), 0, urgent=True)
+            while self.reader.in_flight and time.monotonic() < deadline - 0.4:
+                self._exchange(deadline - 0.4)
+                last += self.reader.collect()
+            for log in self.logs:
+                log.observe()
+                last += log.drain()
+        last += [*self._throws(), self._pulse(), self._goodbye]
+        channel = self._channel
+        if channel:
+            self._send(last)
+            channel.finish()
+            while self._channel and time.monotonic() < deadline:
+                self._exchange(deadline)
+        if not self._spool or (channel and channel.delivered):
+            return
+        if channel or self._errors:
+            self._spool.keep_last(last)
+        else:
+            self._spool.delete()  # nothing went wrong, and nobody is there to clean up

@@ -1,0 +1,98 @@
+"""Analysis of files: PyTorch's dumps, and saved incidents."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+from fr_agent.diagnose import Thresholds, diagnose
+from fr_agent.dumps.files import find_dumps
+from fr_agent.errors import DumpError
+from fr_agent.model import Incident
+from fr_agent.offline.assemble import assemble
+from fr_agent.offline.rank_dump import RankDump, read_rank
+from fr_agent.store import incidents
+from fr_agent.text import count, name_ranks
+
+_PARALLEL_FROM_BYTES = 8 << 20
+_MAX_WORKERS = 8
+_MAX_NOTES = 10
+
+Progress = Callable[[int, int], None]
+
+
+def _read(item: tuple[int, Path]) -> RankDump | str:
+    try:
+        return read_rank(*item)
+    except DumpError as error:
+        return str(error) if str(item[1]) in str(error) else f"{item[1]}: {error}"
+
+
+def _read_all(files: dict[int, Path]) -> Iterator[RankDump | str]:
+    workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    size = sum(path.stat().st_size for path in files.values() if path.exists())
+    if workers < 2 or size < _PARALLEL_FROM_BYTES:
+        yield from map(_read, files.items())
+        return
+    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        yield from pool.map(_read, files.items(), chunksize=8)
+
+
+def analyze_dumps(paths: Sequence[Path], progress: Progress = lambda done, total: None) -> Incident:
+    """Raises DumpError when not one dump can be used."""
+    found = find_dumps(paths)
+    dumps: list[RankDump] = []
+    problems: list[str] = []
+    shared: dict[object, object] = {}
+    for result in _read_all(found.files):
+        if isinstance(result, str):
+            problems.append(result)
+        else:
+            dumps.append(result.sharing(shared))
+        progress(len(dumps) + len(problems), len(found.files))
+    if not dumps:
+        why = " ".join([*problems[:3], *found.notes[:3]])
+        advice = (
+            "Give the folder that holds one Flight Recorder dump for each rank, such as trace_0."
+        )
+        raise DumpError(f"no usable dump was found. {why}".strip(), advice)
+    now = time.time()
+    snapshot = assemble(dumps, paths[0].resolve().name, max(found.files) + 1, now)
+    notes = ["The dumps are assumed to have been taken at a stall.", *snapshot.notes]
+    notes += dict.fromkeys(dump.note for dump in dumps if dump.note)
+    notes += [f"Not used: {problem}" for problem in problems[:_MAX_NOTES]]
+    notes += [f"Not used: {count(len(problems) - _MAX_NOTES, 'more file')}."] * (
+        len(problems) > _MAX_NOTES
+    )
+    if missing := set(range(snapshot.world_size)) - snapshot.ranks.keys():
+        notes.append(f"There is no usable dump from {name_ranks(missing)}.")
+    snapshot.notes = (*notes, *found.notes)
+    thresholds = Thresholds()
+    return Incident(
+        format=incidents.FORMAT,
+        id="",
+        saved_at=now,
+        stall_after=thresholds.stall_after,
+        report=diagnose(snapshot, now, thresholds).report,
+        snapshot=snapshot,
+    )
+
+
+def replay(path: Path) -> Incident:
+    """A saved incident, with its snapshot diagnosed again by today's rules."""
+    incident = incidents.load(path)
+    snapshot, saved = incident.snapshot, incident.report
+    thresholds = Thresholds(stall_after=incident.stall_after, settle_seconds=0)
+    report = diagnose(snapshot, snapshot.taken_at, thresholds).report
+    report.notes.append(f"Replayed from incident {incident.id}.")
+    for finding in report.findings:
+        for then in saved.findings:
+            if (then.kind, then.culprit_ranks) == (finding.kind, finding.culprit_ranks):
+                finding.detected_at, finding.resolved_at = then.detected_at, then.resolved_at
+                finding.incident, finding.trace_id = then.incident, then.trace_id
+    # Errors may have been added after the snapshot was taken.
+    report.errors = report.errors or saved.errors
+    incident.report = report
+    return incident

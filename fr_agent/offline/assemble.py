@@ -1,0 +1,98 @@
+"""Joins the ranks' dumps into a snapshot, filling from the counters what the entries leave out."""
+
+from collections.abc import Sequence
+
+from fr_agent.model import Call, Group, Progress, Rank, Record, Snapshot
+from fr_agent.offline.rank_dump import RECORDER, RankDump
+from fr_agent.text import name_ranks, pack_ranks, unpack_ranks
+
+_UNKNOWN_CALL = Call("collective", "collective")
+
+
+def _groups(dumps: Sequence[RankDump], least_world: int) -> tuple[dict[str, Group], int]:
+    configs: dict[str, tuple[str, str, str]] = {}
+    users: dict[str, list[int]] = {}
+    for dump in dumps:
+        for key, config in dump.configs.items():
+            users.setdefault(key, []).append(dump.rank.rank)
+            if key not in configs or not configs[key][2]:
+                configs[key] = config
+    stated = [max(unpack_ranks(members)) + 1 for _, _, members in configs.values() if members]
+    world = max([least_world, *stated])
+    # Gloo in 2.13 lists no members. Those who have used a group are at least some of them.
+    groups = {
+        key: Group(
+            RECORDER,
+            0,
+            name,
+            desc,
+            members or pack_ranks(range(world) if desc == "default_pg" else users[key]),
+        )
+        for key, (name, desc, members) in configs.items()
+    }
+    return groups, world
+
+
+def _use_counters(dump: RankDump, offsets: dict[str, set[int]], with_p2p: set[str]) -> None:
+    rank, unplaced = dump.rank, dump.unplaced_wait
+    for key, status in dump.statuses.items():
+        progress = rank.progress.get(key)
+        if progress and progress.finished >= 0:
+            continue
+        known = {dump.offsets[key]} if key in dump.offsets else offsets.get(key, {0})
+        # Sends and receives share the counters, which then say nothing of the collectives.
+        if key in with_p2p or len(known) > 1:
+            unplaced |= not status.idle and not progress
+            continue
+        (offset,) = known
+        finished = max(status.last_completed_collective + offset, 0)
+        progress = rank.progress.setdefault(key, Progress(status.last_enqueued_collective + offset))
+        progress.finished = finished
+        first = min((r.seq for r in rank.pending if r.group == key), default=progress.issued + 1)
+        if not status.idle and first > finished + 1:
+            # Its entry is not in the dump, or has been overwritten.
+            unlisted = Record(-1, 0, key, finished + 1, _UNKNOWN_CALL, "scheduled", streamed=True)
+            rank.pending = [unlisted, *rank.pending]
+    rank.current = bool(rank.pending) or not unplaced
+
+
+def _reopen_failed(ranks: dict[int, Rank], groups: dict[str, Group]) -> None:
+    """After a timeout Gloo in 2.13 shows nothing pending. Its absentee is one position behind."""
+    short: dict[tuple[str, int], bool] = {}
+    for rank in ranks.values():
+        last = rank.last
+        if last is None or last.state != "retired" or last.call.kind != "collective":
+            continue
+        if (last.group, last.seq) not in short:
+            members = [ranks[n] for n in groups[last.group].ranks if n in ranks]
+            issued = {
+                m.progress.get(last.group, Progress(0 if m.whole else -1)).issued for m in members
+            }
+            short[last.group, last.seq] = issued == {last.seq - 1, last.seq}
+        if short[last.group, last.seq]:
+            rank.pending = [last]
+            rank.progress[last.group].finished = last.seq - 1
+
+
+def assemble(dumps: Sequence[RankDump], job: str, least_world: int, now: float) -> Snapshot:
+    groups, world = _groups(dumps, least_world)
+    with_p2p = {key for dump in dumps for key in dump.with_p2p}
+    offsets: dict[str, set[int]] = {}
+    for dump in dumps:
+        for key, offset in dump.offsets.items():
+            offsets.setdefault(key, set()).add(offset)
+    for dump in dumps:
+        _use_counters(dump, offsets, with_p2p)
+    ranks = {dump.rank.rank: dump.rank for dump in dumps}
+    if not any(rank.pending for rank in ranks.values()):
+        _reopen_failed(ranks, groups)
+    notes = []
+    idle = [rank for rank in ranks.values() if not rank.pending]
+    if 1 < len(idle) < len(ranks) and any(dump.hides_p2p for dump in dumps):
+        who = name_ranks(rank.rank for rank in idle)
+        notes.append(
+            f"This PyTorch records no send or recv, so any of {who} may be waiting in one."
+        )
+        for rank in idle:
+            rank.current = False
+    return Snapshot(job, world, now, live=False, groups=groups, ranks=ranks, notes=tuple(notes))

@@ -1,0 +1,128 @@
+"""One rank's dump file, reduced to what a diagnosis needs."""
+
+from array import array
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from fr_agent.dumps import dialects
+from fr_agent.dumps.dialects import Config, Dump, Entry, Status, checked
+from fr_agent.dumps.files import read_dump, version_note
+from fr_agent.model import FINISHED, Rank, group_key
+from fr_agent.store.books import MAX_PENDING_SHOWN
+from fr_agent.store.ledger import Ledger
+from fr_agent.store.ring import Ring
+from fr_agent.text import pack_ranks
+
+RECORDER = "dump"
+
+
+@dataclass
+class RankDump:
+    """Groups go by their keys throughout."""
+
+    rank: Rank
+    configs: dict[str, tuple[str, str, str]]  # name, description and packed members
+    statuses: dict[str, Status]
+    offsets: dict[str, int]  # a collective's position, less what the counters show for it
+    with_p2p: set[str]
+    unplaced_wait: bool  # the counters show work pending in a group that has no name
+    hides_p2p: bool  # sends and receives were made, and left no entries
+    note: str | None = None
+
+    def sharing(self, shared: dict[Any, Any]) -> "RankDump":
+        """Use one copy of what every rank of a group has alike."""
+        for progress in self.rank.progress.values():
+            history = progress.history
+            for column in ("seqs", "signatures"):
+                values = getattr(history, column)
+                same = shared.setdefault((column, hash(tuple(values))), values)
+                setattr(history, column, same if same == values else values)
+        return self
+
+
+@lru_cache(maxsize=4096)
+def _packed(ranks: str) -> str:
+    return pack_ranks(Config(ranks=ranks).members())
+
+
+def _link(dump: Dump, known: dict[int, str]) -> dict[int, str]:
+    """Names for the counters' ids. Both rise as groups are made, which pairs off the rest."""
+    names = list(dump.pg_config)
+    if len(names) == len(dump.pg_status) and all(n.isascii() and n.isdigit() for n in names):
+        paired = dict(zip(sorted(dump.pg_status), sorted(names, key=int), strict=True))
+        if all(paired.get(local_id) == name for local_id, name in known.items()):
+            return paired
+    return known
+
+
+def read_rank(number: int, path: Path) -> RankDump:
+    raw = read_dump(path)
+    note = version_note(raw)
+    dump = reduce_dump(number, raw)
+    dump.note = note
+    return dump
+
+
+def reduce_dump(number: int, raw: dict[str, Any]) -> RankDump:
+    dump = checked(raw, Dump)
+    entries = checked(dump.entries, list[Entry])
+    entries.sort(key=lambda entry: entry.record_id)
+    whole = entries[-1].record_id == len(entries) - 1 if entries else not dump.pg_status
+    last = {entry.pg_id: entry for entry in entries}
+    # A name returns, with a new id, after destroy_process_group and a new init.
+    ids = {entry.process_group[0]: local_id for local_id, entry in sorted(last.items())}
+    reborn = max((i for i, e in last.items() if e.process_group[1] == "default_pg"), default=-1)
+    names = {
+        local_id: name
+        for name, local_id in ids.items()
+        if local_id >= reborn or len(ids) == len(last)
+    }
+    if len(names) < len(last):
+        entries = [entry for entry in entries if entry.pg_id in names]
+    keys = {i: group_key(RECORDER, 0, name) for i, name in _link(dump, names).items()}
+    statuses = {keys[i]: status for i, status in dump.pg_status.items() if i in keys}
+    believe = dialects.without_watchdog(dump)
+    records = dialects.Translator().records(entries, 0, lambda entry: keys[entry.pg_id], believe)
+    complete = any(record.state in FINISHED for record in records)
+    if not complete:
+        records = dialects.settle_orphans(records, statuses)
+    ledger = Ledger(Ring(1), history=len(records) + 1)
+    ledger.apply(records)
+    by_id = {entry.record_id: entry for entry in entries} if ledger.pending else {}
+    pending = list(ledger.pending.values())[:MAX_PENDING_SHOWN]
+    rank = Rank(
+        rank=number,
+        whole=whole,
+        pending=[replace(r, frames=dialects.frames_of(by_id[r.id])) for r in pending],
+        last=ledger.last and replace(ledger.last, frames=dialects.frames_of(entries[-1])),
+        progress=ledger.view(len(records)),
+        p2p_wait_share=ledger.p2p_wait_share(),
+        clock_error_ns=None,
+    )
+    for progress in rank.progress.values():
+        # A quarter of a list's memory, which matters at thousands of ranks.
+        history = progress.history
+        history.created_ns = cast(list[int], array("q", history.created_ns))
+        history.elapsed_ns = cast(list[int], array("q", history.elapsed_ns))
+    configs = {keys[i]: (name, last[i].process_group[1], "") for i, name in names.items()}
+    for name, listed in dump.pg_config.items():
+        config = checked(listed, Config)
+        if members := _packed(str(config.ranks)):
+            configs[group_key(RECORDER, 0, name)] = (name, config.desc, members)
+    current = [last[local_id] for local_id in names]
+    blocking = complete and not any(record.streamed for record in records[-1:])
+    return RankDump(
+        rank,
+        configs,
+        statuses,
+        offsets={keys[e.pg_id]: e.collective_seq_id - dialects.counter_of(e) for e in current},
+        with_p2p={keys[entry.pg_id] for entry in current if entry.p2p_seq_id},
+        unplaced_wait=not blocking
+        and any(not s.idle for i, s in dump.pg_status.items() if i not in keys),
+        hides_p2p=blocking
+        and any(e.op_id > e.collective_seq_id and not e.p2p_seq_id for e in current),
+    )

@@ -1,0 +1,81 @@
+"""IngestService: one stream from each rank."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+import grpc
+
+from fr_agent.errors import DumpError, ProtocolError
+from fr_agent.health import Health
+from fr_agent.server.intake import Intake, parse
+from fr_agent.store.jobs import Jobs
+from fr_agent.store.process import Process
+from fr_agent.wire.v1 import ingest_pb2 as pb
+
+SERVICE = pb.DESCRIPTOR.services_by_name["IngestService"].full_name
+MAX_STREAMS = 512
+MAX_MESSAGE_BYTES = 32 << 20
+
+log = logging.getLogger(__name__)
+
+
+class Ingest:
+    def __init__(self, jobs: Jobs, intake: Intake, health: Health, stall_after: float) -> None:
+        self._jobs, self._intake, self._health = jobs, intake, health
+        self._welcome = pb.ReportResponse(stall_after_seconds=stall_after).SerializeToString()
+        self._slots = threading.BoundedSemaphore(MAX_STREAMS)
+        self._warned_at = float("-inf")
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        # Messages arrive as bytes, so that one which does not parse is counted.
+        return grpc.method_handlers_generic_handler(
+            SERVICE, {"Report": grpc.stream_stream_rpc_method_handler(self._report)}
+        )
+
+    def _warn(self, process: Process | None, error: Exception) -> None:
+        if time.monotonic() - self._warned_at > 10:
+            self._warned_at = time.monotonic()
+            who = f"rank {process.hello.rank} of {process.hello.job}" if process else "a client"
+            log.warning("refused a message from %s: %s", who, error)
+
+    def _report(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        if not self._slots.acquire(blocking=False):
+            self._health.add("streams_refused")
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"over {MAX_STREAMS} streams")
+        process: Process | None = None
+        refusal: tuple[grpc.StatusCode, str] | None = None
+        try:
+            for data in messages:
+                if len(data) > MAX_MESSAGE_BYTES:
+                    self._health.add("messages_oversized")
+                    refusal = grpc.StatusCode.RESOURCE_EXHAUSTED, "a message is over 32 MiB"
+                    break
+                first = process is None
+                try:
+                    process = self._intake.take(process, parse(data), live=True)
+                except (DumpError, ProtocolError) as error:
+                    self._health.add("messages_malformed")
+                    self._warn(process, error)
+                    refusal = grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500]
+                    break
+                if first:
+                    with self._jobs.lock:
+                        process.streams, process.refused = process.streams + 1, False
+                    yield self._welcome
+        except grpc.RpcError:
+            pass  # the client has gone
+        except Exception as error:
+            self._health.add("internal_errors")
+            log.exception("a stream failed")
+            refusal = grpc.StatusCode.INTERNAL, type(error).__name__
+        finally:
+            self._slots.release()
+            if process:
+                with self._jobs.lock:
+                    process.streams -= 1
+                    process.disconnected_at, process.refused = time.time(), refusal is not None
+                    process.behind |= refusal is not None
+        if refusal:
+            context.abort(*refusal)

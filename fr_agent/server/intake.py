@@ -1,0 +1,205 @@
+"""Applies a rank's messages to the store, whether they came over gRPC or from the spool."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from google.protobuf.message import DecodeError
+
+from fr_agent.dumps.calls import make_call
+from fr_agent.dumps.decode import decode
+from fr_agent.dumps.dialects import Dump, checked
+from fr_agent.errors import ProtocolError
+from fr_agent.health import Health
+from fr_agent.model import Call, Record, Source, State
+from fr_agent.store.books import MAX_GROUPS, essential
+from fr_agent.store.jobs import Jobs
+from fr_agent.store.process import Process
+from fr_agent.wire import convert
+from fr_agent.wire.v1 import ingest_pb2 as pb
+
+MAX_RECORDS_PER_MESSAGE = 65_536
+_STATES: dict[int, State] = {
+    pb.STATE_QUEUED: "queued",
+    pb.STATE_STARTED: "started",
+    pb.STATE_COMPLETED: "completed",
+    pb.STATE_FAILED: "failed",
+}
+
+
+def parse(data: bytes) -> pb.ReportRequest:
+    try:
+        return pb.ReportRequest.FromString(data)
+    except DecodeError as error:
+        raise ProtocolError("the message is not a ReportRequest") from error
+
+
+class Intake:
+    def __init__(
+        self,
+        jobs: Jobs,
+        health: Health,
+        records_per_second: int,
+        export: Callable[[Source, Sequence[Record]], None],
+    ) -> None:
+        self._jobs, self._health, self._export = jobs, health, export
+        self._rate = records_per_second
+        self._allowance, self._allowed_at = 2.0 * records_per_second, time.monotonic()
+        self._calls: dict[bytes, Call] = {}
+
+    def _shed(self, records: list[Record]) -> list[Record]:
+        """Beyond the rate limit, keep only what a diagnosis needs."""
+        now = time.monotonic()
+        self._allowance = min(
+            self._allowance + (now - self._allowed_at) * self._rate, 2 * self._rate
+        )
+        self._allowed_at = now
+        kept = records if len(records) <= self._allowance else essential(records)
+        self._allowance = max(self._allowance - len(kept), 0)
+        self._health.add("records_received", len(records))
+        self._health.add("records_shed", len(records) - len(kept))
+        return kept
+
+    def take(self, process: Process | None, request: pb.ReportRequest, live: bool) -> Process:
+        """Raises ProtocolError or DumpError for a message that is refused."""
+        kind, now = request.WhichOneof("body"), time.time()
+        # Parsing is the slow part, and needs no lock.
+        dump = checked(decode(request.raw_dump.data), Dump) if kind == "raw_dump" else None
+        ended: list[Record] = []
+        with self._jobs.lock:
+            if kind == "hello":
+                hello = convert.hello(request.hello, now)
+                if process and process.hello.token != hello.token:
+                    raise ProtocolError("a stream keeps its token")
+                process = self._jobs.greet(hello, now)
+            elif process is None:
+                raise ProtocolError("the first message must be a Hello")
+            lost = process.books.lost
+            if dump is not None:
+                raw = request.raw_dump
+                recorder, taken = convert.name(raw.recorder), raw.taken_monotonic_ns
+                ended = process.books.add_dump(
+                    recorder, dump, taken, raw.sampled, raw.resettable, self._shed
+                )
+            elif kind == "records":
+                ended = self._records(process, request.records, now)
+            else:
+                self._note(process, request, now)
+            if live:
+                process.heard_at = now
+            self._health.add("records_lost", process.books.lost - lost)
+            source = self._jobs.source(process) if ended else None
+        if source:
+            self._export(source, ended)
+        return process
+
+    def _call(self, message: pb.Call) -> Call:
+        key = message.SerializeToString()
+        if key not in self._calls:
+            if not message.op or len(key) > 65_536 or any(len(s.dims) > 64 for s in message.sizes):
+                raise ProtocolError("a call needs an op, and at most 64 KiB of sizes")
+            if len(self._calls) >= 1024:
+                self._calls.clear()
+            sizes = tuple(tuple(min(d, 1 << 62) for d in shape.dims) for shape in message.sizes)
+            dtypes = (convert.name(message.dtype),) * len(sizes) if message.dtype else ()
+            peer = message.peer if message.HasField("peer") else None
+            self._calls[key] = make_call(convert.name(message.op), sizes, (), dtypes, (), peer)
+        return self._calls[key]
+
+    def _records(self, process: Process, message: pb.Records, now: float) -> list[Record]:
+        if not message.recorder or len(message.records) > MAX_RECORDS_PER_MESSAGE:
+            raise ProtocolError(f"Records needs a recorder, and at most {MAX_RECORDS_PER_MESSAGE}")
+        recorder, streamed, key = (
+            convert.name(message.recorder),
+            not message.blocking,
+            process.books.key,
+        )
+        records = []
+        for r in message.records:
+            state, id, seq, timeout = _STATES.get(r.state), r.id, r.seq, r.timeout_ms
+            if state is None or (id | seq | timeout) >> 48:
+                raise ProtocolError("a record needs a state, and numbers below 2**48")
+            records.append(
+                Record(
+                    id,
+                    r.epoch,
+                    key(recorder, r.generation, r.group),
+                    seq,
+                    self._call(r.call),
+                    state,
+                    r.created_unix_ns,
+                    r.started_unix_ns,
+                    r.completed_unix_ns,
+                    0,
+                    timeout,
+                    streamed,
+                    error=r.error[: convert.MAX_MESSAGE] if state == "failed" else "",
+                )
+            )
+        if not process.times_itself:
+            process.moved(now)
+        return process.books.add_records(recorder, message.epoch, records, self._shed)
+
+    def _note(self, process: Process, request: pb.ReportRequest, now: float) -> None:
+        """A body from a later version of the protocol is ignored."""
+        ending = process.ending
+        match request.WhichOneof("body"):
+            case "group":
+                message = request.group
+                local_id = message.local_id if message.HasField("local_id") else None
+                process.books.declare(convert.group(message), message.created_unix_ns, local_id)
+            case "pulse":
+                self._pulse(process, request.pulse, now)
+            case "activity":
+                self._activity(process, request.activity, now)
+            case "error":
+                id = convert.name(request.error.id) or f"unnamed-{len(process.errors)}"
+                process.add_error(id, convert.error(request.error, now))
+            case "terminate":
+                process.add_error("terminate", convert.throw(request.terminate, "native"))
+            case "thrown":
+                process.add_throw(convert.throw(request.thrown, "throw"))
+            case "goodbye":
+                ending.goodbye, process.in_flight = True, ()
+                if request.goodbye.HasField("exit_code"):
+                    ending.code = request.goodbye.exit_code
+            case "signal":
+                noted = request.signal
+                ending.caught, ending.flushed = noted.number, noted.flushed
+                ending.caught_at, ending.from_parent = noted.unix_ns / 1e9, noted.from_parent
+                if noted.from_parent and ending.stopping_at is None:
+                    ending.stopping_at = ending.caught_at
+            case "launcher_note":
+                note = request.launcher_note
+                if note.stopping and ending.stopping_at is None:
+                    ending.stopping_at = note.unix_ns / 1e9 or now
+                if note.HasField("return_code"):
+                    ending.set_return_code(note.return_code)
+
+    def _pulse(self, process: Process, pulse: pb.Pulse, now: float) -> None:
+        if not 0 <= pulse.still_seconds < 1e9 or len(pulse.counters) > MAX_GROUPS:
+            raise ProtocolError(f"a Pulse needs a sane time, and at most {MAX_GROUPS} counters")
+        if pulse.HasField("still_seconds"):
+            if pulse.still_seconds < process.still_seconds or not pulse.still_seconds:
+                process.moved(now)
+            process.still_seconds, process.still_at = pulse.still_seconds, now
+            process.times_itself = True
+        process.behind, process.recording = pulse.records_behind, not pulse.recorder_off
+        process.counters = [
+            (convert.name(c.recorder), c.local_id, c.enqueued, c.completed) for c in pulse.counters
+        ]
+        self._health.add("hook_errors", max(pulse.internal_errors - process.internal_errors, 0))
+        process.internal_errors, process.errors_hidden = pulse.internal_errors, pulse.errors_hidden
+
+    @staticmethod
+    def _activity(process: Process, activity: pb.Activity, now: float) -> None:
+        if process.ending.caught and process.ending.at:
+            return  # overtaken by the stacks from its death
+        process.threads, process.workers = convert.threads(activity), convert.workers(activity)
+        process.in_flight = tuple(convert.error(e, now) for e in activity.in_flight[:32])
+        process.gpu_hint = convert.gpu_hint(activity.gpu)
+        main = next((thread.frames for thread in process.threads if thread.main), ())
+        if activity.HasField("cpu_seconds") and math.isfinite(activity.cpu_seconds):
+            process.effort.add(now, activity.cpu_seconds, activity.io_bytes, main)
+        else:
+            process.samples.append(main)

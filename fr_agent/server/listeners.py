@@ -1,0 +1,97 @@
+"""The gRPC servers: everything on the unix socket, and only queries on TCP."""
+
+import fcntl
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from fr_agent.config import Settings
+from fr_agent.errors import AgentError, ConfigError
+from fr_agent.server import ingest, query
+from fr_agent.wire import security
+
+MAX_SOCKET_PATH = 107
+
+
+def _add_health(server: grpc.Server, services: list[str]) -> None:
+    servicer = health.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    for name in ("", *services):
+        servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
+
+
+def _prepare(path: str, stack: ExitStack) -> None:
+    """Take the socket's place from any dead daemon, and make the spool beside it."""
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH:
+        raise ConfigError(f"the socket's path is longer than {MAX_SOCKET_PATH} bytes: {path}")
+    spool = f"{path}.spool"
+    try:
+        os.makedirs(spool, exist_ok=True)
+        lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        stack.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(FileNotFoundError):
+            if not stat.S_ISSOCK(os.lstat(path).st_mode):
+                raise ConfigError(f"{path} exists and is not a socket", "Choose another --socket.")
+            os.unlink(path)
+        if os.lstat(spool).st_uid == os.geteuid() and not os.path.islink(spool):
+            # The group may add files, which the daemon can then read, but not list or remove them.
+            os.chmod(spool, 0o3730)
+    except BlockingIOError as error:
+        advice = "Stop it, or choose another --socket."
+        raise AgentError(f"another daemon is serving {path}", advice) from error
+    except OSError as error:
+        advice = "Choose a --socket in a folder that you can write to."
+        raise AgentError(f"cannot use {error.filename}: {error.strerror}", advice) from error
+
+
+def listen_locally(path: str, ranks: ingest.Ingest, queries: query.Query, stack: ExitStack) -> None:
+    _prepare(path, stack)
+    options = [
+        # Twice our own limit, so that we can count what we refuse. gRPC refuses the rest unread.
+        ("grpc.max_receive_message_length", 2 * ingest.MAX_MESSAGE_BYTES),
+        # A whole dump fits the window, so the hook sends it without waking up again.
+        ("grpc.http2.lookahead_bytes", 1 << 20),
+        ("grpc.http2.bdp_probe", 0),
+    ]
+    server = grpc.server(ThreadPoolExecutor(ingest.MAX_STREAMS + 16, "grpc"), options=options)
+    server.add_generic_rpc_handlers([ranks.handler(), queries.handler()])
+    services = [ingest.SERVICE, query.SERVICE]
+    _add_health(server, services)
+    reflection.enable_server_reflection(
+        [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    try:
+        server.add_insecure_port(f"unix:{path}")
+    except RuntimeError as error:
+        raise AgentError(f"cannot listen on {path}", "Choose another --socket.") from error
+    os.chmod(path, 0o660)
+    server.start()
+    stack.callback(lambda: server.stop(None).wait(5))
+
+
+def listen_for_nodes(settings: Settings, queries: query.Query, stack: ExitStack) -> None:
+    token, credentials = security.token(settings), security.server_credentials(settings)
+    if not token and not (credentials and settings.tls_ca):
+        advice = "Give --token-file, or --tls-cert, --tls-key and --tls-ca."
+        raise ConfigError("--query-address needs a token or mutual TLS", advice)
+    options = [("grpc.max_receive_message_length", 1 << 20), ("grpc.so_reuseport", 0)]
+    server = grpc.server(
+        ThreadPoolExecutor(4, "query"), options=options, maximum_concurrent_rpcs=64
+    )
+    server.add_generic_rpc_handlers([queries.handler(token)])
+    try:
+        if credentials:
+            server.add_secure_port(settings.query_address, credentials)
+        else:
+            server.add_insecure_port(settings.query_address)
+    except RuntimeError as error:
+        advice = "Check that the port is free, and that the certificate and key belong together."
+        raise AgentError(f"cannot listen on {settings.query_address}", advice) from error
+    server.start()
+    stack.callback(lambda: server.stop(None).wait(5))

@@ -1,0 +1,92 @@
+"""What the kernel says about a process. Only ever given a PID that the kernel itself supplied."""
+
+import fcntl
+import os
+import re
+import struct
+from collections import deque
+from pathlib import Path
+
+_FLOCK = "hhqqi4x"
+_PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.13; the exit status since 6.15
+_PIDFD_INFO_EXIT = 8
+
+
+def lock_holder(descriptor: int) -> int | None:
+    """Who holds a file's lock: None if nobody, 0 if a process that this namespace cannot see."""
+    asked = struct.pack(_FLOCK, fcntl.F_WRLCK, 0, 0, 0, 0)
+    kind, _, _, _, pid = struct.unpack(_FLOCK, fcntl.fcntl(descriptor, fcntl.F_GETLK, asked))
+    return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
+
+
+def _read(path: str | Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read(65536).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _oom_counter(pid: int) -> Path | None:
+    for line in _read(f"/proc/{pid}/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        # Inside a container, the mount may already be the process's own group.
+        for place in (group.lstrip("/"), ""):
+            if "memory" in controllers.split(","):
+                path = Path("/sys/fs/cgroup/memory", place, "memory.oom_control")
+            else:
+                path = Path("/sys/fs/cgroup", place, "memory.events")
+            usable = not controllers or "memory" in controllers
+            if usable and ".." not in group and os.path.exists(path):
+                return path
+    return None
+
+
+class Watched:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._oom_file = _oom_counter(pid)
+        self._oom_kills: deque[int] = deque(maxlen=8)
+        self._pidfd: int | None
+        try:
+            self._pidfd = os.pidfd_open(pid)
+        except (OSError, AttributeError):
+            self._pidfd = None
+
+    def close(self) -> None:
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+            self._pidfd = None
+
+    def _stat(self) -> list[str]:
+        return _read(f"/proc/{self.pid}/stat").rpartition(")")[2].split()
+
+    def is_stopped(self) -> bool:
+        return self._stat()[:1] in (["T"], ["t"])
+
+    def cpu_seconds(self) -> float:
+        return sum(map(int, self._stat()[11:13])) / os.sysconf("SC_CLK_TCK")
+
+    def oom_killed(self) -> bool:
+        """Whether its cgroup has counted an OOM kill within the last few calls."""
+        found = re.search(r"^oom_kill (\d+)", _read(self._oom_file) if self._oom_file else "", re.M)
+        if found:
+            self._oom_kills.append(int(found[1]))
+        return len(set(self._oom_kills)) > 1
+
+    def return_code(self) -> int | None:
+        """As subprocess gives it, where the kernel still knows."""
+        if self._pidfd is not None:
+            info = bytearray(struct.pack("Q56x", _PIDFD_INFO_EXIT))
+            try:
+                fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, info)
+                mask, status = struct.unpack("Q52xi", info)
+                if mask & _PIDFD_INFO_EXIT:
+                    return os.waitstatus_to_exitcode(status)
+            except OSError:
+                pass
+        fields = self._stat()
+        # A zombie's status reads as 0 to a user who may not trace it, so 0 proves nothing.
+        if fields[:1] == ["Z"] and len(fields) > 49 and int(fields[49]):
+            return os.waitstatus_to_exitcode(int(fields[49]))
+        return None

@@ -1,0 +1,182 @@
+"""All of one process's recorders, and the groups that their records belong to."""
+
+import zlib
+from collections.abc import Callable
+
+from fr_agent.dumps.dialects import Config, Dump, Entry, checked
+from fr_agent.errors import ProtocolError
+from fr_agent.model import FINISHED, SETUP_RECORDER, Group, Progress, Rank, Record
+from fr_agent.store.follower import Follower
+from fr_agent.store.ledger import HISTORY, Ledger
+from fr_agent.store.ring import Ring
+from fr_agent.text import pack_ranks
+
+MAX_RECORDERS = 16
+MAX_GROUPS = 4096
+MAX_PENDING_SHOWN = 256
+
+Shed = Callable[[list[Record]], list[Record]]
+
+
+def _qualified(name: str, members: str) -> str:
+    """Ranks may give one name to different groups, by design or by a skipped new_group."""
+    return f"{name} [{members if len(members) <= 24 else f'{zlib.crc32(members.encode()):08x}'}]"
+
+
+class Books:
+    def __init__(self, late: bool) -> None:
+        self.groups: dict[str, Group] = {}  # replaced, never changed, so that it can be shared
+        self.lost = 0
+        self._late = late  # the process is older than the daemon, so its first gap is no loss
+        self._ledgers: dict[str, Ledger] = {}
+        self._followers: dict[str, Follower] = {}
+        self._declared: dict[tuple[str, int, str], Group] = {}
+        self._born: dict[tuple[int, str], int] = {}  # of PyTorch's groups
+        self._local_ids: dict[int, tuple[int, str]] = {}
+        self._keys: dict[tuple[str, int, str], str] = {}
+        self._config: dict[str, object] = {}  # of the dump being read
+        self._generation = 0
+        self._shed = 0
+
+    def declare(self, group: Group, created_ns: int, local_id: int | None) -> None:
+        self._declared[group.recorder, group.generation, group.name] = group
+        if not group.recorder:
+            self._born.setdefault((group.generation, group.name), created_ns)
+            self._generation = max(self._generation, group.generation)
+        if local_id is not None:
+            self._local_ids[local_id] = (group.generation, group.name)
+        for table in (self._declared, self._born, self._local_ids):
+            if len(table) > MAX_GROUPS:
+                del table[next(iter(table))]  # type: ignore[arg-type]
+
+    def key(self, recorder: str, generation: int, name: str) -> str:
+        """The key of a declared group as this recorder uses it."""
+        if key := self._keys.get((recorder, generation, name)):
+            return key
+        own = self._declared.get((recorder, generation, name))
+        declared = own or self._declared.get(("", generation, name))
+        if declared is None:
+            raise ProtocolError(f"group {name!r} of generation {generation} was never declared")
+        qualify = own or (recorder == SETUP_RECORDER and declared.desc != "default_pg")
+        full_name = _qualified(name, declared.members) if qualify else name
+        group = Group(recorder, generation, full_name, declared.desc, declared.members)
+        if len(self._keys) >= MAX_GROUPS:
+            gone = self._keys.pop(next(iter(self._keys)))
+            self.groups = {key: kept for key, kept in self.groups.items() if key != gone}
+        self.groups = {**self.groups, group.key: group}
+        return self._keys.setdefault((recorder, generation, name), group.key)
+
+    def _ledger(self, recorder: str) -> Ledger:
+        if recorder not in self._ledgers:
+            if len(self._ledgers) >= MAX_RECORDERS:
+                raise ProtocolError(f"a process may have at most {MAX_RECORDERS} recorders")
+            self._ledgers[recorder] = Ledger(Ring())
+        return self._ledgers[recorder]
+
+    def _apply(
+        self, ledger: Ledger, records: list[Record], shed: Shed, count: bool
+    ) -> list[Record]:
+        count = count and not (self._late and ledger.last is None)
+        missed, highest = ledger.missed, ledger.highest_id
+        fresh = [record for record in records if record.id > highest]
+        kept = shed(fresh)
+        if len(kept) < len(fresh):
+            records = [record for record in records if record.id <= highest] + kept
+        ended = ledger.apply(records)
+        if count:
+            self.lost += max(ledger.missed - missed - len(fresh) + len(kept), 0)
+        self._shed += len(fresh) - len(kept)
+        return ended
+
+    def add_records(
+        self, recorder: str, epoch: int, records: list[Record], shed: Shed
+    ) -> list[Record]:
+        """Take typed records, and return those that have just ended."""
+        ledger, ended = self._ledger(recorder), []
+        for current in sorted({record.epoch for record in records} | {epoch}):
+            if current > ledger.ring.epoch:
+                ledger.reset(current)
+            ended += self._apply(ledger, [r for r in records if r.epoch == current], shed, True)
+        return ended + ledger.abandon_behind_failure()
+
+    def add_dump(
+        self, recorder: str, dump: Dump, taken_ns: int, sampled: bool, resettable: bool, shed: Shed
+    ) -> list[Record]:
+        """Take a Flight Recorder dump, and return the records that have just ended."""
+        ledger = self._ledger(recorder)
+        if recorder not in self._followers:
+            self._followers[recorder] = Follower(ledger, lambda e: self._group_of(recorder, e))
+        self._config, missed = dump.pg_config, ledger.missed
+        records = self._followers[recorder].take(dump, taken_ns, resettable)
+        self._config = {}
+        self.lost += 0 if sampled else ledger.missed - missed
+        return self._apply(ledger, records, shed, not sampled)
+
+    def _group_of(self, recorder: str, entry: Entry) -> str:
+        """A name returns after destroy and init, so an entry's time says which group it means."""
+        name, desc = entry.process_group
+        made = [
+            g for (g, its), at in self._born.items() if its == name and at <= entry.time_created_ns
+        ]
+        generation = max(made, default=self._generation)
+        if ("", generation, name) not in self._declared:
+            members = checked(self._config.get(name, {}), Config).members()
+            self.declare(Group("", generation, name, desc, pack_ranks(members)), 0, None)
+        return self.key(recorder, generation, name)
+
+    def positions(self, counters: list[tuple[str, int, int, int]]) -> dict[str, Progress]:
+        """Legacy NCCL's counters as progress. They mix in p2p numbers: for display only."""
+        return {
+            self.key(recorder, *self._local_ids[local_id]): Progress(enqueued, completed)
+            for recorder, local_id, enqueued, completed in counters
+            if ("", *self._local_ids.get(local_id, (0, ""))) in self._declared
+        }
+
+    def _is_current(self, key: str) -> bool:
+        group = self.groups.get(key)
+        if group is None:
+            return False
+        name = group.name.rpartition(" [")[0]
+        if (group.recorder, group.generation, name) in self._declared:
+            return (group.recorder, group.generation + 1, name) not in self._declared
+        return group.generation == self._generation
+
+    def fill(self, rank: Rank) -> None:
+        """Write what the records say into a rank's view."""
+        ledgers = self._ledgers.values()
+        current = {key for key in self.groups if self._is_current(key)}
+        # A failure is a wait only until the rank has finished something later.
+        recovered_ns = max((ledger.last_finished_ns for ledger in ledgers), default=0)
+        pending = [
+            record
+            for ledger in ledgers
+            for record in ledger.pending.values()
+            if record.group in current
+            and (record.state != "failed" or record.created_ns >= recovered_ns)
+        ]
+        pending.sort(key=lambda record: (record.created_ns, record.id))
+        rank.pending = pending[:MAX_PENDING_SHOWN]
+        lasts = [ledger.last for ledger in ledgers if ledger.last and ledger.last.group in current]
+        rank.last = max(lasts, key=lambda record: record.created_ns, default=None)
+        for ledger in ledgers:
+            rank.progress |= {k: p for k, p in ledger.view(HISTORY).items() if k in current}
+        shares = [ledger.p2p_wait_share() for ledger in ledgers]
+        rank.p2p_wait_share = None if None in shares else sum(filter(None, shares))
+        rank.whole = not any(ledger.missed for ledger in ledgers)
+        rank.records_lost = self.lost + self._shed
+
+    def records(self, all_epochs: bool = False) -> list[Record]:
+        rings = [ledger.ring for ledger in self._ledgers.values()]
+        found = [r for ring in rings for r in (ring.everything() if all_epochs else ring.dump())]
+        return sorted(found, key=lambda record: record.created_ns)
+
+
+def essential(records: list[Record]) -> list[Record]:
+    """What a diagnosis cannot do without: the unfinished, and each group's last few."""
+    kept: list[Record] = []
+    counts: dict[str, int] = {}
+    for record in reversed(records):
+        counts[record.group] = counts.get(record.group, 0) + 1
+        if counts[record.group] <= 4 or record.state not in FINISHED:
+            kept.append(record)
+    return kept[::-1]

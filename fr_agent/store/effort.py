@@ -1,0 +1,53 @@
+"""Whether a rank that issues nothing is visibly working."""
+
+from collections import deque
+from itertools import pairwise
+from typing import NamedTuple
+
+from fr_agent.model import Frame
+
+CPU_SHARE = 0.05
+GIL_CPU_SHARE = 0.2  # threads that wait for the GIL wake up 200 times a second
+IO_BYTES_PER_SECOND = 16_384
+
+
+class _Sample(NamedTuple):
+    at: float
+    cpu_seconds: float
+    io_bytes: int
+    stack: int
+
+
+class Effort:
+    """Samples taken since the rank's last operation."""
+
+    def __init__(self, cpu_share: float = CPU_SHARE) -> None:
+        self._cpu_share = cpu_share
+        self._samples: deque[_Sample] = deque(maxlen=1024)
+
+    def clear(self) -> None:
+        self._samples.clear()
+
+    def add(self, at: float, cpu_seconds: float, io_bytes: int, stack: tuple[Frame, ...]) -> None:
+        self._samples.append(_Sample(at, cpu_seconds, io_bytes, hash(stack)))
+
+    def sign(self, window_seconds: float) -> str:
+        """What shows work in the last `window_seconds` of samples, or nothing."""
+        samples = list(self._samples)
+        recent = [s for s in samples if s.at >= samples[-1].at - window_seconds]
+        samples = recent if len(recent) >= 2 else samples[-2:]
+        if len(samples) < 2:
+            return ""
+        # Sums of rises, since the totals drop when a child exits.
+        steps = list(pairwise(samples))
+        seconds = max(samples[-1].at - samples[0].at, 0.1)
+        cpu = sum(max(b.cpu_seconds - a.cpu_seconds, 0) for a, b in steps) / seconds
+        if cpu >= self._cpu_share:
+            return f"it uses {cpu:.0%} of a core"
+        if sum(max(b.io_bytes - a.io_bytes, 0) for a, b in steps) / seconds >= IO_BYTES_PER_SECOND:
+            return "it reads or writes data"
+        stacks = [sample.stack for sample in samples]
+        # A polling loop is now and then caught on its other line. That is not movement.
+        usual = max(set(stacks), key=stacks.count)
+        blips = len(stacks) > 3 and stacks.count(usual) >= len(stacks) - 1 and stacks[0] == usual
+        return "its stack moves" if len(set(stacks)) > 1 and not blips else ""

@@ -1,0 +1,115 @@
+"""Follows one Flight Recorder through its dumps, which overlap and carry no epoch."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+
+from fr_agent.dumps import dialects
+from fr_agent.dumps.dialects import Dump, Entry, Status, checked
+from fr_agent.model import FINISHED, PENDING, Record
+from fr_agent.store.ledger import MAX_GROUPS, Ledger
+
+
+def _position(entry: Entry) -> int:
+    """Rises by at most one with each entry of a group, and goes on across resets."""
+    return entry.collective_seq_id + entry.p2p_seq_id
+
+
+class Follower:
+    def __init__(self, ledger: Ledger, group_of: Callable[[Entry], str]) -> None:
+        self._ledger, self._name_group = ledger, group_of
+        self._translator = dialects.Translator()
+        self._newest: Entry | None = None
+        self._statuses: dict[int, Status] = {}
+        self._positions: dict[int, int] = {}
+        self._taken_ns = 0
+        self.groups: dict[int, str] = {}  # keys by process-local id
+
+    def _group_of(self, entry: Entry) -> str:
+        key = self.groups.get(entry.pg_id)
+        if key is None:
+            if len(self.groups) >= MAX_GROUPS:
+                oldest = next(iter(self.groups))
+                del self.groups[oldest]
+                self._positions.pop(oldest, None)
+            key = self.groups[entry.pg_id] = self._name_group(entry)
+        return key
+
+    def _skipped(self, entries: list[Entry]) -> int:
+        """How many operations, at least, came between the last dump and these entries."""
+        first = {entry.pg_id: entry for entry in reversed(entries)}
+        return sum(max(_position(e) - self._positions.get(i, 0) - 1, 0) for i, e in first.items())
+
+    def _was_reset(self, dump: Dump, resettable: bool) -> bool:
+        newest, raw = self._newest, dump.entries
+        if newest is None:
+            return False
+        if not raw:
+            return True
+        first = checked(raw[0], Entry)
+        if first.record_id <= newest.record_id:
+            # Without a reset, the newest entry of the last dump is still there, unchanged.
+            at = bisect_right(raw, newest.record_id, key=_id_of) - 1
+            same = checked(raw[at], Entry)
+            return (same.record_id, same.time_created_ns, same.pg_id, same.op_id) != (
+                newest.record_id,
+                newest.time_created_ns,
+                newest.pg_id,
+                newest.op_id,
+            )
+        # The ring has wrapped. It was also reset if more operations passed than the ids allow.
+        gap = first.record_id - newest.record_id - 1
+        return resettable and self._skipped(checked(raw, list[Entry])) > gap
+
+    def take(self, dump: Dump, taken_ns: int, resettable: bool) -> list[Record]:
+        """The new and changed records of a dump, for `Ledger.apply`."""
+        if taken_ns and taken_ns < self._taken_ns:
+            return []
+        ledger, raw = self._ledger, dump.entries
+        reset = self._was_reset(dump, resettable)
+        start = 0 if reset else bisect_right(raw, ledger.highest_id, key=_id_of)
+        # Back to the oldest unfinished entry, which brings every open batch along whole.
+        oldest = min(ledger.pending, default=None)
+        again = start if reset or oldest is None else bisect_right(raw, oldest - 1, key=_id_of)
+        entries = checked(raw[min(again, start) :], list[Entry])
+        believe = dialects.without_watchdog(dump)
+        records = self._translator.records(
+            entries, ledger.ring.epoch + reset, self._group_of, believe
+        )
+        missed = ledger.missed
+        if reset:
+            first_id = entries[0].record_id if entries else 0
+            ledger.reset(missed=max(self._skipped(entries) - first_id, 0))
+        gap = bool(entries) and entries[0].record_id > ledger.highest_id + 1
+        if reset or gap or ledger.missed > missed:
+            self._doubt(dump, {entry.pg_id for entry in entries})
+        self._close_overwritten(dump, records)
+        self._positions.update((entry.pg_id, _position(entry)) for entry in entries)
+        self._newest = checked(raw[-1], Entry) if raw else None
+        self._statuses, self._taken_ns = dump.pg_status, taken_ns
+        return records
+
+    def _doubt(self, dump: Dump, present: set[int]) -> None:
+        """A group that moved while we were not looking is somewhere unknown."""
+        for local_id, key in self.groups.items():
+            before, now = (s.get(local_id, Status()) for s in (self._statuses, dump.pg_status))
+            moved = before.last_enqueued_collective != now.last_enqueued_collective
+            if moved and local_id not in present and key in self._ledger.progress:
+                self._ledger.progress[key].issued = -1
+
+    def _close_overwritten(self, dump: Dump, records: list[Record]) -> None:
+        """An unfinished entry that has left PyTorch's ring will not be heard of again."""
+        first_id = _id_of(dump.entries[0]) if dump.entries else 0
+        gone = [r for r in self._ledger.pending.values() if r.id < first_id]
+        if not gone:
+            return
+        over = {key for i, key in self.groups.items() if dump.pg_status.get(i, Status()).idle}
+        over |= {r.group for r in records if r.state in FINISHED and r.call.kind == "collective"}
+        for record in gone:
+            # A stream finishes its collectives in order, so it is open until a later one is not.
+            in_order = record.streamed and record.call.kind == "collective"
+            if not in_order or record.group in over:
+                self._ledger.close(record, "unknown" if record.state in PENDING else record.state)
+
+
+def _id_of(raw: object) -> int:
+    return checked(raw, Entry).record_id

@@ -1,0 +1,149 @@
+"""Saved incidents: one self-contained file each, written atomically and kept within limits.
+
+A file is gzipped JSON lines. The first is a Summary, so that listing is cheap; the second is the
+Incident.
+"""
+
+import gzip
+import os
+import re
+import secrets
+import time
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from fr_agent.errors import AgentError
+from fr_agent.model import Incident
+from fr_agent.text import unpack_ranks
+
+FORMAT = 1
+SUFFIX = ".incident.gz"
+MAX_INCIDENT_BYTES = 1 << 30
+_MAX_SUMMARY_BYTES = 1 << 20
+_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,100}")
+
+
+class Summary(msgspec.Struct):
+    format: int
+    id: str
+    saved_at: float
+    job: str
+    kind: str = ""
+    summary: str = ""
+    hosts: list[str] = []  # the culprits'
+    gpus: list[str] = []
+
+
+def new_id(now: float) -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(3)}"
+
+
+def is_incident(path: Path) -> bool:
+    """Going by its first bytes, since people rename and unzip files."""
+    try:
+        return path.is_file() and _lines(path, 1, 64)[0].lstrip().startswith(b'{"format":')
+    except AgentError:
+        return False
+
+
+def _lines(path: Path, count: int, limit: int) -> list[bytes]:
+    try:
+        with path.open("rb") as raw:
+            zipped = raw.read(2) == b"\x1f\x8b"
+            raw.seek(0)
+            file = gzip.GzipFile(fileobj=raw) if zipped else raw
+            return [file.readline(limit) for _ in range(count)]
+    except (OSError, EOFError, zlib.error) as error:
+        raise AgentError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+        ) from error
+
+
+def _summary(path: Path, line: bytes) -> Summary:
+    try:
+        version = msgspec.json.decode(line, type=dict[str, msgspec.Raw]).get("format", b"0")
+        if int(bytes(version)) > FORMAT:
+            raise AgentError(f"{path} was saved by a later fr-agent", "Upgrade to open it.")
+        return msgspec.json.decode(line, type=Summary)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise AgentError(f"{path} is not an incident, or is damaged: {error}") from error
+
+
+def load(path: Path) -> Incident:
+    first, second = _lines(path, 2, MAX_INCIDENT_BYTES)
+    _summary(path, first)
+    try:
+        incident = msgspec.json.decode(second, type=Incident)
+        for group in incident.snapshot.groups.values():
+            unpack_ranks(group.members)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise AgentError(f"{path} is damaged, or larger than 1 GiB unpacked: {error}") from error
+    return incident
+
+
+class Incidents:
+    def __init__(self, state_dir: Path, max_count: int = 200, max_bytes: int = 512 << 20) -> None:
+        self.directory = state_dir / "incidents"
+        self._max_count, self._max_bytes = max_count, max_bytes
+
+    def path(self, id: str) -> Path:
+        if not _ID.fullmatch(id):
+            raise AgentError(f"{id!r} is not an incident's id", "Run `fr-agent incidents`.")
+        return self.directory / f"{id}{SUFFIX}"
+
+    def _files(self, pattern: str = f"*{SUFFIX}") -> list[Path]:
+        """Oldest first."""
+        return sorted(self.directory.glob(pattern))
+
+    def summaries(self) -> tuple[list[Summary], list[str]]:
+        """Newest first, and a note for each file that cannot be read."""
+        found, notes = [], []
+        for path in reversed(self._files()):
+            try:
+                found.append(_summary(path, _lines(path, 1, _MAX_SUMMARY_BYTES)[0]))
+            except AgentError as error:
+                notes.append(str(error))
+        return found, notes
+
+    def save(self, incident: Incident) -> Path:
+        """Raises OSError, and then leaves every earlier file as it was."""
+        self.directory.mkdir(mode=0o750, parents=True, exist_ok=True)
+        summary = Summary(FORMAT, incident.id, incident.saved_at, incident.report.job)
+        for finding in incident.report.findings[:1]:
+            summary.kind, summary.summary = finding.kind, finding.summary
+            summary.hosts, summary.gpus = finding.evidence.hosts[:64], finding.evidence.gpus[:64]
+        lines = b"\n".join([msgspec.json.encode(summary), msgspec.json.encode(incident), b""])
+        path = self.path(incident.id)
+        partial = path.with_name(f".{incident.id}.{os.getpid()}.partial")
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o640), "wb") as file:
+                file.write(gzip.compress(lines, 3))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        directory = os.open(self.directory, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+        self._prune(keep=path)
+        return path
+
+    def _prune(self, keep: Path) -> None:
+        """Only ever after a save has succeeded. Other daemons may share the folder."""
+        total = 0
+        others = [path for path in reversed(self._files()) if path != keep]
+        try:
+            for count, path in enumerate([keep, *others]):
+                total += path.stat().st_size
+                if count and (count >= self._max_count or total > self._max_bytes):
+                    path.unlink()
+            for path in self._files(".*.partial"):
+                if time.time() - path.stat().st_mtime > 600:
+                    path.unlink()
+        except FileNotFoundError:
+            pass

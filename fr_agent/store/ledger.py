@@ -1,0 +1,189 @@
+"""One recorder of one rank: its ring, what is unfinished, and where it stands in each group."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from fr_agent.model import ANY_PEER, FINISHED, PENDING, History, Progress, Record, State
+from fr_agent.store.ring import Ring
+
+HISTORY = 2048
+MAX_PENDING = 8192
+MAX_GROUPS = 1024
+_OPEN = PENDING | {"failed"}
+_STAGE: dict[State, int] = {"queued": 0, "scheduled": 0, "abandoned": 0, "unknown": 0, "started": 1}
+
+
+def _elapsed(record: Record) -> int:
+    if record.duration_ns:
+        return record.duration_ns
+    return max(record.completed_ns - record.created_ns, 0) if record.completed_ns else 0
+
+
+class Ledger:
+    def __init__(self, ring: Ring, history: int = HISTORY) -> None:
+        self.ring = ring
+        self.pending: dict[int, Record] = {}  # of the current epoch, by id
+        self.progress: dict[str, Progress] = {}
+        self.last: Record | None = None
+        self.last_finished_ns = 0  # when the newest finished operation was issued
+        self.highest_id = -1
+        self.missed = 0  # records that never arrived
+        self._seen = self._missed_before = 0
+        self._history = history
+        self._p2p: deque[Record] = deque(maxlen=256)
+
+    def reset(self, epoch: int | None = None, missed: int = 0) -> None:
+        for record in self.pending.values():
+            if record.state in PENDING:
+                self.ring.retire(record.id, record.epoch, "unknown")
+        self.ring.reset(epoch)
+        self.pending.clear()
+        self.highest_id, self._seen = -1, 0
+        self.missed = self._missed_before = self.missed + missed
+
+    def close(self, record: Record, state: State) -> None:
+        """Stop waiting for a record whose end will never be reported."""
+        del self.pending[record.id]
+        self.ring.retire(record.id, record.epoch, state)
+
+    def apply(self, records: Iterable[Record]) -> list[Record]:
+        """Take new and changed records, and return those that have just ended."""
+        ended: list[Record] = []
+        ring, pending = self.ring, self.pending
+        for record in records:
+            if record.epoch == ring.epoch and record.id > self.highest_id:
+                self.highest_id, self.last = record.id, record
+                self._add(record, ended)
+            elif record.epoch != ring.epoch:
+                ring.put(record)
+            elif known := pending.get(record.id) or ring.get(record.id, record.epoch):
+                self._update(known, record, ended)
+            elif ring.put(record):
+                self._add(record, ended)
+        self.missed = self._missed_before + self.highest_id + 1 - self._seen
+        return ended
+
+    def _add(self, record: Record, ended: list[Record]) -> None:
+        self._seen += 1
+        progress = self.progress.get(record.group) or self._new_group(record.group)
+        call = record.call
+        if call.kind == "collective":
+            history = progress.history
+            if not history.seqs or record.seq > history.seqs[-1]:
+                progress.issued = record.seq
+                history.seqs.append(record.seq)
+                history.signatures.append(call.signature)
+                history.created_ns.append(record.created_ns)
+                history.elapsed_ns.append(0)
+                if len(history.seqs) > self._history * 5 // 4:
+                    progress.history = _tail(history, self._history)
+        elif call.kind != "part":
+            record = self._number(record, progress)
+        self.ring.put(record)
+        self._file(record, progress, ended)
+
+    def _new_group(self, key: str) -> Progress:
+        if len(self.progress) >= MAX_GROUPS:
+            del self.progress[next(iter(self.progress))]
+        self.progress[key] = Progress(sent={}, received={})
+        return self.progress[key]
+
+    def _number(self, record: Record, progress: Progress) -> Record:
+        """Give a send or receive its position between its two ranks."""
+        if self._missed_before or self._seen <= self.highest_id:
+            progress.sent = progress.received = None
+        elif record.call.peer == ANY_PEER:
+            progress.received = None
+        counts = progress.sent if record.call.kind == "send" else progress.received
+        if counts is None:
+            return record
+        counts[record.call.peer] = counts.get(record.call.peer, 0) + 1
+        return replace(record, ordinal=counts[record.call.peer])
+
+    def _update(self, known: Record, record: Record, ended: list[Record]) -> None:
+        # A repeat after a reconnect, or a message that was overtaken, changes nothing.
+        if known.state in _STAGE and _STAGE.get(record.state, 2) > _STAGE[known.state]:
+            record = replace(record, ordinal=known.ordinal, group=known.group, seq=known.seq)
+            self.ring.put(record)
+            self.pending.pop(record.id, None)
+            self.last = record if record.id == self.highest_id else self.last
+            self._file(record, self.progress.get(record.group) or Progress(), ended)
+
+    def _file(self, record: Record, progress: Progress, ended: list[Record]) -> None:
+        if record.state in FINISHED:
+            ended.append(record)
+            if record.created_ns > self.last_finished_ns:
+                self.last_finished_ns = record.created_ns
+            if record.call.kind == "collective":
+                if record.seq > progress.finished:
+                    progress.finished = record.seq
+                history = progress.history
+                seqs = history.seqs
+                at = -1 if seqs and seqs[-1] == record.seq else bisect_left(seqs, record.seq)
+                if at < len(seqs) and seqs[at] == record.seq:
+                    history.elapsed_ns[at] = _elapsed(record)
+                    history.device_timed = record.duration_ns > 0
+            elif record.call.kind != "part":
+                self._p2p.append(record)
+        elif record.state in _OPEN and record.call.kind != "part":
+            if len(self.pending) >= MAX_PENDING:
+                self.close(self.pending[next(reversed(self.pending))], "unknown")
+            self.pending[record.id] = record
+            if record.state == "failed":
+                ended.append(record)
+
+    def abandon_behind_failure(self) -> list[Record]:
+        """Mark the work that is still queued behind a failed operation."""
+        failures = [r.id for r in self.pending.values() if r.state == "failed"]
+        if not failures or self.pending[max(failures)].created_ns < self.last_finished_ns:
+            return []
+        left = [r for r in self.pending.values() if r.state == "queued" and r.id > max(failures)]
+        for record in left:
+            self.close(record, "abandoned")
+        return [replace(record, state="abandoned") for record in left]
+
+    def view(self, history: int) -> dict[str, Progress]:
+        """A copy that later records do not change."""
+        counted = not self.missed
+        return {
+            key: Progress(
+                p.issued,
+                p.finished,
+                _tail(p.history, history),
+                dict(p.sent) if counted and p.sent is not None else None,
+                dict(p.received) if counted and p.received is not None else None,
+            )
+            for key, p in self.progress.items()
+        }
+
+    def p2p_wait_share(self) -> float | None:
+        """The share of its recent time spent in sends and receives; None if they are not timed."""
+        if len(self._p2p) < 2:
+            return 0.0
+        if any(record.streamed and not record.duration_ns for record in self._p2p):
+            return None
+        spans = sorted((r.created_ns, r.created_ns + _elapsed(r)) for r in self._p2p)
+        waited = reached = 0
+        for start, end in spans:
+            waited += max(end - max(start, reached), 0)
+            reached = max(reached, end)
+        until = max(reached, self.last.created_ns if self.last else 0)
+        return waited / max(until - spans[0][0], 1)
+
+
+def _tail(history: History, length: int) -> History:
+    start = max(len(history.seqs) - length, 0)
+    return History(
+        history.seqs[start:],
+        history.signatures[start:],
+        history.created_ns[start:],
+        history.elapsed_ns[start:],
+        history.device_timed,
+    )
+
+
+def shorten(progress: dict[str, Progress], length: int) -> dict[str, Progress]:
+    return {key: replace(p, history=_tail(p.history, length)) for key, p in progress.items()}

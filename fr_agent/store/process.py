@@ -1,0 +1,142 @@
+"""One reporting process: what it has said, and what its node has seen of it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from signal import SIGKILL
+
+from msgspec.structs import replace
+
+from fr_agent.model import Error, Exit, Frame, Gpu, GpuHint, Rank, RankStatus, Thread
+from fr_agent.store.books import Books
+from fr_agent.store.effort import GIL_CPU_SHARE, Effort
+from fr_agent.wire.convert import Hello
+
+MAX_ERRORS = 128
+MAX_THROWS = 129
+SILENT_AFTER_SECONDS = 3.0
+
+
+@dataclass
+class Ending:
+    """Facts about a process's end, which arrive from several sides and in any order."""
+
+    at: float | None = None  # once it is known to be gone
+    goodbye: bool = False
+    code: int | None = None
+    signal: int | None = None
+    caught: int | None = None  # a fatal signal that its handler noted
+    caught_at: float = 0.0
+    from_parent: bool | None = None
+    flushed: bool = False
+    stopping_at: float | None = None
+    out_of_memory: bool = False
+
+    def set_return_code(self, code: int) -> None:
+        self.code, self.signal = (code, None) if code >= 0 else (None, -code)
+
+    def exit(self) -> Exit | None:
+        if self.at is None:
+            return None
+        signal = self.signal or (self.caught if self.code is None else None)
+        # A handler knows who sent its signal. Otherwise the parent's own note has to do.
+        told = self.from_parent if signal == self.caught and signal else None
+        return Exit(
+            at=self.at,
+            code=self.code,
+            signal=signal,
+            orderly=self.goodbye,
+            by_launcher=self.stopping_at is not None if told is None else told,
+            out_of_memory=self.out_of_memory and signal in (SIGKILL, None) and self.code is None,
+            records_flushed=self.flushed or self.goodbye,
+        )
+
+
+@dataclass
+class Process:
+    hello: Hello
+    books: Books
+    heard_at: float
+    streams: int = 0
+    disconnected_at: float = 0.0
+    refused: bool = False  # its last stream was ended by us, which says nothing about its life
+    ending: Ending = field(default_factory=Ending)
+    frozen: RankStatus | None = None  # "gil" or "stopped", as seen from outside
+    still_seconds: float = 0.0
+    still_at: float = 0.0  # when still_seconds was true
+    times_itself: bool = False
+    behind: bool = False
+    recording: bool = True
+    counters: list[tuple[str, int, int, int]] = field(default_factory=list)
+    internal_errors: int = 0
+    threads: tuple[Thread, ...] = ()
+    workers: tuple[Thread, ...] = ()
+    in_flight: tuple[Error, ...] = ()
+    samples: deque[tuple[Frame, ...]] = field(default_factory=lambda: deque(maxlen=20))
+    effort: Effort = field(default_factory=Effort)
+    frozen_effort: Effort = field(default_factory=lambda: Effort(GIL_CPU_SHARE))
+    errors: dict[str, Error] = field(default_factory=dict)
+    throws: dict[object, Error] = field(default_factory=dict)
+    errors_hidden: int = 0  # by the process itself
+    errors_refused: int = 0
+    gpu_hint: GpuHint | None = None
+    gpu: Gpu | None = None
+
+    def moved(self, now: float) -> None:
+        self.still_seconds, self.still_at = 0.0, now
+        self.effort.clear()
+
+    def add_error(self, id: str, error: Error) -> None:
+        fatal = error.source in ("main", "native")
+        if id in self.errors or len(self.errors) < MAX_ERRORS + 8 * fatal:
+            self.errors[id] = error
+        else:
+            self.errors_refused += 1
+
+    def add_throw(self, error: Error) -> None:
+        place = (error.type, error.native_frames[:6])
+        if place in self.throws or len(self.throws) < MAX_THROWS:
+            self.throws[place] = error
+
+    def _status(self, now: float) -> RankStatus:
+        if self.ending.at is not None:
+            return "ended"
+        quiet = now - self.heard_at >= SILENT_AFTER_SECONDS
+        # After its goodbye a process has nothing more to say, and its records are final.
+        return self.frozen or ("silent" if quiet and not self.ending.goodbye else "running")
+
+    def view(self, now: float, stall_after: float) -> Rank:
+        status, ending = self._status(now), self.ending
+        unchanging = status in ("gil", "stopped", "ended") or ending.goodbye
+        still = self.still_seconds
+        if unchanging or (status == "running" and not self.times_itself):
+            still += max(min(now, ending.at or now) - self.still_at, 0.0)
+        effort = self.frozen_effort if status == "gil" else self.effort
+        main = next((thread.frames for thread in self.threads if thread.main), ())
+        errors = [
+            replace(error, frames=main) if error.source == "native" else error
+            for error in self.errors.values()
+        ]
+        reported = {(error.type, error.message) for error in errors}
+        errors += [e for e in self.in_flight if (e.type, e.message) not in reported]
+        rank = Rank(
+            rank=self.hello.rank,
+            host=self.hello.host,
+            pid=self.hello.pid,
+            status=status,
+            still_seconds=still,
+            current=ending.goodbye or ending.flushed or (status == "running" and not self.behind),
+            recording=self.recording,
+            working="" if status == "stopped" else effort.sign(stall_after),
+            threads=self.threads,
+            workers=self.workers,
+            samples=tuple(self.samples),
+            errors=(*errors, *self.throws.values()),
+            errors_hidden=self.errors_hidden + self.errors_refused,
+            exit=ending.exit(),
+            stopping_at=ending.stopping_at,
+            gpu=self.gpu,
+        )
+        self.books.fill(rank)
+        if status == "running" and self.behind:
+            rank.progress |= self.books.positions(self.counters)
+        return rank

@@ -1,0 +1,59 @@
+"""A bounded ring of records in which a reset is a soft delete."""
+
+from collections import OrderedDict
+
+from msgspec.structs import replace
+
+from fr_agent.model import Record, State
+
+DEFAULT_CAPACITY = 4096
+
+
+class Ring:
+    """Records are found by (id, epoch), so those from before a reset never meet later ones."""
+
+    def __init__(self, capacity: int = DEFAULT_CAPACITY) -> None:
+        self.capacity = capacity
+        self.epoch = 0
+        self._records: OrderedDict[tuple[int, int], Record] = OrderedDict()
+        self._overwritten = (-1, -1)  # the newest (epoch, id) that has left
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def reset(self, epoch: int | None = None) -> None:
+        """Start a new epoch, whose ids count from 0. Nothing is cleared."""
+        self.epoch = self.epoch + 1 if epoch is None else epoch
+
+    def get(self, id: int, epoch: int) -> Record | None:
+        return self._records.get((epoch, id))
+
+    def put(self, record: Record) -> bool:
+        """Add or update a record, and return whether it is new. An overwritten one stays gone."""
+        key, records = (record.epoch, record.id), self._records
+        if key in records:
+            records[key] = record
+            return False
+        if key <= self._overwritten:
+            return False
+        records[key] = record
+        if len(records) > self.capacity:
+            left = records.popitem(last=False)[0]
+            if left > self._overwritten:
+                self._overwritten = left
+        return True
+
+    def retire(self, id: int, epoch: int, state: State = "completed") -> Record | None:
+        """Give a record its final state, if it is still here."""
+        record = self.get(id, epoch)
+        if record is not None:
+            record = self._records[epoch, id] = replace(record, state=state)
+        return record
+
+    def dump(self, epoch: int | None = None) -> list[Record]:
+        """One epoch's records in order of id: by default the current one's."""
+        wanted = self.epoch if epoch is None else epoch
+        return [record for record in self.everything() if record.epoch == wanted]
+
+    def everything(self) -> list[Record]:
+        return [self._records[key] for key in sorted(self._records)]

@@ -1,0 +1,197 @@
+"""Turns a rank's messages into the model, refusing what is out of bounds."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fr_agent.errors import ProtocolError
+from fr_agent.model import Error, ErrorSource, Frame, GpuHint, Group, Thread
+from fr_agent.text import MAX_WORLD_SIZE, pack_ranks
+from fr_agent.wire.v1 import ingest_pb2 as pb
+
+MAX_NAME = 256
+MAX_MESSAGE = 16_384
+MAX_FRAMES = 128
+MAX_THREADS = 128
+TOKEN = re.compile(r"[A-Za-z0-9-]{1,64}")
+
+_SOURCES: dict[int, ErrorSource] = {
+    pb.ERROR_SOURCE_THREAD: "thread",
+    pb.ERROR_SOURCE_CHILD: "child",
+    pb.ERROR_SOURCE_OPERATION: "operation",
+    pb.ERROR_SOURCE_DEVICE: "device",
+    pb.ERROR_SOURCE_TRAPPED: "trapped",
+    pb.ERROR_SOURCE_HANDLED: "handled",
+}
+_HOOK = "/fr_agent/hook/"
+_FAULTHANDLER_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
+
+
+@dataclass(frozen=True)
+class Hello:
+    token: str
+    job: str
+    rank: int
+    world_size: int
+    attempt: str = "0"
+    rendezvous: str = ""
+    network: str = ""
+    host: str = ""
+    pid: int = 0
+    provisional: bool = False
+    parent_token: str = ""
+    launcher: str = ""
+    launch_index: int | None = None
+    local_world_size: int = 0
+    started_at: float = 0.0
+
+
+def name(text: str) -> str:
+    if len(text) > MAX_NAME:
+        raise ProtocolError(f"a name is longer than {MAX_NAME} characters: {text[:40]!r}")
+    return text
+
+
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]} [{len(text) - limit} more hidden]"
+
+
+def hello(message: pb.Hello, now: float) -> Hello:
+    if not TOKEN.fullmatch(message.token):
+        raise ProtocolError("a token is 1 to 64 letters, digits and hyphens")
+    if max(message.world_size, message.launch_index) > MAX_WORLD_SIZE:
+        raise ProtocolError(f"a world may have at most {MAX_WORLD_SIZE} ranks")
+    if not message.job and not message.provisional:
+        raise ProtocolError("a rank must name its job")
+    if message.job and message.rank >= message.world_size:
+        raise ProtocolError(f"rank {message.rank} is not in a world of {message.world_size}")
+    return Hello(
+        token=message.token,
+        job=_cut(message.job, MAX_NAME),
+        rank=message.rank,
+        world_size=message.world_size,
+        attempt=_cut(message.attempt, MAX_NAME) or "0",
+        rendezvous=_cut(message.rendezvous, MAX_NAME),
+        network=name(message.network),
+        host=name(message.host),
+        pid=message.pid,
+        provisional=message.provisional,
+        parent_token=name(message.parent_token),
+        launcher=name(message.launcher),
+        launch_index=message.launch_index if message.HasField("launch_index") else None,
+        local_world_size=message.local_world_size,
+        started_at=message.started_unix_ns / 1e9 or now,
+    )
+
+
+def group(message: pb.Group) -> Group:
+    ranks = list(message.ranks[: MAX_WORLD_SIZE + 1])
+    if not ranks or max(ranks) >= MAX_WORLD_SIZE or len(set(ranks)) < len(ranks):
+        raise ProtocolError(f"a group needs distinct ranks below {MAX_WORLD_SIZE}")
+    desc = _cut(message.description, MAX_NAME)
+    return Group(
+        name(message.recorder), message.generation, name(message.name), desc, pack_ranks(ranks)
+    )
+
+
+def frames(messages: Iterable[pb.Frame]) -> tuple[Frame, ...]:
+    return tuple(
+        Frame(_cut(m.function, MAX_NAME), _cut(m.file, 1024), m.line, _cut(m.source, MAX_NAME))
+        for m, _ in zip(messages, range(MAX_FRAMES), strict=False)
+    )
+
+
+def threads(message: pb.Activity) -> tuple[Thread, ...]:
+    listed = message.threads[:MAX_THREADS]
+    return tuple(Thread(_cut(t.name, MAX_NAME), frames(t.frames), t.main) for t in listed)
+
+
+def workers(message: pb.Activity) -> tuple[Thread, ...]:
+    return tuple(
+        Thread(f"worker (pid {worker.pid})", thread.frames)
+        for worker in message.workers[:MAX_THREADS]
+        for thread in faulthandler_threads(worker.traceback)
+        if thread.main
+    )
+
+
+def faulthandler_threads(text: str) -> tuple[Thread, ...]:
+    """The threads of the last dump in `text`, the one that crashed or the main one first."""
+    found: list[tuple[bool, list[Frame]]] = []
+    seen: set[str] = set()
+    for line in text[-(1 << 18) :].splitlines():
+        if heading := re.match(r"(Current thread|Thread) (0x\w+)", line):
+            if heading[2] in seen:
+                found, seen = [], set()
+            seen.add(heading[2])
+            found.append((heading[1] != "Thread", []))
+        elif found and (frame := _FAULTHANDLER_FRAME.fullmatch(line)):
+            number = int(frame[2]) if frame[2].isdigit() else 0
+            found[-1][1].append(Frame(_unescape(frame[3]), _unescape(frame[1]), number))
+    # Python lists the main thread last. The hook's own threads begin in its files.
+    ours = [
+        (now, stack)
+        for now, stack in found
+        if stack and not stack[-1].file.endswith("/hook/threads.py")
+    ]
+    result = [
+        Thread(
+            "main thread" if index == 0 else "the thread that crashed" if now else "another thread",
+            tuple(frame for frame in stack[:MAX_FRAMES] if _HOOK not in frame.file),
+            main=index == 0,
+        )
+        for index, (now, stack) in enumerate(reversed(ours[-MAX_THREADS:]))
+    ]
+    return tuple(sorted(result, key=lambda thread: thread.name != "the thread that crashed"))
+
+
+def _unescape(text: str) -> str:
+    def character(found: re.Match[str]) -> str:
+        code = int(found[0][2:], 16)
+        return chr(code) if code < 0x110000 and not 0xD800 <= code < 0xE000 else found[0]
+
+    return re.sub(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}", character, text[:1024])
+
+
+def _text(data: bytes, limit: int) -> str:
+    return _cut(data.decode(errors="replace"), limit)
+
+
+def throw(message: pb.Throw, source: ErrorSource) -> Error:
+    return Error(
+        type=_text(message.type, MAX_NAME),
+        message=_text(message.what, MAX_MESSAGE),
+        source=source,
+        at=message.unix_ns / 1e9,
+        where=f"C++ thread {_text(message.thread, MAX_NAME)}",
+        native_frames=tuple(_text(frame, 1024) for frame in message.frames[:MAX_FRAMES]),
+        count=min(max(message.count, 1), 1 << 62),
+    )
+
+
+def error(message: pb.Error, now: float, nested: bool = False) -> Error:
+    return Error(
+        type=_cut(message.type, MAX_NAME) or "Error",
+        message=_cut(message.message, MAX_MESSAGE),
+        source=_SOURCES.get(message.source, "main"),
+        at=0.0 if nested else min(message.unix_ns / 1e9 or now, now),
+        where=_cut(message.where, MAX_NAME),
+        frames=frames(message.frames),
+        native_frames=throw(message.native, "throw").native_frames,
+        causes=() if nested else tuple(error(cause, now, True) for cause in message.causes[:40]),
+    )
+
+
+def gpu_hint(message: pb.GpuHint) -> GpuHint:
+    has = message.HasField
+    return GpuHint(
+        uuid=message.uuid[:MAX_NAME],
+        visible_devices=message.cuda_visible_devices[:4096]
+        if has("cuda_visible_devices")
+        else None,
+        container_devices=(
+            message.nvidia_visible_devices[:4096] if has("nvidia_visible_devices") else None
+        ),
+        device_order=message.cuda_device_order[:MAX_NAME],
+        local_rank=message.local_rank if has("local_rank") else -1,
+    )

@@ -1,0 +1,351 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STATE_UNSPECIFIED: _ClassVar[State]
+    STATE_QUEUED: _ClassVar[State]
+    STATE_STARTED: _ClassVar[State]
+    STATE_COMPLETED: _ClassVar[State]
+    STATE_FAILED: _ClassVar[State]
+
+class ErrorSource(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ERROR_SOURCE_UNSPECIFIED: _ClassVar[ErrorSource]
+    ERROR_SOURCE_MAIN: _ClassVar[ErrorSource]
+    ERROR_SOURCE_THREAD: _ClassVar[ErrorSource]
+    ERROR_SOURCE_CHILD: _ClassVar[ErrorSource]
+    ERROR_SOURCE_OPERATION: _ClassVar[ErrorSource]
+    ERROR_SOURCE_DEVICE: _ClassVar[ErrorSource]
+    ERROR_SOURCE_TRAPPED: _ClassVar[ErrorSource]
+    ERROR_SOURCE_HANDLED: _ClassVar[ErrorSource]
+STATE_UNSPECIFIED: State
+STATE_QUEUED: State
+STATE_STARTED: State
+STATE_COMPLETED: State
+STATE_FAILED: State
+ERROR_SOURCE_UNSPECIFIED: ErrorSource
+ERROR_SOURCE_MAIN: ErrorSource
+ERROR_SOURCE_THREAD: ErrorSource
+ERROR_SOURCE_CHILD: ErrorSource
+ERROR_SOURCE_OPERATION: ErrorSource
+ERROR_SOURCE_DEVICE: ErrorSource
+ERROR_SOURCE_TRAPPED: ErrorSource
+ERROR_SOURCE_HANDLED: ErrorSource
+
+class ReportRequest(_message.Message):
+    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    PULSE_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    RAW_DUMP_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    TERMINATE_FIELD_NUMBER: _ClassVar[int]
+    THROWN_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHER_NOTE_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    group: Group
+    pulse: Pulse
+    records: Records
+    raw_dump: RawDump
+    activity: Activity
+    error: Error
+    goodbye: Goodbye
+    signal: Signal
+    terminate: Throw
+    thrown: Throw
+    launcher_note: LauncherNote
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ...) -> None: ...
+
+class ReportResponse(_message.Message):
+    __slots__ = ("stall_after_seconds",)
+    STALL_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    stall_after_seconds: float
+    def __init__(self, stall_after_seconds: _Optional[float] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("token", "job", "attempt", "rendezvous", "rank", "world_size", "host", "pid", "provisional", "parent_token", "launcher", "launch_index", "local_world_size", "started_unix_ns", "network")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
+    PARENT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHER_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_INDEX_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STARTED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_FIELD_NUMBER: _ClassVar[int]
+    token: str
+    job: str
+    attempt: str
+    rendezvous: str
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    provisional: bool
+    parent_token: str
+    launcher: str
+    launch_index: int
+    local_world_size: int
+    started_unix_ns: int
+    network: str
+    def __init__(self, token: _Optional[str] = ..., job: _Optional[str] = ..., attempt: _Optional[str] = ..., rendezvous: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., provisional: bool = ..., parent_token: _Optional[str] = ..., launcher: _Optional[str] = ..., launch_index: _Optional[int] = ..., local_world_size: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., network: _Optional[str] = ...) -> None: ...
+
+class Group(_message.Message):
+    __slots__ = ("recorder", "generation", "name", "description", "ranks", "created_unix_ns", "local_id")
+    RECORDER_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
+    recorder: str
+    generation: int
+    name: str
+    description: str
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    created_unix_ns: int
+    local_id: int
+    def __init__(self, recorder: _Optional[str] = ..., generation: _Optional[int] = ..., name: _Optional[str] = ..., description: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., created_unix_ns: _Optional[int] = ..., local_id: _Optional[int] = ...) -> None: ...
+
+class Pulse(_message.Message):
+    __slots__ = ("still_seconds", "records_behind", "counters", "recorder_off", "internal_errors", "errors_hidden")
+    STILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_BEHIND_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    RECORDER_OFF_FIELD_NUMBER: _ClassVar[int]
+    INTERNAL_ERRORS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    still_seconds: float
+    records_behind: bool
+    counters: _containers.RepeatedCompositeFieldContainer[Counter]
+    recorder_off: bool
+    internal_errors: int
+    errors_hidden: int
+    def __init__(self, still_seconds: _Optional[float] = ..., records_behind: bool = ..., counters: _Optional[_Iterable[_Union[Counter, _Mapping]]] = ..., recorder_off: bool = ..., internal_errors: _Optional[int] = ..., errors_hidden: _Optional[int] = ...) -> None: ...
+
+class Counter(_message.Message):
+    __slots__ = ("recorder", "local_id", "enqueued", "completed")
+    RECORDER_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
+    ENQUEUED_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_FIELD_NUMBER: _ClassVar[int]
+    recorder: str
+    local_id: int
+    enqueued: int
+    completed: int
+    def __init__(self, recorder: _Optional[str] = ..., local_id: _Optional[int] = ..., enqueued: _Optional[int] = ..., completed: _Optional[int] = ...) -> None: ...
+
+class Records(_message.Message):
+    __slots__ = ("recorder", "records", "epoch", "blocking")
+    RECORDER_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    BLOCKING_FIELD_NUMBER: _ClassVar[int]
+    recorder: str
+    records: _containers.RepeatedCompositeFieldContainer[Record]
+    epoch: int
+    blocking: bool
+    def __init__(self, recorder: _Optional[str] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., epoch: _Optional[int] = ..., blocking: bool = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("id", "epoch", "group", "generation", "seq", "state", "created_unix_ns", "started_unix_ns", "completed_unix_ns", "call", "error", "timeout_ms")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SEQ_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    CREATED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    STARTED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    epoch: int
+    group: str
+    generation: int
+    seq: int
+    state: State
+    created_unix_ns: int
+    started_unix_ns: int
+    completed_unix_ns: int
+    call: Call
+    error: str
+    timeout_ms: int
+    def __init__(self, id: _Optional[int] = ..., epoch: _Optional[int] = ..., group: _Optional[str] = ..., generation: _Optional[int] = ..., seq: _Optional[int] = ..., state: _Optional[_Union[State, str]] = ..., created_unix_ns: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., completed_unix_ns: _Optional[int] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., error: _Optional[str] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("op", "sizes", "dtype", "peer")
+    OP_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    op: str
+    sizes: _containers.RepeatedCompositeFieldContainer[Shape]
+    dtype: str
+    peer: int
+    def __init__(self, op: _Optional[str] = ..., sizes: _Optional[_Iterable[_Union[Shape, _Mapping]]] = ..., dtype: _Optional[str] = ..., peer: _Optional[int] = ...) -> None: ...
+
+class Shape(_message.Message):
+    __slots__ = ("dims",)
+    DIMS_FIELD_NUMBER: _ClassVar[int]
+    dims: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dims: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RawDump(_message.Message):
+    __slots__ = ("recorder", "data", "taken_monotonic_ns", "sampled", "resettable")
+    RECORDER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_MONOTONIC_NS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    RESETTABLE_FIELD_NUMBER: _ClassVar[int]
+    recorder: str
+    data: bytes
+    taken_monotonic_ns: int
+    sampled: bool
+    resettable: bool
+    def __init__(self, recorder: _Optional[str] = ..., data: _Optional[bytes] = ..., taken_monotonic_ns: _Optional[int] = ..., sampled: bool = ..., resettable: bool = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("function", "file", "line", "source")
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    function: str
+    file: str
+    line: int
+    source: str
+    def __init__(self, function: _Optional[str] = ..., file: _Optional[str] = ..., line: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
+
+class Thread(_message.Message):
+    __slots__ = ("name", "frames", "main")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    MAIN_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    frames: _containers.RepeatedCompositeFieldContainer[Frame]
+    main: bool
+    def __init__(self, name: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., main: bool = ...) -> None: ...
+
+class Activity(_message.Message):
+    __slots__ = ("threads", "cpu_seconds", "io_bytes", "workers", "in_flight", "gpu")
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IO_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    threads: _containers.RepeatedCompositeFieldContainer[Thread]
+    cpu_seconds: float
+    io_bytes: int
+    workers: _containers.RepeatedCompositeFieldContainer[Worker]
+    in_flight: _containers.RepeatedCompositeFieldContainer[Error]
+    gpu: GpuHint
+    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., io_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., in_flight: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., gpu: _Optional[_Union[GpuHint, _Mapping]] = ...) -> None: ...
+
+class Worker(_message.Message):
+    __slots__ = ("pid", "traceback")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    traceback: str
+    def __init__(self, pid: _Optional[int] = ..., traceback: _Optional[str] = ...) -> None: ...
+
+class GpuHint(_message.Message):
+    __slots__ = ("uuid", "cuda_visible_devices", "nvidia_visible_devices", "cuda_device_order", "local_rank")
+    UUID_FIELD_NUMBER: _ClassVar[int]
+    CUDA_VISIBLE_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    NVIDIA_VISIBLE_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    CUDA_DEVICE_ORDER_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
+    uuid: str
+    cuda_visible_devices: str
+    nvidia_visible_devices: str
+    cuda_device_order: str
+    local_rank: int
+    def __init__(self, uuid: _Optional[str] = ..., cuda_visible_devices: _Optional[str] = ..., nvidia_visible_devices: _Optional[str] = ..., cuda_device_order: _Optional[str] = ..., local_rank: _Optional[int] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("id", "type", "message", "source", "unix_ns", "where", "frames", "causes", "native")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    CAUSES_FIELD_NUMBER: _ClassVar[int]
+    NATIVE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    type: str
+    message: str
+    source: ErrorSource
+    unix_ns: int
+    where: str
+    frames: _containers.RepeatedCompositeFieldContainer[Frame]
+    causes: _containers.RepeatedCompositeFieldContainer[Error]
+    native: Throw
+    def __init__(self, id: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., source: _Optional[_Union[ErrorSource, str]] = ..., unix_ns: _Optional[int] = ..., where: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., causes: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., native: _Optional[_Union[Throw, _Mapping]] = ...) -> None: ...
+
+class Throw(_message.Message):
+    __slots__ = ("type", "what", "thread", "frames", "unix_ns", "count")
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    WHAT_FIELD_NUMBER: _ClassVar[int]
+    THREAD_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    type: bytes
+    what: bytes
+    thread: bytes
+    frames: _containers.RepeatedScalarFieldContainer[bytes]
+    unix_ns: int
+    count: int
+    def __init__(self, type: _Optional[bytes] = ..., what: _Optional[bytes] = ..., thread: _Optional[bytes] = ..., frames: _Optional[_Iterable[bytes]] = ..., unix_ns: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ("exit_code",)
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    exit_code: int
+    def __init__(self, exit_code: _Optional[int] = ...) -> None: ...
+
+class Signal(_message.Message):
+    __slots__ = ("number", "unix_ns", "from_parent", "flushed")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    FROM_PARENT_FIELD_NUMBER: _ClassVar[int]
+    FLUSHED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    unix_ns: int
+    from_parent: bool
+    flushed: bool
+    def __init__(self, number: _Optional[int] = ..., unix_ns: _Optional[int] = ..., from_parent: bool = ..., flushed: bool = ...) -> None: ...
+
+class LauncherNote(_message.Message):
+    __slots__ = ("stopping", "return_code", "unix_ns")
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    RETURN_CODE_FIELD_NUMBER: _ClassVar[int]
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    stopping: bool
+    return_code: int
+    unix_ns: int
+    def __init__(self, stopping: bool = ..., return_code: _Optional[int] = ..., unix_ns: _Optional[int] = ...) -> None: ...
