@@ -1,0 +1,1 @@
+"""Stress runs, each started as `python -m benchmarks.stress.NAME`. None of them runs in CI."""
