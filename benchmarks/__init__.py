@@ -1,0 +1,1 @@
+"""What fr-agent costs. `python -m benchmarks --help`, from the repository root, lists them."""

@@ -1,0 +1,94 @@
+"""The daemon's peak intake, and what it does past its limit.
+
+Eight ranks send as fast as the daemon reads, to a daemon whose limit is out of the way. Raw dumps
+hold 2,000 entries of which 1,400 are new, as at the hook's cadence, and only the new ones count.
+Typed records come 1,024 to a message, as from `Recorder`. The two alternate, and the clock stops
+when the daemon has counted the last record.
+
+Then dumps flood a daemon whose limit is 5,000 records a second, and one rank misses a collective.
+The daemon must count every record, shed some, and blame that rank alone.
+"""
+
+import time
+from contextlib import closing
+from statistics import median
+
+from benchmarks.rig import BenchmarkError, serve, wait_for
+from benchmarks.sender import RANKS, RING, Ranks, Traffic, pulse
+from benchmarks.table import Row, alternate, spread
+
+NEW_PER_DUMP = 1400
+PER_MESSAGE = 1024
+LOW_LIMIT = 5000
+CULPRIT = 5
+
+
+def _flood(ranks: Ranks, traffic: Traffic, raw: bool, messages: int) -> int:
+    """How many operations each rank has then issued."""
+    issued = 0
+    for _ in range(messages):
+        if raw:
+            issued += NEW_PER_DUMP if issued else RING
+            ranks.send(traffic.dump(issued))
+        else:
+            issued += PER_MESSAGE
+            ranks.send(traffic.records(issued - PER_MESSAGE, issued))
+        ranks.send(pulse())
+    return issued
+
+
+def _peak(raw: bool, messages: int) -> float:
+    with serve(max_records_per_second=10**9) as daemon, closing(Ranks(daemon.socket)) as ranks:
+        traffic = Traffic()
+        began = time.monotonic()
+        sent = _flood(ranks, traffic, raw, messages) * RANKS
+        arrived = wait_for(lambda: daemon.count("records_received") >= sent, 60)
+        seconds = time.monotonic() - began
+        if not arrived or daemon.count("records_lost") or daemon.count("records_shed"):
+            raise BenchmarkError("records were lost below the limit")
+    return sent / seconds
+
+
+def _overload(messages: int) -> Row:
+    with (
+        serve(max_records_per_second=LOW_LIMIT, stall_after=1) as daemon,
+        closing(Ranks(daemon.socket)) as ranks,
+    ):
+        traffic = Traffic()
+        issued = _flood(ranks, traffic, True, messages) + NEW_PER_DUMP
+        waiting, absent = traffic.dump(issued, waiting=True), traffic.dump(issued)
+        for rank in range(RANKS):
+            ranks.send(absent if rank == CULPRIT else waiting, only=rank)
+        stalled_at = time.monotonic()
+
+        def is_saved() -> bool:
+            ranks.send(pulse(time.monotonic() - stalled_at))
+            return daemon.count("incidents_saved") > 0
+
+        wait_for(is_saved, 15)
+        named = [(f["kind"], f["severity"], f["culprit_ranks"]) for f in daemon.findings()]
+        received, shed = daemon.count("records_received"), daemon.count("records_shed")
+    sent = issued * RANKS + RANKS - 1
+    right = named == [("missing_rank", "critical", [CULPRIT])]
+    return Row(
+        f"Past a limit of {LOW_LIMIT:,} records a second",
+        f"counted {received:,} of {sent:,}, shed {shed:,}, "
+        + ("named the missing rank" if right else f"found {named}"),
+        target="sheds, counts, and names a hang",
+        met=right and shed > 0 and received == sent,
+    )
+
+
+def run(quick: bool) -> list[Row]:
+    rounds, messages = (1, 8) if quick else (3, 16)
+    runs = alternate([True, False], rounds, lambda raw: _peak(raw, messages))
+    rows = [
+        Row(
+            f"Daemon's peak intake, {'raw dumps' if raw else 'typed records'}",
+            spread(rates, " a second", ",.0f"),
+            target="50,000 a second",
+            met=median(rates) >= 50_000,
+        )
+        for raw, rates in runs.items()
+    ]
+    return [*rows, _overload(messages)]

@@ -1,0 +1,13 @@
+"""Programs that rig.workload runs. Each takes its options as JSON and prints its result as JSON."""
+
+import sys
+from pathlib import Path
+
+
+def hook_cpu_seconds() -> float:
+    """The CPU time of the hook's Python threads so far. It does not import the hook."""
+    threads = sys.modules.get("fr_agent.hook.threads")
+    ids = list(threads.own.values()) if threads else []
+    return (
+        sum(int(Path(f"/proc/self/task/{n}/schedstat").read_text().split()[0]) for n in ids) / 1e9
+    )
