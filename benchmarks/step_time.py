@@ -15,7 +15,7 @@ from benchmarks.table import Row, alternate, spread
 
 def run(quick: bool) -> list[Row]:
     rounds, steps = (1, 15) if quick else (4, 85)
-    batch = workload("ddp", None, ranks=2, steps=1)["batch"]
+    batch = 128 if quick else workload("ddp", None, ranks=2, steps=1)["batch"]
 
     def step_ms(hooked: bool) -> float:
         with serve() if hooked else nullcontext() as daemon:
