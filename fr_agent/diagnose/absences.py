@@ -84,20 +84,27 @@ def _where_all_are(ranks: list[Rank]) -> str:
 
 
 def _shortfall(job: Job, graph: Graph, culprits: list[int], operation: Operation) -> str:
-    first, at = culprits[0], job.position(operation.record).text
-    if first in graph.unfinished:
-        theirs = graph.unfinished[first][0]
-        at = job.position(theirs.record).text
-        return f"did not finish {at}, which {name_ranks(theirs.finished)} finished"
-    if operation.record.call.kind != "collective":
-        wanted = "recv" if operation.record.call.kind == "send" else "send"
-        peer, group = name_ranks(operation.waiting), job.label(operation.record.group)
-        return f"never reached the {wanted} that {peer} waits for in {group}"
-    if first in operation.waiting:
-        return f"queued {at} but never started it"
-    progress = job.ranks[first].progress.get(operation.record.group)
-    issued = progress is not None and progress.issued >= operation.record.seq
-    return f"{'never finished' if issued else 'never reached'} {at}"
+    """What they failed to do, said of the operation for which it is true of most of them."""
+    record, at = operation.record, job.position(operation.record).text
+    covered = sorted(set(culprits) & set(operation.absent))
+    first = covered[0] if covered else culprits[0]
+    progress = job.ranks[first].progress.get(record.group)
+    if unfinished := [op for number in culprits for op in graph.unfinished.get(number, [])]:
+        theirs = max(unfinished[:256], key=lambda op: len(set(op.waiting) & set(culprits)))
+        covered, at = sorted(set(theirs.waiting) & set(culprits)), job.position(theirs.record).text
+        told = f"did not finish {at}, which {name_ranks(theirs.finished)} finished"
+    elif record.call.kind != "collective":
+        wanted = "recv" if record.call.kind == "send" else "send"
+        peer, group = name_ranks(operation.waiting), job.label(record.group)
+        told = f"never reached the {wanted} that {peer} waits for in {group}"
+    elif first in operation.waiting:
+        told = f"queued {at} but never started it"
+    elif progress is not None and progress.issued >= record.seq:
+        told = f"never finished {at}"
+    else:
+        told = f"never reached {at}"
+    some = covered and len(covered) < len(culprits)
+    return f"hold up the job: {name_ranks(covered)} {told}" if some else told
 
 
 def describe(job: Job, graph: Graph, numbers: list[int], after_failure: bool) -> list[Finding]:
@@ -106,9 +113,13 @@ def describe(job: Job, graph: Graph, numbers: list[int], after_failure: bool) ->
     waiting, operations = graph.upstream(numbers)
     operations = operations or graph.unfinished[numbers[0]]
     direct = [op for op in operations if not set(numbers).isdisjoint(op.absent)] or operations
-    # The operation that is first in line for those who wait in it is the one to name.
-    operation = min(
-        direct, key=lambda op: not any(graph.operations[n][0] is op for n in op.waiting)
+    # Name one that lacks most of them, and that is first in line for those who wait in it.
+    operation = max(
+        direct,
+        key=lambda op: (
+            len(set(numbers) & set(op.absent)),
+            any(graph.operations[n][0] is op for n in op.waiting),
+        ),
     )
     evidence = Evidence(
         position=job.position(operation.record),

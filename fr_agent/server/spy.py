@@ -25,7 +25,10 @@ def read_stacks(pid: int) -> tuple[Thread, ...]:
     try:
         done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_SECONDS, check=True)
         stacks = [
-            [Frame(f["name"], f["filename"], f["line"]) for f in thread["frames"][:128]]
+            [
+                Frame(f["name"].rpartition(".")[2], f["filename"], f["line"])
+                for f in thread["frames"][:128]
+            ]
             for thread in json.loads(done.stdout)
         ]
     except (OSError, subprocess.SubprocessError, ValueError, KeyError, TypeError):

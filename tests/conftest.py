@@ -1,0 +1,32 @@
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests.harness import Lab
+from tests.support import ROOT, unavailable
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=200, database=None
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def lab():
+    made = Lab()
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def newest_python():
+    """A Python with PyTorch 2.16.0 and no fr-agent, as `make newest-torch` builds it."""
+    path = ROOT / ".venv-newest" / "bin" / "python"
+    return str(path) if path.exists() else unavailable("run `make newest-torch` first")
+
+
+@pytest.fixture(params=["torch 2.13", "torch 2.16"])
+def python(request):
+    """Runs a test on both forms of Gloo."""
+    return request.getfixturevalue("newest_python") if "2.16" in request.param else sys.executable

@@ -1,0 +1,221 @@
+"""Starts real daemons and real jobs, and ends them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from msgspec import to_builtins
+
+from fr_agent.cluster.client import Client
+from fr_agent.config import Settings
+from fr_agent.launch import HOOK_PATH
+from tests.support import FR_AGENT, ROOT, free_port, wait_for
+
+SCENARIOS = str(ROOT / "tests" / "jobs" / "scenarios.py")
+STALL = 2
+
+
+def torchrun(scenario, ranks=3, python=sys.executable, options=()):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launcher = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return [*launcher, *(options or address), SCENARIOS, scenario]
+
+
+@dataclass
+class Outcome:
+    code: int
+    report: dict
+    output: str
+
+    @property
+    def verdict(self):
+        """Kind, severity and culprits of every finding."""
+        return [(f["kind"], f["severity"], f["culprit_ranks"]) for f in self.report["findings"]]
+
+    @property
+    def finding(self):
+        return self.report["findings"][0]
+
+    @property
+    def origins(self):
+        return [group for group in self.report["errors"] if group["role"] == "origin"]
+
+
+class Process(subprocess.Popen):
+    def __init__(self, command, log, **options):
+        self.log = log
+        with log.open("a") as file:
+            super().__init__(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, **options)
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def end(self):
+        if self.poll() is None:
+            with suppress(psutil.Error):
+                for child in psutil.Process(self.pid).children(recursive=True):
+                    with suppress(psutil.Error):
+                        child.kill()
+            self.kill()
+        self.wait()
+
+
+class Lab:
+    """Owns every process that a test starts."""
+
+    def __init__(self):
+        # Short, for the sockets' sake.
+        self._folder = tempfile.TemporaryDirectory(prefix="fr-")
+        self.path = Path(self._folder.name)
+        self.state = self.path / "state"
+        self.processes = []
+        inherited = {
+            k: v for k, v in os.environ.items() if not k.startswith(("FR_AGENT_", "OTEL_"))
+        }
+        self.environment = inherited | {
+            "SCRATCH": str(self.path),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "FR_AGENT_DEBUG": "1",
+            "FR_AGENT_GPU": "off",
+            "FR_AGENT_STATE_DIR": str(self.state),
+        }
+
+    def close(self):
+        for process in self.processes:
+            process.end()
+        outputs = "".join(process.output for process in self.processes)
+        print(outputs[-20_000:])
+        self._folder.cleanup()
+        for sign in (
+            "fr-agent hook failed",
+            "diagnosis of a job failed",
+            "round of diagnosis failed",
+        ):
+            assert sign not in outputs
+
+    def touch(self, name):
+        (self.path / name).touch()
+
+    def wait_for_files(self, *names):
+        wait_for(lambda: all((self.path / name).exists() for name in names), names)
+
+    def start(self, command, env=None, **options):
+        log = self.path / f"log{len(self.processes)}"
+        self.processes.append(Process(command, log, env=self.environment | (env or {}), **options))
+        return self.processes[-1]
+
+    def cli(self, *arguments, env=None, prefix=()):
+        command = [*prefix, FR_AGENT, *map(str, arguments)]
+        environment = self.environment | (env or {})
+        return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
+
+    def start_run(self, command, env=None, stall=STALL, abort=True, flags=(), **options):
+        agent = [
+            FR_AGENT,
+            "run",
+            "--stall-after",
+            str(stall),
+            "--report",
+            self.path / "report.json",
+        ]
+        return self.start(
+            [*agent, *flags, *["--abort-on-hang"] * abort, "--", *command], env, **options
+        )
+
+    def outcome(self, process):
+        code = process.wait(150)
+        return Outcome(code, json.loads((self.path / "report.json").read_text()), process.output)
+
+    def run(self, command, env=None, **options):
+        return self.outcome(self.start_run(command, env, **options))
+
+    def serve(self, name="agent", **options):
+        return Server(self, name, **options).start()
+
+    def ranks(self, command, socket, world=2, only=None, env=None, prefix=(), port=None):
+        """Ranks started by hand, as a scheduler would."""
+        shared = {"WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1"}
+        shared["MASTER_PORT"] = str(port or free_port())
+        if socket:
+            shared |= {"FR_AGENT_SOCKET": str(socket), "PYTHONPATH": str(HOOK_PATH)}
+        return [
+            self.start([*prefix, *command], shared | {"RANK": str(rank)} | (env or {}))
+            for rank in only or range(world)
+        ]
+
+
+def scenario(name, python=sys.executable):
+    return [python, SCENARIOS, name]
+
+
+def script(code):
+    return [sys.executable, "-c", code]
+
+
+class Server:
+    """`fr-agent serve`."""
+
+    def __init__(self, lab, name, flags=(), env=None, prefix=(), stall=STALL):
+        self.lab, self.socket = lab, lab.path / name / "agent.sock"
+        self.metrics_port, self.page_port = free_port(), free_port()
+        self._env = env
+        self._command = [
+            *prefix,
+            FR_AGENT,
+            "serve",
+            "--socket",
+            self.socket,
+            "--stall-after",
+            str(stall),
+        ]
+        self._command += ["--metrics-address", f"127.0.0.1:{self.metrics_port}"]
+        self._command += ["--page-address", f"127.0.0.1:{self.page_port}", *map(str, flags)]
+
+    def start(self):
+        self.process = self.lab.start(self._command, self._env)
+        wait_for(lambda: "serving" in self.process.output or self.process.poll() is not None)
+        assert self.process.poll() is None, self.process.output
+        return self
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(60)
+
+    def jobs(self):
+        """As `status --json` gives them, without its start-up time."""
+        with closing(Client(Settings(socket=str(self.socket), agent_deadline=30))) as client:
+            (answer,), _ = client.jobs(own_view=True)
+        return list(zip(answer.snapshots, to_builtins(answer.reports), strict=True))
+
+    def findings(self):
+        return [finding for _, report in self.jobs() for finding in report["findings"]]
+
+    def critical(self):
+        """The first critical finding, once there is one."""
+        return wait_for(lambda: [f for f in self.findings() if f["severity"] == "critical"])[0]
+
+    def get(self, path, port=None):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(
+            f"http://127.0.0.1:{port or self.metrics_port}{path}", timeout=30
+        ) as reply:
+            return reply.read().decode()
+
+    def metric(self, name):
+        """The sum of a metric's series."""
+        lines = [
+            line
+            for line in self.get("/metrics").splitlines()
+            if line.startswith((f"{name} ", f"{name}{{"))
+        ]
+        return sum(float(line.rpartition(" ")[2]) for line in lines)

@@ -1,0 +1,452 @@
+"""Training scripts with one known fault or none: `torchrun ... scenarios.py NAME`."""
+
+import contextlib
+import ctypes
+import hashlib
+import multiprocessing
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+SCRATCH = Path(os.environ.get("SCRATCH", "."))
+SCENARIOS = {}
+
+
+def scenario(function=None, *, joins=True):
+    def register(function):
+        SCENARIOS[function.__name__] = function, joins
+        return function
+
+    return register(function) if function else register
+
+
+def train(steps=5, group=None):
+    for _ in range(steps):
+        dist.all_reduce(torch.ones(64), group=group)
+
+
+def fetch_forever():
+    threading.Event().wait()
+
+
+def until_exists(name):
+    while not (SCRATCH / name).exists():
+        time.sleep(0.05)
+
+
+def agree_to_stop():
+    """True on every rank at the same step, once the test has made the file `stop`."""
+    flag = torch.tensor(float((SCRATCH / "stop").exists()))
+    dist.all_reduce(flag)
+    return bool(flag)
+
+
+# Hangs
+
+
+@scenario
+def stalls(rank):
+    train()
+    if rank == 1:
+        fetch_forever()
+    train()
+
+
+@scenario
+def stalls_in_sight(rank):
+    train()
+    if rank == 1:
+        fetch_forever()
+    work = dist.all_reduce(torch.ones(64), async_op=True)
+    (SCRATCH / "issued").touch()
+    work.wait()
+
+
+@scenario
+def pauses(rank):
+    train()
+    if rank == dist.get_world_size() - 1:
+        until_exists("resume")
+    while not agree_to_stop():
+        time.sleep(0.02)
+
+
+@scenario
+def holds_gil(rank):
+    def parse_record():
+        ctypes.PyDLL(None).pause()
+
+    train()
+    if rank == 1:
+        parse_record()
+    train()
+
+
+@scenario
+def is_stopped(rank):
+    def checkpoint():
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    train()
+    if rank == 1:
+        checkpoint()
+    train()
+
+
+@scenario
+def worker_hangs(rank):
+    class Images:
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            if (rank, index) == (1, 6):
+                fetch_forever()
+            return index
+
+    for _ in DataLoader(Images(), num_workers=2, multiprocessing_context="fork"):
+        train(1)
+
+
+@scenario(joins=False)
+def never_joins(rank):
+    if rank == 1:
+        fetch_forever()
+    dist.init_process_group("gloo")
+
+
+@scenario
+def skips_new_group(rank):
+    train()
+    if rank != 1:
+        dist.new_group()
+    train()
+
+
+@scenario
+def stage_stalls(rank):
+    """Rank 1 has a receive posted ahead, so that it seems to be waiting too."""
+    for step in range(6):
+        ahead = dist.irecv(torch.ones(4), 2, tag=1) if rank == 1 else None
+        if (rank, step) == (1, 3):
+            fetch_forever()
+        if rank > 0:
+            dist.recv(torch.ones(8), rank - 1)
+        if rank < 2:
+            dist.send(torch.ones(8), rank + 1)
+        else:
+            dist.send(torch.ones(4), 1, tag=1)
+        if ahead:
+            ahead.wait()
+        train(1)
+
+
+@scenario
+def swaps_groups(rank):
+    first, second = dist.new_group(), dist.new_group()
+    train(3, first)
+    for group in (second, first) if rank == 2 else (first, second):
+        train(1, group)
+
+
+@scenario
+def broadcasts_alone(rank):
+    def share_config():
+        dist.broadcast(torch.ones(3), 2)
+
+    train()
+    if rank == 2:
+        share_config()
+    train()
+
+
+@scenario
+def stalls_after_reinit(rank):
+    train(20)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method=f"file://{SCRATCH}/store", rank=rank, world_size=3)
+    stalls(rank)
+
+
+@scenario
+def stalls_after_reset(rank):
+    train(10)
+    (SCRATCH / f"trained{rank}").touch()
+    until_exists("reset")
+    torch._C._distributed_c10d._reset_fr_trace()
+    train(25)
+    if rank == 1:
+        fetch_forever()
+    train()
+
+
+@scenario(joins=False)
+def times_out(rank):
+    dist.init_process_group("gloo")
+    hasty = dist.new_group(timeout=timedelta(seconds=3))
+    train(3, hasty)
+    if rank == 1:
+        fetch_forever()
+    train(3, hasty)
+
+
+@scenario
+def all_arrive(rank):
+    """After some Gloo steps, every rank starts a transfer of its own that never ends."""
+    from fr_agent.hook import Recorder
+
+    train()
+    size = dist.get_world_size()
+    Recorder(rank, size).group("world", range(size)).record("all_reduce").started()
+    fetch_forever()
+
+
+def _spawned(rank, fault):
+    if (rank, fault) == (1, "late"):
+        fetch_forever()
+    dist.init_process_group("gloo", init_method=f"file://{SCRATCH}/store", rank=rank, world_size=2)
+    train()
+    if rank == 1:
+        raise KeyError("no such shard")
+    train()
+
+
+@scenario(joins=False)
+def spawn_raises(_):
+    torch.multiprocessing.spawn(_spawned, ("raises",), nprocs=2)
+
+
+@scenario(joins=False)
+def spawn_never_joins(_):
+    torch.multiprocessing.start_processes(_spawned, ("late",), nprocs=2, start_method="fork")
+
+
+# Errors and deaths
+
+
+@scenario
+def raises_with_cause(rank):
+    def read_shard():
+        secret = "hunter2"  # noqa: F841
+        try:
+            open("/no/such/shard")  # noqa: SIM115
+        except OSError as error:
+            raise RuntimeError("cannot load the batch") from error
+
+    train()
+    if rank == 1:
+        read_shard()
+    train()
+
+
+@scenario
+def spreads_nan(rank):
+    own = torch.tensor(float("inf") if rank == 2 else 1.0)
+    total = own.clone()
+    dist.all_reduce(total)
+    if rank == 2:
+        time.sleep(0.05)
+        raise ArithmeticError("my own loss overflowed")
+    assert total.isfinite(), f"rank {rank} sees a bad sum"
+
+
+@scenario
+def sends_another_size(rank):
+    train()
+    dist.all_reduce(torch.ones(512 if rank == 2 else 64))
+    train()
+
+
+@scenario
+def traps_its_error(rank):
+    @contextlib.contextmanager
+    def uploader():
+        try:
+            yield
+        finally:
+            fetch_forever()
+
+    train()
+    if rank == 1:
+        with uploader():
+            raise LookupError("token 70000 is not in the vocabulary")
+    train()
+
+
+@scenario
+def barrier_in_cleanup(rank):
+    train()
+    try:
+        if rank == 1:
+            raise LookupError("token 70000 is not in the vocabulary")
+        train()
+    finally:
+        dist.barrier()
+
+
+@scenario
+def hangs_in_a_handler(rank):
+    train()
+    try:
+        if rank == 1:
+            raise TimeoutError("the bucket is busy")
+    except TimeoutError:
+        fetch_forever()
+    train()
+
+
+@scenario
+def prefetcher_dies(rank):
+    def prefetch():
+        raise EOFError("the archive ends early")
+
+    train()
+    if rank == 1:
+        threading.Thread(target=prefetch, name="prefetcher").start()
+        fetch_forever()
+    train()
+
+
+def _fail_in_child():
+    raise ValueError("cannot upload")
+
+
+@scenario
+def child_fails(rank):
+    if rank == 0:
+        child = multiprocessing.get_context("spawn").Process(target=_fail_in_child, name="uploader")
+        child.start()
+        child.join()
+    train()
+
+
+@scenario
+def bad_shapes(rank):
+    train()
+    if rank == 1:
+        with contextlib.suppress(RuntimeError):
+            torch.ones(2).view(3)
+        torch.ones(2, 3) @ torch.ones(2, 3)
+    train()
+
+
+@scenario
+def dies(rank):
+    def fused_kernel():
+        how = os.environ["HOW"]
+        if how == "exit":
+            sys.exit(0)
+        if how == "SIGSEGV":
+            ctypes.memset(0, 0, 1)
+        if how == "SIGABRT":
+            os.abort()
+        os.kill(os.getpid(), getattr(signal, how))
+        fetch_forever()
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    train(7)
+    if rank == 1:
+        fused_kernel()
+    train()
+
+
+@scenario
+def fails_once(rank):
+    train()
+    if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        raise RuntimeError("the first attempt fails")
+    train(3)
+
+
+# Slowness, and healthy jobs
+
+
+@scenario
+def lags_in_a_pair(rank):
+    """Rank 3 holds up rank 2 in their pair, so both reach the world's collective late."""
+    pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+    for _ in range(110):
+        time.sleep(0.05 if rank == 3 else 0.005)
+        train(1, pair)
+        train(1)
+
+
+@scenario
+def looks_ill(rank):
+    """Every pattern here is healthy."""
+    size = dist.get_world_size()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    with model.join():
+        for batch in DataLoader(torch.ones(3 + rank, 4), num_workers=1):
+            model(batch).sum().backward()
+    with model.no_sync():
+        model(torch.ones(4)).sum().backward()
+    splits = [r + 1 for r in range(size)]
+    dist.all_to_all_single(
+        torch.ones(sum(splits)), torch.ones(size * (rank + 1)), splits, [rank + 1] * size
+    )
+    dist.gather(torch.ones(2), [torch.ones(2) for _ in splits] if rank == 0 else None)
+    dist.scatter(torch.ones(2), [torch.ones(2) for _ in splits] if rank == 0 else None)
+    dist.monitored_barrier()
+    side = dist.new_group()
+    saver = threading.Thread(target=train, args=(5, side))
+    saver.start()
+    train()
+    saver.join()
+    subprocess.run([sys.executable, "-c", "pass"], check=True)
+    time.sleep(3)
+    train()
+    dist.destroy_process_group()
+    time.sleep(rank * 1.5)
+
+
+@scenario
+def works_alone(rank):
+    train()
+    if rank == 0:
+        deadline = time.monotonic() + 4
+        while time.monotonic() < deadline:
+            hashlib.sha256(bytes(1 << 20)).digest()
+    dist.barrier()
+
+
+@scenario
+def runs_until_stopped(rank):
+    while not agree_to_stop():
+        (SCRATCH / f"running{rank}").touch()
+        time.sleep(0.01)
+
+
+@scenario
+def learns(rank):
+    """Prints a digest of its weights, and exits with 7."""
+    torch.manual_seed(rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        for batch in DataLoader(torch.randn(8, 8), num_workers=1):
+            model(batch).square().mean().backward()
+            optimizer.step()
+    runs_until_stopped(rank)
+    print(hashlib.sha256(model.module.weight.detach().numpy().tobytes()).hexdigest())
+    dist.destroy_process_group()
+    sys.exit(7)
+
+
+if __name__ == "__main__":
+    run, joins = SCENARIOS[sys.argv[1]]
+    if joins:
+        dist.init_process_group("gloo")
+    run(dist.get_rank() if joins else int(os.environ.get("RANK", "0")))
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,116 @@
+"""`fr-agent analyze` on dump files."""
+
+import gzip
+import json
+import pickle
+
+import pytest
+
+from fr_agent.cli import main
+from fr_agent.offline import analyze_dumps
+from tests.builders import dump, entry
+from tests.support import ROOT
+
+REAL = ROOT.parent / "shared" / "nccl-dumps"
+
+
+def hang(rank, first=0):
+    """Rank 1 never issues the 21st collective."""
+    done = [entry(n, n + 1) for n in range(first, 20)]
+    return done + ([] if rank == 1 else [entry(20, 21, done=False)])
+
+
+def write(folder, entries_of=hang, **options):
+    for rank in range(3):
+        (folder / f"trace_{rank}").write_bytes(pickle.dumps(dump(entries_of(rank), **options)))
+    return folder
+
+
+def verdict(folder):
+    return [(f.kind, f.culprit_ranks) for f in analyze_dumps([folder]).report.findings]
+
+
+def test_mixed_forms_give_the_report_and_the_page_without_torch(lab):
+    folder = lab.path / "dumps"
+    (folder / "rank2").mkdir(parents=True)
+    (folder / "rank0").mkdir()
+    (folder / "rank0" / "trace").write_bytes(pickle.dumps(dump(hang(0), version="2.4")))
+    (folder / "node3_rank1.json").write_text(json.dumps(dump(hang(1, first=12), version="2.11")))
+    (folder / "rank2" / "trace").write_bytes(gzip.compress(pickle.dumps(dump(hang(2, first=5)))))
+    (folder / "notes.txt").write_text("it hung")
+    done = lab.cli(
+        "analyze",
+        folder,
+        "--json",
+        "--html",
+        lab.path / "page.html",
+        env={"PYTHONPROFILEIMPORTTIME": "1"},
+    )
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["findings"][0]["culprit_ranks"]) == (1, [1])
+    assert all(text in " ".join(report["notes"]) for text in ("at a stall", "2.11", "notes.txt"))
+    assert "never reached" in (lab.path / "page.html").read_text()
+    assert "fr_agent.offline" in done.stderr
+    assert "| torch" not in done.stderr
+
+
+def test_exit_codes(tmp_path, capsys):
+    assert main(["analyze", str(tmp_path)]) == 2
+    assert "no usable dump" in capsys.readouterr().err
+    assert main(["analyze", str(write(tmp_path, lambda rank: hang(1)))]) == 0
+    assert "No finding." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("keep", [None, 0, 100])
+def test_a_missing_empty_or_cut_dump_lowers_the_coverage(tmp_path, keep):
+    path = write(tmp_path) / "trace_2"
+    path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
+    report = analyze_dumps([tmp_path]).report
+    assert (report.coverage.world_size, report.coverage.reporting) == (3, 2)
+    assert [finding.culprit_ranks for finding in report.findings] == [[1]]
+
+
+def test_a_rank_without_a_dump_is_not_blamed(tmp_path):
+    (write(tmp_path) / "trace_1").unlink()
+    assert verdict(tmp_path) == [("missing_rank", [])]
+
+
+def test_an_empty_trace_is_evidence_unless_the_recorder_must_have_been_off(tmp_path):
+    write(tmp_path, lambda rank: [] if rank == 1 else [entry(0, 1, done=False)])
+    assert verdict(tmp_path) == [("missing_rank", [1])]
+    write(tmp_path, lambda rank: [] if rank == 1 else hang(rank))
+    assert verdict(tmp_path) == [("missing_rank", [])]
+
+
+def test_rings_are_compared_where_they_overlap(tmp_path):
+    def entries(rank):
+        return [
+            entry(n + 100 * rank, n + 1, sizes=((8 + ((rank, n) == (0, 9)),),))
+            for n in range(4 * rank, 30)
+        ]
+
+    assert verdict(write(tmp_path, entries)) == [("mismatch", [0])]
+
+
+def test_gloo_dumps_from_after_the_timeout_still_show_who_was_absent(tmp_path):
+    def entries(rank):
+        return [
+            entry(n, n + 1, "gloo:all_reduce", state="scheduled") for n in range(5 - (rank == 1))
+        ]
+
+    assert verdict(write(tmp_path, entries)) == [("missing_rank", [1])]
+
+
+def test_counters_alone_name_an_idle_rank(tmp_path):
+    for rank in range(3):
+        counters = {key: value for key, value in dump(hang(rank)).items() if key != "entries"}
+        (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(counters))
+    assert verdict(tmp_path) == [("missing_rank", [1])]
+
+
+@pytest.mark.skipif(not REAL.exists(), reason="the real NCCL dumps are not beside this checkout")
+@pytest.mark.parametrize(
+    ("name", "culprits"), [("gpu_error_1st", [12, 14]), ("lock_gil_1st", [9, 14])]
+)
+def test_real_nccl_dumps(name, culprits):
+    assert verdict(REAL / name) == [("missing_rank", culprits)]

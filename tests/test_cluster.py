@@ -1,0 +1,113 @@
+"""Finding daemons, guarding their TCP port, and merging their snapshots."""
+
+import json
+import socket
+import subprocess
+
+import grpc
+import pytest
+
+from fr_agent.cluster.addresses import parse
+from fr_agent.cluster.client import Answer
+from fr_agent.cluster.merge import merge
+from fr_agent.errors import ConfigError
+from fr_agent.model import Exit, Rank, Snapshot
+from tests.support import free_port, program
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a,b:1 c", ["a:9479", "b:1", "c:9479"]),
+        ("gpu[08-10,15]:2", ["gpu08:2", "gpu09:2", "gpu10:2", "gpu15:2"]),
+        ("r[1-2]n[1-2],r1n1", ["r1n1:9479", "r1n2:9479", "r2n1:9479", "r2n2:9479"]),
+        ("[::1]:3,unix:/run/a.sock", ["[::1]:3", "unix:/run/a.sock"]),
+    ],
+)
+def test_agent_lists(text, expected):
+    assert list(map(str, parse(text))) == expected
+
+
+@pytest.mark.parametrize(
+    "text", [",", "a[3-1]", "a[1-999999]", "a[1-200][1-200]", "a[1", "a:99999", "http://a"]
+)
+def test_bad_agent_lists_are_refused(text):
+    with pytest.raises(ConfigError, match="--agents"):
+        parse(text)
+
+
+def part(host, ranks, job="a", ended_at=None, **fields):
+    end = {"status": "ended", "exit": Exit(ended_at)} if ended_at else {}
+    fields = {"rendezvous": "head:1", "started_at": 100.0} | fields
+    snapshot = Snapshot(job, 4, 0, ranks={n: Rank(n, host, **end) for n in ranks}, **fields)
+    return Answer(host, host, [snapshot])
+
+
+def merged(*answers):
+    return sorted(sorted(job.snapshot.ranks) for job in merge(answers, 0).values())
+
+
+def test_parts_of_one_attempt_merge_and_nothing_else_does():
+    assert merged(part("x", [0, 1]), part("y", [2, 3], job="a~2")) == [[0, 1, 2, 3]]
+    assert merged(part("x", [0, 1], rendezvous="x:1"), part("y", [2, 3])) == [[0, 1, 2, 3]]
+    for other in ({"job": "b"}, {"attempt": "1"}, {"rendezvous": "other:1"}):
+        assert merged(part("x", [0, 1]), part("y", [2, 3], **other)) == [[0, 1], [2, 3]]
+    assert merged(part("x", [0, 1], ended_at=200), part("y", [2, 3], started_at=900.0)) == [[2, 3]]
+
+
+def test_tcp_needs_a_token_and_serves_only_queries(lab):
+    address = f"127.0.0.1:{free_port()}"
+    refused = lab.cli("serve", "--socket", lab.path / "s", "--query-address", address)
+    assert (refused.returncode, "needs a token or mutual TLS" in refused.stderr) == (2, True)
+    (lab.path / "right").write_text("\ufeff0123456789abcdef\r\n")
+    (lab.path / "wrong").write_text("fedcba9876543210")
+    server = lab.serve(flags=["--query-address", address, "--token-file", lab.path / "right"])
+    assert (
+        lab.cli("status", "--agents", address, "--token-file", lab.path / "right").returncode == 0
+    )
+    for flags in ([], ["--token-file", lab.path / "wrong"]):
+        assert "refused the token" in lab.cli("status", "--agents", address, *flags).stderr
+    assert server.metric("fr_agent_queries_refused_total") == 2
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        report = channel.stream_stream("/fr_agent.wire.v1.IngestService/Report")
+        with pytest.raises(grpc.RpcError) as raised:
+            list(report(iter([b""]), metadata=[("authorization", "Bearer 0123456789abcdef")]))
+    assert raised.value.code() == grpc.StatusCode.UNIMPLEMENTED
+
+
+def test_mutual_tls(lab):
+    def certificate(name, *signer):
+        key, crt = lab.path / f"{name}.key", lab.path / f"{name}.crt"
+        command = [
+            program("openssl"),
+            "req",
+            "-x509",
+            "-newkey",
+            "ec",
+            "-pkeyopt",
+            "ec_paramgen_curve:P-256",
+        ]
+        command += ["-nodes", "-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
+        subprocess.run(
+            [*command, "-keyout", key, "-out", crt, *signer], check=True, capture_output=True
+        )
+        return ["--tls-cert", crt, "--tls-key", key, "--tls-ca", lab.path / "ca.crt"]
+
+    certificate("ca")
+    signed = ["-CA", lab.path / "ca.crt", "-CAkey", lab.path / "ca.key"]
+    address = f"127.0.0.1:{free_port()}"
+    lab.serve(flags=["--query-address", address, *certificate("agent", *signed)])
+    ask = ["status", "--agents", address, "--tls-name", "agent"]
+    assert lab.cli(*ask, *certificate("reader", *signed)).returncode == 0
+    assert lab.cli(*ask, *certificate("self-signed")).returncode == 2
+    assert lab.cli(*ask, "--tls-ca", lab.path / "ca.crt").returncode == 2
+
+
+def test_a_daemon_that_never_answers_is_named(lab):
+    server = lab.serve()
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        address = f"127.0.0.1:{mute.getsockname()[1]}"
+        done = lab.cli("status", "--json", "--agents", f"unix:{server.socket},{address}")
+    assert [(n["address"], n["reason"]) for n in json.loads(done.stdout)["unreachable"]] == [
+        (address, "no answer in time")
+    ]

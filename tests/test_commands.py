@@ -1,0 +1,119 @@
+"""Settings, errors with a next step, and the daemon's life under a service manager."""
+
+import json
+import os
+import re
+import signal
+import socket
+import sys
+
+import pytest
+
+from fr_agent import config
+from fr_agent.cli import COMMANDS, main
+from fr_agent.errors import ConfigError
+from tests.harness import script
+from tests.support import ROOT, wait_for
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert f"usage: fr-agent {name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_beat_variables_which_beat_the_file(tmp_path, encoding):
+    file = tmp_path / "agent.toml"
+    file.write_bytes(
+        'stall-after = 1\r\ngpu = false\r\njob_expiry = 1\r\nagents = ["a", "b"]\r\n'.encode(
+            encoding
+        )
+    )
+    variables = {"FR_AGENT_STALL_AFTER": "2", "FR_AGENT_JOB_EXPIRY": "2", "FR_AGENT_JOB": "x"}
+    variables["FR_AGENT_DAEMONS_SERVICE_HOST"] = "set by Kubernetes"
+    given = config.given({"config": file, "stall_after": "3"}, variables)
+    assert given == {"stall_after": 3, "job_expiry": 2, "gpu": False, "agents": "a,b"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "text", "named"),
+    [
+        ({"stall_after": "10s"}, {}, "", "--stall-after is '10s'"),
+        ({}, {"FR_AGENT_STALL_AFTR": "1"}, "", "FR_AGENT_STALL_AFTR is not a setting"),
+        ({}, {}, "stall_after = nan", "stall_after in"),
+        ({}, {}, "metrics_address = 'everywhere'", "expected HOST:PORT"),
+        ({}, {}, "socket = ", "not valid TOML"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, flags, variables, text, named):
+    (tmp_path / "agent.toml").write_text(text)
+    with pytest.raises(ConfigError, match=named):
+        config.given(flags | {"config": tmp_path / "agent.toml"}, variables)
+
+
+def test_every_setting_is_documented():
+    documented = set(
+        re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "configuration.md").read_text(), re.M)
+    )
+    assert documented == {
+        *config.OPTIONS,
+        *(config.PREFIX + name for name in config.HOOK_VARIABLES),
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "text"),
+    [
+        (["run"], 2, "For example"),
+        (["run", "--abort-on-hang", "--", "true"], 2, "explicit --stall-after"),
+        (["run", "--", "no-such-program"], 127, "cannot run no-such-program"),
+        (["run", "--", "sh", "-c", "exit 42"], 42, ""),
+        (["run", "--", "sh", "-c", "kill -USR1 $$"], 128 + signal.SIGUSR1, ""),
+        (["status", "--socket", "/nonexistent/a.sock"], 2, "fr-agent serve"),
+        (["serve", "--socket", "/proc/a.sock"], 2, "Choose a --socket"),
+        (["watch"], 2, "--agents"),
+    ],
+)
+def test_exit_codes_and_next_steps(lab, arguments, code, text):
+    done = lab.cli(*arguments)
+    assert (done.returncode, done.stdout) == (code, "")
+    assert text in done.stderr if text else not done.stderr
+
+
+def test_serve_notifies_systemd_logs_json_and_keeps_its_socket(lab):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(f"\0fr-agent-test-{os.getpid()}")
+        manager.settimeout(60)
+        env = {"NOTIFY_SOCKET": f"@fr-agent-test-{os.getpid()}", "WATCHDOG_USEC": "300000"}
+        server = lab.serve(env=env, flags=["--log-format", "json"])
+        heard = [manager.recv(100) for _ in range(4)]
+        assert (heard.count(b"READY=1"), heard.count(b"WATCHDOG=1")) == (1, 3)
+        assert "another daemon is serving" in lab.cli("serve", "--socket", server.socket).stderr
+        assert server.socket.stat().st_mode & 0o777 == 0o660
+        assert server.get("/healthz") == "ok\n"
+        server.process.terminate()
+        wait_for(lambda: manager.recv(100) == b"STOPPING=1")
+    assert server.process.wait(60) == 0
+    assert json.loads(server.process.output.splitlines()[0])["level"] == "info"
+
+
+def test_an_ended_jobs_series_expire(lab):
+    server = lab.serve(flags=["--job-expiry", 2])
+    lab.ranks(script("raise KeyError"), server.socket, world=1, env={"FR_AGENT_JOB": "brief"})
+    wait_for(lambda: "brief" in server.get("/metrics"))
+    wait_for(lambda: "brief" not in server.get("/metrics"))
+
+
+def test_doctor_says_what_it_sees(lab, python):
+    told = lab.cli("doctor", "--python", python).stdout
+    assert re.search(r"ok +gloo +streamed without the GIL", told)
+    assert re.search(r"ok +native library", told)
+    assert ("nccl2" in told) == (python != sys.executable)
+
+
+def test_the_demo_ends_with_its_verdict(lab):
+    done = lab.cli("demo", "exception")
+    assert done.returncode == 0
+    assert "#1, the origin (rank 3): ValueError: label 1001" in done.stderr

@@ -1,0 +1,216 @@
+"""Deaths, and evidence that has to outlive the process or the daemon."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.harness import scenario, script
+from tests.support import ROOT, program, unavailable, wait_for
+
+ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "FR_AGENT_JOB": "solo"}
+
+
+@pytest.fixture(scope="module")
+def thrower(tmp_path_factory):
+    library = tmp_path_factory.mktemp("thrower") / "libthrower.so"
+    source = ROOT / "tests" / "jobs" / "thrower.cc"
+    subprocess.run(
+        [program("c++"), "-shared", "-fPIC", "-pthread", source, "-o", library], check=True
+    )
+    return f"""
+import ctypes
+from fr_agent.hook import Recorder
+lib = ctypes.CDLL("{library}")
+Recorder(0, 1)
+"""
+
+
+def test_an_exception_that_ends_the_process_has_its_throw_site(lab, thrower):
+    outcome = lab.run(script(thrower + "lib.expire()"), ONE_RANK)
+    assert outcome.code == 128 + signal.SIGABRT
+    (error,) = outcome.report["errors"]
+    assert (error["type"], error["message"]) == ("watchdog::Expired", "the queue is wedged")
+    assert error["native_backtrace"][0].startswith("watchdog::check_deadline() (libthrower.so+")
+    assert error["where"][0].endswith("C++ thread watchdog")
+    assert "terminate called after throwing an instance of 'watchdog::Expired'" in outcome.output
+
+
+@pytest.mark.parametrize(("setting", "counts"), [("", []), ("all", [5000])])
+def test_caught_throws_are_counted_by_place_on_request(lab, thrower, setting, counts):
+    job = script(thrower + "assert lib.recover(5000) == 5000")
+    outcome = lab.run(job, ONE_RANK | {"FR_AGENT_THROWS": setting})
+    assert (outcome.code, outcome.verdict, outcome.report["errors"]) == (0, [], [])
+    assert [group["count"] for group in outcome.report["throws"]] == counts
+
+
+@pytest.mark.parametrize(
+    "enable",
+    [["-X", "faulthandler", "-c", ""], ["-c", "import faulthandler; faulthandler.enable(); "]],
+)
+def test_other_handlers_and_the_exit_status_are_kept(lab, enable):
+    *flags, code = enable
+    outcome = lab.run(
+        [sys.executable, *flags, code + "import ctypes; ctypes.memset(0, 0, 1)"], ONE_RANK
+    )
+    assert outcome.code == 128 + signal.SIGSEGV
+    assert outcome.output.count("Fatal Python error: Segmentation fault") == 1
+    assert outcome.verdict == [("rank_died", "critical", [0])]
+
+
+def test_a_core_is_still_dumped(lab):
+    if Path("/proc/sys/kernel/core_pattern").read_text().startswith(("|", "/")):
+        pytest.skip("this machine sends cores elsewhere")
+    code = """
+import ctypes, resource
+resource.setrlimit(resource.RLIMIT_CORE, (1 << 16,) * 2)
+ctypes.memset(0, 0, 1)
+"""
+    lab.run(script(code), ONE_RANK, cwd=lab.path)
+    assert list(lab.path.glob("core*"))
+
+
+def test_a_hook_that_does_not_chain_loses_no_error(lab):
+    outcome = lab.run(script("import sys; sys.excepthook = lambda *_: None; 1 / 0"), ONE_RANK)
+    assert [group["type"] for group in outcome.origins] == ["ZeroDivisionError"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups came with 3.11")
+def test_an_exception_groups_members_are_listed(lab):
+    outcome = lab.run(
+        script("raise ExceptionGroup('both', [KeyError('a'), OSError('b')])"), ONE_RANK
+    )
+    assert outcome.origins[0]["causes"] == ["including KeyError: 'a'", "including OSError: b"]
+
+
+def test_a_cap_says_how_many_errors_it_hid_and_spares_the_fatal_one(lab):
+    code = """
+import threading
+for _ in range(130):
+    (thread := threading.Thread(target=lambda: 1 / 0)).start(), thread.join()
+raise KeyError("last")
+"""
+    report = lab.run(script(code), ONE_RANK).report
+    assert report["errors"][0]["type"] == "KeyError"
+    assert sum(group["count"] for group in report["errors"]) + report["errors_hidden"] == 131
+    assert report["errors_hidden"] == 30
+
+
+def test_the_hook_keeps_no_frame_alive(lab):
+    code = """
+import gc, threading, weakref
+class Tensor: pass
+def fail():
+    tensor = Tensor()
+    alive.append(weakref.ref(tensor))
+    raise ValueError
+alive = []
+(thread := threading.Thread(target=fail)).start(), thread.join()
+gc.collect()
+raise SystemExit(alive[0]() is not None)
+"""
+    assert lab.run(script(code), ONE_RANK).code == 0
+
+
+def test_an_error_raised_while_the_daemon_is_down_is_delivered_later(lab):
+    server = lab.serve()
+    server.stop()
+    (rank,) = lab.ranks(script("raise MemoryError('too big')"), server.socket, world=1)
+    assert rank.wait(60) == 1
+    assert "MemoryError: too big" in server.start().critical()["summary"]
+    wait_for(lambda: not os.listdir(f"{server.socket}.spool"))
+
+
+def test_sigterm_inside_a_collective_delivers_the_last_records(lab):
+    """The daemon is down throughout, so only the signal handler's dump can bring them."""
+    server = lab.serve()
+    server.stop()
+    waiter, _ = lab.ranks(scenario("stalls_in_sight"), server.socket)
+    lab.wait_for_files("issued")
+    waiter.terminate()
+    assert waiter.wait(60) == -signal.SIGTERM
+    server.start()
+    rank = wait_for(
+        lambda: [s.ranks[0] for s, _ in server.jobs() if 0 in s.ranks and s.ranks[0].exit]
+    )[0]
+    assert rank.exit.signal == signal.SIGTERM
+    # A busy machine may miss the 200 ms, and then has to say so.
+    assert [record.seq for record in rank.pending] == ([6] if rank.exit.records_flushed else [])
+
+
+def test_a_failed_flush_is_reported_as_lost(lab):
+    code = """
+import ctypes, os
+from fr_agent.hook import native
+pause = ctypes.CDLL(None).pause
+native.library.fr_add_source(pause, pause, b"stuck", 0, 0)
+os.abort()
+"""
+    outcome = lab.run(script(code), ONE_RANK)
+    assert outcome.code == 128 + signal.SIGABRT
+    assert "its last records were lost" in outcome.origins[0]["message"]
+
+
+@pytest.fixture
+def small_cgroup():
+    """A memory cgroup of 100 MB, inside this process's own."""
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    old = [path for _, controllers, path in lines if "memory" in controllers]
+    parent = f"/sys/fs/cgroup/memory{old[0]}" if old else f"/sys/fs/cgroup{lines[-1][2]}"
+    group = Path(parent, f"fr-agent-test-{os.getpid()}")
+    try:
+        group.mkdir()
+        (group / ("memory.limit_in_bytes" if old else "memory.max")).write_text(str(100 << 20))
+    except OSError as error:
+        with suppress(OSError):
+            group.rmdir()
+        pytest.skip(f"cannot make a memory cgroup: {error}")
+    yield group
+    group.rmdir()
+
+
+def test_out_of_memory_is_said_on_the_cgroups_evidence(small_cgroup, lab):
+    server = lab.serve()
+    code = """
+import os, time
+while not os.path.exists(os.environ["SCRATCH"] + "/grow"): time.sleep(0.02)
+held = [b"x" * (20 << 20) for _ in range(50)]
+"""
+    join = ["sh", "-c", f'echo $$ > {small_cgroup}/cgroup.procs && exec "$@"', "sh"]
+    (rank,) = lab.ranks(script(code), server.socket, world=1, prefix=join)
+    wait_for(lambda: [s for s, _ in server.jobs() if s.ranks[0].still_seconds > 1])
+    lab.touch("grow")
+    assert "killed by SIGKILL, out of memory" in server.critical()["summary"]
+    assert rank.wait(60) == -signal.SIGKILL
+
+
+@pytest.fixture
+def stranger(lab):
+    """A daemon that runs as another user, in a PID namespace where it sees no rank."""
+    if os.geteuid():
+        unavailable("needs root, to be another user")
+    lab.path.chmod(0o777)
+    # It may read this checkout wherever that lies, but not trace.
+    user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+    user += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    return lab.serve(prefix=[program("unshare"), "--pid", "--fork", "--mount-proc", *user])
+
+
+def test_a_held_gil_is_seen_by_another_user_without_ptrace(lab, stranger):
+    lab.ranks(scenario("holds_gil"), stranger.socket)
+    finding = stranger.critical()
+    assert finding["culprit_ranks"] == [1]
+    assert "holds the GIL, and it is in parse_record" in finding["summary"]
+    for path in Path(f"{stranger.socket}.spool").iterdir():
+        assert (path.stat().st_gid, path.stat().st_mode & 0o777) == (65534, 0o640)
+
+
+def test_where_the_signal_cannot_be_known_it_says_so(lab, stranger):
+    lab.ranks(scenario("dies"), stranger.socket, env={"HOW": "SIGKILL"})
+    finding = stranger.critical()
+    assert (finding["kind"], finding["culprit_ranks"]) == ("rank_died", [1])
+    assert "cannot be known" in finding["summary"]

@@ -1,0 +1,244 @@
+"""Each verdict, beside the healthy or unknowable state that looks like it."""
+
+import random
+import signal
+
+import pytest
+
+from fr_agent.diagnose.tracker import Tracker
+from fr_agent.model import Exit, Frame, Gpu, GpuEvent
+from tests.builders import CLOSED, NOW, World, error, stack
+
+IN_C10D = (Frame("all_reduce", "/site-packages/torch/distributed/distributed_c10d.py", 1),)
+
+
+def missing(*ranks, severity="critical"):
+    return [("missing_rank", severity, list(ranks))]
+
+
+def hang(size=4, absent=(2,), **options):
+    world = World(size).issue(range(size))
+    return world.wait([rank for rank in range(size) if rank not in absent], **options)
+
+
+def test_a_short_wait_and_an_idle_job_are_no_findings():
+    assert hang().set(range(4), still_seconds=9).verdict() == []
+    assert World(4).issue(range(4)).verdict() == []
+
+
+def test_ranks_absent_from_one_operation_share_a_finding_and_others_do_not():
+    assert hang(absent=(1, 2)).verdict() == missing(1, 2)
+    world = World(4)
+    world.group("a", [0, 1]), world.group("b", [2, 3])
+    assert world.wait([0], group="a").wait([2], group="b").verdict() == missing(1) + missing(3)
+
+
+def test_a_working_rank_warns_until_the_timeout_nears():
+    assert hang(timeout_ms=600_000).set([2], working="it works").verdict() == missing(
+        2, severity="warning"
+    )
+    assert hang(timeout_ms=70_000).set([2], working="it works").verdict() == missing(2)
+
+
+def test_an_idle_rank_may_be_waiting_for_a_working_one():
+    assert hang(absent=(0, 1)).set([0], working="it works").verdict() == missing(
+        0, 1, severity="warning"
+    )
+
+
+@pytest.mark.parametrize("doubt", [{"status": "silent"}, {"current": False}, {"recording": False}])
+def test_a_rank_that_cannot_be_seen_is_not_blamed(doubt):
+    (finding,) = hang().set([2], **doubt).report().findings
+    assert (finding.culprit_ranks, finding.evidence.unknown_ranks) == ([], [2])
+
+
+@pytest.mark.parametrize("status", ["gil", "stopped"])
+def test_a_rank_that_its_node_sees_frozen_is_blamed_on_lower_bounds(status):
+    world = World(3).issue([0, 1]).issue([0, 1]).wait([0, 1])
+    assert world.set([2], status=status, current=False).verdict() == missing(2)
+
+
+def test_records_that_cannot_be_true_together_blame_nobody():
+    """Ranks 0 and 1 could not have finished an all_reduce that rank 2 never began."""
+    world = World(3).issue(range(3)).issue([0, 1]).wait([0, 1])
+    assert world.verdict() == missing(severity="warning")
+
+
+def test_a_rank_inside_an_unrecorded_call_is_only_a_suspect():
+    (finding,) = hang().set([2], at=IN_C10D).report().findings
+    assert (finding.kind, finding.culprit_ranks, finding.suspect_ranks) == (
+        "stuck_collective",
+        [],
+        [2],
+    )
+
+
+def test_a_receive_posted_early_by_a_rank_that_sleeps_only_warns():
+    world = World(2).wait([0], "recv", peer=1).set([0, 1], at=stack("sleep"))
+    assert world.verdict() == missing(1, severity="warning")
+
+
+def test_a_send_that_was_received_but_never_waited_for_hides_no_culprit():
+    world = World(3).wait([1], "send", peer=0).issue([0], "recv", peer=1).wait([0, 2])
+    assert world.verdict() == missing(1)
+
+
+def test_waits_are_followed_behind_a_cpu_that_runs_ahead():
+    world = World(3, streamed=True)
+    world.group("pair", [1, 2]), world.group("other", [0, 1])
+    world.wait([1], group="pair").wait([0, 1], group="other")
+    (finding,) = world.report().findings
+    assert (finding.culprit_ranks, finding.waiting_ranks) == ([2], [0, 1])
+
+
+def test_not_finishing_needs_a_second_group_or_the_gpu_to_agree():
+    world = World(2, streamed=True).issue([0]).wait([1]).wait([0, 1])
+    (finding,) = world.report().findings
+    assert (finding.kind, finding.suspect_ranks) == ("stuck_collective", [1])
+    assert world.set([1], stream="idle").verdict() == missing(1)
+    world.set([1], stream="unknown").group("again", [0, 1])
+    assert world.issue([0], group="again").wait([1], group="again").verdict() == missing(1)
+
+
+def test_a_peer_that_finished_a_moment_ago_is_no_evidence():
+    world = World(2, streamed=True)
+    world.group("again", [0, 1])
+    world.issue([0]).wait([1]).issue([0], group="again").wait([1], group="again")
+    assert world.set([0], still_seconds=0.1).verdict() == []
+
+
+def test_ties_show_both_sides():
+    (finding,) = World(4).wait([0, 1], size=8).wait([2, 3], size=9).report().findings
+    assert (finding.kind, finding.culprit_ranks, finding.evidence.tie) == ("mismatch", [], True)
+    assert [side.ranks for side in finding.evidence.sides] == [[0, 1], [2, 3]]
+    (finding,) = World(2).wait([0], "recv", peer=1).wait([1], "recv", peer=0).report().findings
+    assert (finding.kind, finding.culprit_ranks, finding.evidence.tie) == ("deadlock", [0, 1], True)
+
+
+def test_bystanders_do_not_outvote_a_rank_in_a_deadlock():
+    world = World(4)
+    world.group("pair", [2, 3])
+    (finding,) = world.wait([0, 1, 3]).wait([2], group="pair").report().findings
+    assert (finding.culprit_ranks, finding.evidence.tie) == ([2, 3], True)
+
+
+def test_a_mismatch_waits_for_the_vote_and_a_local_majority_is_not_one():
+    world = World(4).wait([0], size=9).wait([1]).set(range(4), still_seconds=1)
+    assert world.verdict() == []
+    assert world.wait([2, 3]).verdict() == [("mismatch", "critical", [0])]
+    world = World(8).wait([0], size=9).wait([1, 2])
+    world.ranks = {rank: world.ranks[rank] for rank in range(3)}
+    assert world.verdict() == [("mismatch", "critical", [])]
+
+
+@pytest.mark.parametrize("op", ["all_to_all", "gather", "scatter"])
+def test_uneven_shapes_are_legal(op):
+    assert World(2).issue([0], op, size=1).issue([1], op, size=5).verdict() == []
+
+
+def groups(world):
+    return [(group.role, group.ranks) for group in world.report().errors]
+
+
+def test_errors_group_by_place_and_not_by_numbers_or_clock():
+    world = World(4).set([3], errors=(error("bad row 17 at 0x7f00 on rank 3", at=NOW - 4),))
+    world.set([2], errors=(error("bad row 9 at 0x1234 on rank 2", at=NOW - 4),))
+    world.set([0, 1], errors=(CLOSED,))
+    assert groups(world) == [("origin", [2, 3]), ("consequence", [0, 1])]
+    world.set([2], errors=(error("bad row 17 at 0x7f00 on rank 3", place="other"),))
+    assert groups(world) == [("origin", [2]), ("origin", [3]), ("consequence", [0, 1])]
+
+
+def test_a_lost_connection_of_the_users_own_is_an_origin():
+    world = World(2).set([1], errors=(error("Connection reset by peer", "ConnectionResetError"),))
+    assert world.set([0], errors=(CLOSED,)).verdict() == [("exception", "critical", [1])]
+
+
+def test_an_nccl_watchdog_abort_is_a_consequence():
+    text = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2, OpType=ALLREDUCE)"
+    abort = error(text, "c10::DistBackendError", source="native")
+    world = hang().set([0, 1, 3], errors=(abort,), status="ended", exit=Exit(NOW - 5, signal=6))
+    assert (world.verdict(), groups(world)) == (missing(2), [("consequence", [0, 1, 3])])
+
+
+def test_a_verdict_waits_a_moment_for_the_other_ranks():
+    diagnosis = World(2).set([0], errors=(error("x", at=NOW - 0.1),)).diagnosis()
+    assert (diagnosis.settling, diagnosis.report.findings) == (True, [])
+
+
+def test_a_node_whose_ranks_all_fail_alike_does_not_blame_them():
+    world = World(4).set([0, 1], errors=(error("the mean is NaN"),))
+    del world.ranks[2], world.ranks[3]
+    (finding,) = world.report().findings
+    assert (finding.culprit_ranks, finding.suspect_ranks) == ([], [0, 1])
+
+
+def test_a_signal_to_the_whole_job_is_no_crash():
+    world = hang().set(
+        range(4), status="ended", still_seconds=1, exit=Exit(NOW - 5, signal=signal.SIGTERM)
+    )
+    assert (world.verdict(), groups(world)) == ([], [])
+
+
+def test_a_hardware_fault_outranks_the_timeouts_but_an_old_one_does_not():
+    timeout = error("NCCL operation timed out", "DistBackendError")
+    world = hang().set([0, 1, 3], errors=(timeout,))
+    fault = Gpu("GPU-1", events=(GpuEvent("hardware", "Xid 48", NOW - 50, 48),))
+    assert world.set([2], gpu=fault).verdict() == [("gpu_fault", "critical", [2])]
+    old = Gpu("GPU-1", events=(GpuEvent("hardware", "Xid 48", NOW - 500, 48),))
+    assert world.set([2], gpu=old).verdict() == missing(2)
+
+
+def steps(late, count=100, size=4, **options):
+    """`late(step, rank)` seconds."""
+    world = World(size).set(range(size), still_seconds=0)
+    for step in range(count):
+        for rank in range(size):
+            extra = {name: value(step, rank) for name, value in options.items()}
+            world.issue([rank], at=1 + step / 10 + late(step, rank), **extra)
+    return world
+
+
+def test_a_straggler_has_its_lateness_and_cost():
+    diagnosis = steps(lambda step, rank: 0.04 * (rank == 3)).diagnosis()
+    (finding,) = diagnosis.report.findings
+    assert (finding.kind, finding.severity, finding.culprit_ranks) == ("straggler", "warning", [3])
+    assert finding.evidence.figures["late_seconds"] == pytest.approx(0.04)
+    assert finding.evidence.figures["rank_seconds"] == pytest.approx(100 * 3 * 0.04)
+    assert diagnosis.wait_caused[3] == pytest.approx(1.2, rel=0.02)
+
+
+def test_with_device_times_the_late_rank_has_the_shortest():
+    world = steps(lambda *_: 0, duration_ns=lambda step, rank: 10**6 if rank == 1 else 41 * 10**6)
+    assert world.verdict() == [("straggler", "warning", [1])]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("seed", range(10))
+def test_rotating_pauses_are_no_straggler(seed, size):
+    paused = random.Random(seed).choices(range(size), k=100)
+    assert steps(lambda step, rank: 0.04 * (rank == paused[step]), size=size).verdict() == []
+
+
+def test_one_long_pause_and_a_clock_offset_are_no_straggler():
+    assert steps(lambda step, rank: 5 * (rank == 1 and step == 99)).verdict() == []
+    world = steps(lambda step, rank: 0.04 * (rank == 3)).set([3], host="other")
+    assert world.set([3], clock_offset_ns=40 * 10**6).verdict() == []
+    assert world.set([3], clock_offset_ns=0, clock_error_ns=None).verdict() == []
+
+
+def test_a_finding_is_revised_in_place_resolves_and_stays_in_the_report():
+    tracker, world = Tracker(), hang().set([2], working="it works")
+
+    def update(now):
+        news, resolved = tracker.update(world.snapshot(), world.diagnosis(), now)
+        return [finding.severity for finding in news], len(resolved)
+
+    assert [update(NOW), update(NOW + 1)] == [(["warning"], 0), ([], 0)]
+    world.set([2], working="")
+    assert update(NOW + 2) == (["critical"], 0)
+    world.set(range(4), status="silent")
+    assert update(NOW + 3) == ([], 0)  # not hearing of it is not the same as its end
+    world.set(range(4), status="running", still_seconds=0)
+    assert update(NOW + 4) == ([], 1)
+    assert [finding.resolved_at for finding in tracker.report().findings] == [NOW + 4]

@@ -1,0 +1,210 @@
+"""How the hook starts, whom it takes for a rank, and when it dumps."""
+
+import os
+import subprocess
+import sys
+import threading
+import types
+
+import pytest
+
+from fr_agent.hook import capture, flight, identity
+from fr_agent.hook.cadence import Cadence
+from fr_agent.launch import HOOK_PATH
+from tests.harness import SCENARIOS, script
+from tests.support import wait_for
+
+TORCHRUN = {
+    "RANK": "1",
+    "WORLD_SIZE": "4",
+    "MASTER_ADDR": "head",
+    "MASTER_PORT": "9",
+    "TORCHELASTIC_RUN_ID": "none",
+}
+
+
+@pytest.mark.parametrize(
+    ("variables", "argv", "expected"),
+    [
+        (TORCHRUN, "train.py", ("head:9", "0", 1, 4)),
+        (
+            TORCHRUN | {"TORCHELASTIC_RUN_ID": "r", "TORCHELASTIC_RESTART_COUNT": "2"},
+            "-u train.py",
+            ("r", "2", 1, 4),
+        ),
+        (
+            TORCHRUN | {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "2"},
+            "train.py",
+            ("7", "0", 1, 4),
+        ),
+        (
+            TORCHRUN | {"SLURM_JOB_ID": "7", "FR_AGENT_JOB": "mine"},
+            "train.py torchrun",
+            ("mine", "0", 1, 4),
+        ),
+        (
+            {"SLURM_JOB_ID": "7", "SLURM_PROCID": "3", "SLURM_NTASKS": "8"},
+            "train.py",
+            ("7", "0", 3, 8),
+        ),
+        (TORCHRUN, "/usr/bin/torchrun train.py", None),
+        (TORCHRUN, "-m torch.distributed.run train.py", None),
+        (TORCHRUN | {"FR_AGENT_PARENT": "token 1 1/4/0"}, "helper.py", None),
+        ({"RANK": "x", "WORLD_SIZE": "4"}, "train.py", None),
+    ],
+)
+def test_identity(monkeypatch, variables, argv, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(sys, "orig_argv", ["python", *argv.split()])
+    who = identity.expected()
+    assert (who and (who.job, who.attempt, who.rank, who.world_size)) == expected
+
+
+def test_a_users_sitecustomize_still_runs_and_a_non_rank_stays_light(lab):
+    (lab.path / "sitecustomize.py").write_text("mine = True\n")
+    code = """
+import sitecustomize, sys, os
+print(sitecustomize.mine, len(os.listdir("/proc/self/task")), [p for p in sys.path if "hook" in p])
+heavy = {"ctypes", "threading", "socket", "typing", "grpc", "fr_agent.hook.reporter"}
+print(sorted(heavy & set(sys.modules)))
+"""
+    assert lab.run(script(code), {"PYTHONPATH": str(lab.path)}).output == "True 1 []\n[]\n"
+
+
+def test_a_wrapper_script_gives_way_to_the_real_rank(lab):
+    server = lab.serve()
+    wrapper = f"import subprocess, sys; subprocess.run([sys.executable, {SCENARIOS!r}, 'stalls'])"
+    wrappers = lab.ranks(script(wrapper), server.socket)
+    assert "fetch_forever" in server.critical()["summary"]
+    ((snapshot, _),) = server.jobs()
+    assert {rank.pid for rank in snapshot.ranks.values()}.isdisjoint(w.pid for w in wrappers)
+
+
+def test_install_works_after_the_group_was_made(lab):
+    server = lab.serve()
+    code = f"""
+import threading, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+import fr_agent.hook
+fr_agent.hook.install({str(server.socket)!r})
+dist.get_rank() and threading.Event().wait()
+dist.all_reduce(torch.ones(1))
+"""
+    lab.ranks(script(code), None)
+    assert server.critical()["culprit_ranks"] == [1]
+
+
+def test_a_recorder_that_is_switched_off_is_reported(lab):
+    server = lab.serve()
+    lab.ranks(
+        [sys.executable, SCENARIOS, "stalls"], server.socket, env={"TORCH_FR_BUFFER_SIZE": "0"}
+    )
+    wait_for(
+        lambda: [r.recording for s, _ in server.jobs() for r in s.ranks.values()] == [False] * 2
+    )
+
+
+def test_something_else_on_the_socket_does_no_harm(lab):
+    listener = f"""
+import socket
+server = socket.create_server({str(lab.path / "s")!r}, family=socket.AF_UNIX)
+for _ in range(2):
+    server.accept()[0].sendall(b"HTTP/1.1 400 Bad Request\\r\\n" * 1000)
+open({str(lab.path / "done")!r}, "w")
+"""
+    lab.start(script(listener))
+    code = f"""
+import os, signal, time
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+while not os.path.exists({str(lab.path / "done")!r}): time.sleep(0.02)
+"""
+    (rank,) = lab.ranks(script(code), lab.path / "s", world=1)
+    assert (rank.wait(60), rank.output) == (0, "")
+
+
+def test_an_old_python_ignores_the_hook():
+    code = f"""
+import sys
+sys.hexversion = 0x030900F0
+sys.path.insert(0, {str(HOOK_PATH)!r})
+import sitecustomize
+print("fr_agent" in sys.modules)
+"""
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", code],
+        env={"FR_AGENT_SOCKET": "x"},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.stdout, done.stderr) == ("False\n", "")
+
+
+def dumps_over(cadence, seconds, rate, stop_at=float("inf")):
+    """The time of each dump, and how many operations had been issued by then."""
+    now, taken = 0.0, []
+    while now < seconds:
+        issued = int(min(now, stop_at) * rate)
+        cadence.observe({0: (issued, issued)}, now)
+        if cadence.due(now, now, stall_after=10):
+            cadence.end(cadence.begin(now, now), cpu_seconds=0.03 * cadence._ring_size / 2000)
+            taken.append((now, issued))
+        now += cadence.tick_seconds(now)
+    return taken
+
+
+@pytest.mark.parametrize(("ring", "rate"), [(2000, 5), (2000, 500), (2000, 5000), (20, 200)])
+def test_the_ring_is_read_before_it_wraps_and_not_much_more_often(ring, rate):
+    counts = [0, *(issued for _, issued in dumps_over(Cadence(ring, sampled=False), 20, rate))]
+    assert max(b - a for a, b in zip(counts, counts[1:], strict=False)) < ring  # noqa: RUF007
+    assert len(counts) <= 13 + 20 * rate / (ring / 3)
+
+
+def test_an_idle_recorder_is_left_alone():
+    assert dumps_over(Cadence(2000, sampled=False), 60, 100, stop_at=5)[-1][0] < 7
+
+
+def test_unsafe_legacy_nccl_is_dumped_once_and_only_at_a_stall():
+    assert [
+        round(at) for at, _ in dumps_over(Cadence(2000, sampled=True), 60, 500, stop_at=30)
+    ] == [35]
+
+
+@pytest.mark.parametrize(
+    ("version", "opt_in", "sampled"),
+    [("2.13.0+cu130", "", True), ("2.13.0", "1", False), ("2.14.1", "", False)],
+)
+def test_legacy_nccl_by_version_and_never_during_capture(monkeypatch, version, opt_in, sampled):
+    """The GPU's side is a stand-in here; tests/gpu has the real thing."""
+    monkeypatch.setenv("FR_AGENT_STREAM_LEGACY_NCCL", opt_in)
+    order, dumping, release = [], threading.Event(), threading.Event()
+
+    def dump(*_):
+        dumping.set(), release.wait()
+        order.append("dump ended")
+        return b"entries"
+
+    class CUDAGraph:
+        def capture_begin(self):
+            order.append("capture began")
+
+        def capture_end(self):
+            pass
+
+    bindings = types.SimpleNamespace(_dump_nccl_trace=dump, _dump_nccl_trace_json=lambda *_: b"{}")
+    torch = types.SimpleNamespace(
+        __version__=version,
+        __file__="/x/torch.py",
+        _C=types.SimpleNamespace(_distributed_c10d=bindings),
+    )
+    assert flight.recorder_names(torch, {"nccl"}) == {"nccl"}
+    recorder, graph = flight.FlightRecorder(torch, "nccl"), CUDAGraph()
+    assert recorder.sampled == sampled
+    capture.attach(types.SimpleNamespace(CUDAGraph=CUDAGraph))
+    threading.Thread(target=recorder.entries).start()
+    dumping.wait()
+    (capturing := threading.Thread(target=graph.capture_begin)).start()
+    wait_for(lambda: capture._captures)
+    release.set(), capturing.join()
+    assert (order, recorder.entries()) == (["dump ended", "capture began"], None)
+    graph.capture_end()
+    assert recorder.entries() == b"entries"

@@ -1,0 +1,125 @@
+"""Installed as users install it, outside the checkout. These need a package index."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.harness import SCENARIOS
+from tests.support import ROOT
+
+EXAMPLE = [ROOT / "examples" / "comm_thread.py", "--stall", "3"]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A git repository of the working tree, so that no build touches the checkout."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("fr_agent", "packaging"):
+        shutil.copytree(
+            ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "__pycache__")
+        )
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    run(*git, "init"), run(*git, "add", "."), run(*git, "commit", "-m", "Copy")
+    return folder
+
+
+class Venv:
+    def __init__(self, path):
+        run(sys.executable, "-m", "venv", "--without-pip", path)
+        self.bin, self.python = path / "bin", path / "bin" / "python"
+        (self.packages,) = path.glob("lib/*/site-packages")
+
+    def pip(self, *arguments, **options):
+        return run(sys.executable, "-m", "pip", "--python", self.python, *arguments, **options)
+
+    def borrow_torch(self):
+        """After its own packages, so that those win."""
+        (self.packages / "torch.pth").write_text(str(Path(torch.__file__).parent.parent))
+
+
+def verdict(lab, venv, *job):
+    agent = [venv.bin / "fr-agent", "run", "--stall-after", "2", "--abort-on-hang"]
+    process = lab.start(
+        [*agent, "--report", lab.path / "report.json", "--", venv.python, *job], cwd=lab.path
+    )
+    return lab.outcome(process)
+
+
+def test_from_a_wheel_and_then_from_git_without_a_compiler(lab, source, tmp_path):
+    venv = Venv(tmp_path / "venv")
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+    venv.pip("install", "--no-compile", *tmp_path.glob("*.whl"))
+    assert verdict(lab, venv, *EXAMPLE).verdict == [("missing_rank", "critical", [3])]
+    assert "ok       native library" in run(
+        venv.bin / "fr-agent", "doctor", "--gpu", "off", cwd=tmp_path
+    )
+
+    without = lab.environment | {"CC": "/nonexistent/cc"}
+    venv.pip(
+        "install",
+        "--no-deps",
+        "--force-reinstall",
+        "--no-cache-dir",
+        f"git+file://{source}",
+        env=without,
+    )
+    assert "it was not built" in run(venv.bin / "fr-agent", "doctor", "--gpu", "off", cwd=tmp_path)
+    venv.borrow_torch()
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        SCENARIOS,
+    ]
+    assert (
+        "holds the GIL, and it is in parse_record"
+        in verdict(lab, venv, *launch, "holds_gil").finding["summary"]
+    )
+    lab.environment["HOW"] = "SIGSEGV"
+    assert "SIGSEGV in fused_kernel" in verdict(lab, venv, *launch, "dies").finding["summary"]
+
+
+def test_the_hook_alone_beside_old_grpcio_and_protobuf(lab, source, tmp_path):
+    venv = Venv(tmp_path / "venv")
+    venv.pip("install", "--no-compile", "grpcio==1.60.*", "protobuf==4.25.*")
+    before = set(venv.pip("freeze").splitlines())
+    venv.pip("install", f"git+file://{source}#subdirectory=packaging/hook")
+    (added,) = set(venv.pip("freeze").splitlines()) ^ before
+    assert added.startswith("fr-agent-hook")
+    assert not (venv.packages / "fr_agent" / "model.py").exists()
+    venv.borrow_torch()
+    server = lab.serve()
+    code = f"""
+import grpc, google.protobuf, runpy
+assert grpc.__version__ < "1.61"
+runpy.run_path({SCENARIOS!r}, run_name="__main__")
+"""
+    lab.ranks(
+        [venv.python, "-P", "-c", code, "stalls"], None, env={"FR_AGENT_SOCKET": str(server.socket)}
+    )
+    assert server.critical()["culprit_ranks"] == [1]
+
+
+def test_a_copied_hook_shadows_nothing(lab, tmp_path):
+    venv, server = Venv(tmp_path / "venv"), lab.serve()
+    assert lab.cli("install-hook", lab.path / "hook").returncode == 0
+    assert [p.name for p in (lab.path / "hook").iterdir() if p.stem.isidentifier()] == [
+        "sitecustomize.py"
+    ]
+    job = [venv.python, "-P", "-c", "import os; os.abort()"]
+    lab.ranks(job, server.socket, world=1, env={"PYTHONPATH": str(lab.path / "hook")})
+    assert "killed by SIGABRT" in server.critical()["summary"]

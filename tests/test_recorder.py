@@ -1,0 +1,128 @@
+"""Recorder, in real processes without torch."""
+
+import re
+import sys
+import threading
+
+import pytest
+
+from fr_agent.hook import Recorder
+from fr_agent.wire.v1 import ingest_pb2 as pb
+from tests.harness import script
+from tests.support import ROOT, wait_for
+
+EXAMPLE = [sys.executable, str(ROOT / "examples" / "comm_thread.py")]
+PREAMBLE = """
+import os, sys, threading, time
+from fr_agent.hook import Recorder
+rank = int(os.environ["RANK"])
+recorder = Recorder(rank, 2)
+world = recorder.group("world", ranks=[0, 1])
+def wait(name):
+    while not os.path.exists(os.path.join(os.environ["SCRATCH"], name)):
+        time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize("form", [[], ["--flat"]])
+def test_the_example_really_sums(lab, form):
+    outcome = lab.run([*EXAMPLE, *form])
+    assert re.findall(r"sum is (\d+)", outcome.output) == [str(0 + 1 + 2 + 3 + 4 * 19)] * 4
+    assert (outcome.code, outcome.verdict, outcome.report["coverage"]["reporting"]) == (0, [], 4)
+
+
+@pytest.mark.parametrize("form", [[], ["--flat"]])
+def test_only_the_stalled_non_leader_is_blamed(lab, form):
+    outcome = lab.run([*EXAMPLE, *form, "--stall", "3"])
+    assert outcome.verdict == [("missing_rank", "critical", [3])]
+    assert outcome.finding["waiting_ranks"] == [0, 1, 2]
+    assert "next_gradient" in outcome.finding["summary"]
+
+
+def start(lab, code):
+    server = lab.serve()
+    return server, lab.ranks(script(PREAMBLE + code), server.socket)
+
+
+def test_a_backed_up_queue_is_blamed(lab):
+    server, _ = start(lab, "op = world.record('all_reduce')\nrank or op.started()\nwait('end')")
+    finding = server.critical()
+    assert (finding["kind"], finding["culprit_ranks"]) == ("missing_rank", [1])
+    assert "queued all_reduce #1" in finding["summary"]
+
+
+def test_a_stuck_stream_blames_nobody_and_an_event_ends_it_off_the_callers_thread(lab):
+    code = """
+class Event:
+    def query(self):
+        assert threading.get_ident() != threading.main_thread().ident
+        return os.path.exists(os.environ["SCRATCH"] + "/fired")
+world.record("all_reduce", sizes=[[8]], dtype="float32").started(Event())
+wait("end")
+"""
+    server, _ = start(lab, code)
+    finding = server.critical()
+    assert (finding["kind"], finding["culprit_ranks"]) == ("stuck_collective", [])
+    lab.touch("fired")
+    wait_for(lambda: server.findings()[0]["resolved_at"])
+    wait_for(lambda: server.metric("fr_agent_collective_bytes_total") == 2 * 8 * 4)
+
+
+def test_a_failure_carries_its_text_and_abandons_the_queue_behind_it(lab):
+    code = """
+first, *rest = [world.record("all_reduce") for _ in range(3)]
+first.started()
+rank and first.failed("ncclInternalError: Internal check failed")
+wait("end")
+"""
+    server, _ = start(lab, code)
+    finding = server.critical()
+    assert (finding["kind"], finding["culprit_ranks"]) == ("exception", [1])
+    assert "Internal check failed (rank 1 of 2)" in finding["summary"]
+    wait_for(lambda: server.jobs()[0][0].ranks[0].still_seconds > 3)
+    ((snapshot, report),) = server.jobs()
+    assert [record.state for record in snapshot.ranks[1].pending] == ["failed"]
+    assert snapshot.ranks[1].last.state == "abandoned"
+    assert [f["kind"] for f in report["findings"]] == ["exception"]
+
+
+def test_a_late_completion_does_not_touch_the_new_epoch(lab):
+    code = """
+old = world.record("all_reduce")
+recorder.reset()
+world.record("all_reduce").started()
+old.completed()
+wait("end")
+"""
+    server, _ = start(lab, code)
+    assert server.critical()["kind"] == "stuck_collective"
+    (record,) = server.jobs()[0][0].ranks[0].pending
+    assert (record.id, record.epoch, record.seq) == (0, 1, 2)
+
+
+def test_threads_never_share_an_id_or_a_position(monkeypatch):
+    monkeypatch.delenv("FR_AGENT_SOCKET", raising=False)
+    recorder = Recorder(0, 2)
+    group = recorder.group("world", [0, 1])
+
+    def work():
+        for _ in range(1000):
+            group.record("all_reduce", sizes=[1024], dtype="float32").completed()
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    recorder._log.observe()
+    sent = [
+        r for m in recorder._log.drain() for r in pb.ReportRequest.FromString(m).records.records
+    ]
+    assert [(record.id, record.seq) for record in sent] == [(n, n + 1) for n in range(4000)]
+    assert list(sent[0].call.sizes[0].dims) == [1024]
+
+
+def test_wrong_ranks_are_named(monkeypatch):
+    monkeypatch.delenv("FR_AGENT_SOCKET", raising=False)
+    with pytest.raises(ValueError, match="rank 4 is not in a world of 4"):
+        Recorder(4, 4)
+    with pytest.raises(ValueError, match="rank 0 is not a member"):
+        Recorder(0, 4).group("pair", [2, 3])
