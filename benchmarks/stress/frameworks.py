@@ -20,7 +20,7 @@ from fr_agent.launch import ABORTED
 RANKS = {"ddp": 2, "fsdp2": 2, "pipelining": 3, "lightning": 2, "accelerate": 2}
 CASES = [f"{name}:{health}" for name in RANKS for health in ("healthy", "stalled")]
 _STALLED_RANK = 1
-_CASE_SECONDS = 120
+_CASE_SECONDS = 60
 _VERSIONS = """
 from importlib.metadata import distributions
 wanted = "torch", "lightning", "accelerate"
