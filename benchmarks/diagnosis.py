@@ -15,8 +15,9 @@ from statistics import median
 
 from benchmarks.rig import BenchmarkError
 from benchmarks.table import Row, alternate, spread
-from fr_agent.cluster.client import HISTORY, Answer
+from fr_agent.cluster.client import Answer, history_for
 from fr_agent.cluster.merge import merge
+from fr_agent.daemon.signals import quieten_collector
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.dumps.calls import make_call
 from fr_agent.model import Frame, Group, History, Progress, Rank, Record, Snapshot, State, Thread
@@ -40,7 +41,7 @@ _THREADS = (
 
 class _Job:
     def __init__(self, world_size: int, stalled: bool) -> None:
-        self._rng = Random(0)
+        self._rng, self._length = Random(0), history_for(world_size // PER_NODE)
         self._world_size, self._still = world_size, 60.0 * stalled
         self.culprit = self._rng.randrange(world_size) if stalled else None
         self._end_ns = int((NOW - self._still) * 1e9)
@@ -53,7 +54,7 @@ class _Job:
         self._histories = [self._history() for _ in range(256)]
 
     def _history(self) -> History:
-        seqs, jitter = range(_DONE - HISTORY + 1, _DONE + 1), self._rng.randrange
+        seqs, jitter = range(_DONE - self._length + 1, _DONE + 1), self._rng.randrange
         return History(
             list(seqs),
             [_CALLS[seq % len(_CALLS)].signature for seq in seqs],
@@ -113,11 +114,12 @@ class _Job:
             groups={group.key: group for group in (self._world, tensor, *self._data)},
             ranks={number: self._rank(number, tensor, histories) for number in members},
         )
-        return pack([compact(snapshot, pb.GetJobsRequest(history=HISTORY))])
+        return pack([compact(snapshot, pb.GetJobsRequest(history=self._length))])
 
 
 def _round(fetched: list[bytes], culprit: int | None) -> tuple[float, float]:
     """The seconds to unpack and merge, and to diagnose."""
+    quieten_collector()  # as `watch` does
     began = time.perf_counter()
     answers = [
         Answer(f"node{node}:9479", f"node{node}", unpack(data, list[Snapshot]), 0, 100_000)

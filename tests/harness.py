@@ -53,7 +53,9 @@ class Process(subprocess.Popen):
     def __init__(self, command, log, **options):
         self.log = log
         with log.open("a") as file:
-            super().__init__(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, **options)
+            # Away from the checkout, which `python -c` would otherwise put on its path.
+            options = {"cwd": log.parent, "stdin": subprocess.DEVNULL} | options
+            super().__init__(command, stdout=file, stderr=file, **options)
 
     @property
     def output(self):

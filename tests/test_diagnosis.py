@@ -4,9 +4,11 @@ import random
 import signal
 
 import pytest
+from msgspec.structs import replace
 
+from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.diagnose.tracker import Tracker
-from fr_agent.model import Exit, Frame, Gpu, GpuEvent
+from fr_agent.model import Exit, Frame, Gpu, GpuEvent, Progress
 from tests.builders import CLOSED, NOW, World, error, stack
 
 IN_C10D = (Frame("all_reduce", "/site-packages/torch/distributed/distributed_c10d.py", 1),)
@@ -62,6 +64,15 @@ def test_records_that_cannot_be_true_together_blame_nobody():
     """Ranks 0 and 1 could not have finished an all_reduce that rank 2 never began."""
     world = World(3).issue(range(3)).issue([0, 1]).wait([0, 1])
     assert world.verdict() == missing(severity="warning")
+
+
+def test_a_spare_rank_whose_generations_differ_is_not_blamed():
+    snapshot = hang().snapshot()
+    snapshot.groups = {key: replace(group, name="0") for key, group in snapshot.groups.items()}
+    snapshot.ranks[2].progress = {"setup/1/0": Progress(1, 1)}
+    snapshot.ranks[2].whole = False
+    (finding,) = diagnose(snapshot, NOW, Thresholds()).report.findings
+    assert (finding.culprit_ranks, finding.evidence.unknown_ranks) == ([], [2])
 
 
 def test_a_rank_inside_an_unrecorded_call_is_only_a_suspect():
@@ -206,6 +217,12 @@ def test_a_straggler_has_its_lateness_and_cost():
     assert finding.evidence.figures["late_seconds"] == pytest.approx(0.04)
     assert finding.evidence.figures["rank_seconds"] == pytest.approx(100 * 3 * 0.04)
     assert diagnosis.wait_caused[3] == pytest.approx(1.2, rel=0.02)
+
+
+def test_two_ranks_late_for_one_group_share_a_finding():
+    assert steps(lambda step, rank: 0.04 * (rank % 2)).verdict() == [
+        ("straggler", "warning", [1, 3])
+    ]
 
 
 def test_with_device_times_the_late_rank_has_the_shortest():

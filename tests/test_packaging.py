@@ -109,7 +109,7 @@ assert grpc.__version__ < "1.61"
 runpy.run_path({SCENARIOS!r}, run_name="__main__")
 """
     lab.ranks(
-        [venv.python, "-P", "-c", code, "stalls"], None, env={"FR_AGENT_SOCKET": str(server.socket)}
+        [venv.python, "-c", code, "stalls"], None, env={"FR_AGENT_SOCKET": str(server.socket)}
     )
     assert server.critical()["culprit_ranks"] == [1]
 
@@ -120,6 +120,6 @@ def test_a_copied_hook_shadows_nothing(lab, tmp_path):
     assert [p.name for p in (lab.path / "hook").iterdir() if p.stem.isidentifier()] == [
         "sitecustomize.py"
     ]
-    job = [venv.python, "-P", "-c", "import os; os.abort()"]
+    job = [venv.python, "-c", "import os; os.abort()"]
     lab.ranks(job, server.socket, world=1, env={"PYTHONPATH": str(lab.path / "hook")})
     assert "killed by SIGABRT" in server.critical()["summary"]

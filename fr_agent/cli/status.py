@@ -1,4 +1,5 @@
 import argparse
+import gc
 from contextlib import closing
 
 import msgspec
@@ -54,6 +55,7 @@ def _as_data(snapshot: Snapshot, report: Report) -> dict[str, object]:
 
 
 def main(options: argparse.Namespace) -> int:
+    gc.disable()  # a large job is millions of objects, and no cycles
     settings = shared.settings(options)
     jobs, silent, gpus = _ask(settings)
     if options.json:

@@ -18,7 +18,6 @@ from fr_agent.wire import security
 from fr_agent.wire.packing import unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 
-HISTORY = 128  # collectives for each rank and group
 _SERVICE = f"/{pb.DESCRIPTOR.services_by_name['QueryService'].full_name}"
 _STALE_SECONDS = 10.0
 _RESOLVE_SECONDS = 5.0
@@ -27,6 +26,11 @@ _REASONS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: "no answer in time",
     grpc.StatusCode.UNAUTHENTICATED: "it refused the token",
 }
+
+
+def history_for(agents: int) -> int:
+    """How many collectives to fetch for each rank and group: fewer from very many nodes."""
+    return max(32, min(128, 65_536 // max(agents, 1)))
 
 
 @dataclass
@@ -144,7 +148,10 @@ class Client:
         """Every answer, and every daemon that gave none. `own_view` adds reports and all stacks."""
         silent = self._refresh()
         request = pb.GetJobsRequest(
-            stack_ranks=stack_ranks, all_stacks=own_view, reports=own_view, history=HISTORY
+            stack_ranks=stack_ranks,
+            all_stacks=own_view,
+            reports=own_view,
+            history=history_for(len(self._agents)),
         )
         agents = [agent for _, agent in sorted(self._agents.items())]
         calls = [

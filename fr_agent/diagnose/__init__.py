@@ -41,8 +41,9 @@ def diagnose(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Diagnosi
         stalls = hangs.find(job, disagreements, failed.roots)
         findings, origins = failures.combine(job, failed, disagreements, stalls)
         findings = gpus.apply(job, findings)
-    slow, wait_caused = stragglers.find(job)
-    if not any(finding.severity == "critical" for finding in findings) and not settling:
+    wait_caused: dict[int, float] = {}
+    if not settling and not any(finding.severity == "critical" for finding in findings):
+        slow, wait_caused = stragglers.find(job)
         findings += slow
     for finding in findings:
         job.complete(finding)

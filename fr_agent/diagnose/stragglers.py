@@ -155,7 +155,17 @@ def find(job: Job) -> tuple[list[Finding], dict[int, float]]:
     doubtful = set(untimed) - set(leaders if len(leaders) == 1 else [])
     named = [n for n in sources if n not in doubtful and _sees_all_peers(job, n, sources[n])]
     named.sort(key=lambda number: -caused[number])
-    return [_describe(job, job.ranks[n], sources[n], caused[n]) for n in named[:16]], caused
+    # Ranks that are late for the same group share a finding.
+    by_group: dict[str, list[int]] = {}
+    for number in named:
+        by_group.setdefault(max(sources[number], key=lambda late: late.share).group.key, []).append(
+            number
+        )
+    findings = [
+        _describe(job, numbers, sources[numbers[0]], sum(caused[n] for n in numbers))
+        for numbers in list(by_group.values())[:16]
+    ]
+    return findings, caused
 
 
 def _sees_all_peers(job: Job, number: int, late: list[_Late]) -> bool:
@@ -179,7 +189,9 @@ def _usual_place(rank: Rank) -> str:
     return place if count >= 2 and 2 * count >= places.total() else ""
 
 
-def _describe(job: Job, rank: Rank, found: list[_Late], caused: float) -> Finding:
+def _describe(job: Job, numbers: list[int], found: list[_Late], caused: float) -> Finding:
+    """The details are those of the first, which costs the most."""
+    rank, verb = job.ranks[numbers[0]], "is" if len(numbers) == 1 else "are"
     late = max(found, key=lambda each: each.share)
     group = late.group
     call = f"{group.signatures[late.at]} in {job.label(group.key)}"
@@ -190,12 +202,12 @@ def _describe(job: Job, rank: Rank, found: list[_Late], caused: float) -> Findin
     finding = Finding(
         kind="straggler",
         severity="warning",
-        culprit_ranks=[rank.rank],
+        culprit_ranks=sorted(numbers),
         waiting_ranks=waiting,
-        summary=f"{sentence(job.name([rank.rank]))} is persistently "
+        summary=f"{sentence(job.name(numbers))} {verb} persistently "
         f"{late.seconds * 1000:.0f} ms late for {call}, "
         f"which cost {cost:.1f} rank-seconds in {group.seconds:.1f} s."
-        + f" It is most often in {place}."
+        + f" Rank {rank.rank} is most often in {place}."
         * bool(place),
         advice="compare its data and its node's load with its peers'.",
         evidence=Evidence(
@@ -215,7 +227,7 @@ def _describe(job: Job, rank: Rank, found: list[_Late], caused: float) -> Findin
         if not any(r in gpu.throttled for gpu in peers)
     ]
     if throttled:
-        finding.summary += f" Its GPU is throttled: {', '.join(throttled)}."
+        finding.summary += f" Rank {rank.rank}'s GPU is throttled: {', '.join(throttled)}."
         finding.blame = "machine"
         finding.advice = f"check the cooling and power of {rank.host or 'its node'}, or drain it."
     return finding

@@ -87,6 +87,8 @@ class Tracker:
         for tracked in left:
             old = tracked.finding
             if "straggler" in (old.kind, finding.kind):
+                if old.kind == finding.kind and not _named(old).isdisjoint(finding.culprit_ranks):
+                    return tracked
                 continue
             related = not involved.isdisjoint([*_named(old), *old.waiting_ranks])
             failure = {old.kind, finding.kind} <= {

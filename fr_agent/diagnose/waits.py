@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fr_agent.diagnose import frames
 from fr_agent.diagnose.standing import SYMMETRIC, Job, is_symmetric
-from fr_agent.model import ANY_PEER, Progress, Rank, Record
+from fr_agent.model import ANY_PEER, SETUP_RECORDER, Progress, Rank, Record
 
 # A peer may finish this many operations of unknown kind without a rank: a root can run ahead.
 _ROOTED_LEAD = 8
@@ -135,10 +135,24 @@ class Graph:
             operation.finished.append(rank.rank)
         elif progress.issued >= record.seq and rank.rank in self._heads:
             operation.behind.append(rank.rank)
-        elif rank.status == "running" and rank.current and self._contradicted(record, progress):
+        elif self._counts_differently(rank, record.group) or (
+            rank.status == "running" and rank.current and self._contradicted(record, progress)
+        ):
             operation.unknown.append(rank.rank)
         else:
             operation.absent.append(rank.rank)
+
+    def _counts_differently(self, rank: Rank, key: str) -> bool:
+        """A spare that joins a job restarted in place has called init_process_group less often."""
+        group = self._job.snapshot.groups[key]
+        if group.recorder == SETUP_RECORDER or group.name.endswith("]"):
+            return False
+        joined = [
+            k
+            for k, p in rank.progress.items()
+            if k.startswith(f"{SETUP_RECORDER}/") and p.finished > 0
+        ]
+        return any(k.split("/")[1] != str(group.generation) for k in joined)
 
     def _contradicted(self, record: Record, progress: Progress) -> bool:
         """Whether a waiting peer has finished what it could not have finished without this rank."""

@@ -53,6 +53,8 @@ def _dtype(dtypes: tuple[str, ...]) -> str:
 
 
 def _signature(op: str, inputs: Sizes, outputs: Sizes, dtype: str) -> str:
+    if op == "coalesced":
+        return ""  # a rank that was read in the middle of the batch shows a member instead
     if op in ("all_reduce", "reduce", "reduce_scatter", "broadcast"):
         sizes = inputs or outputs
     elif op == "all_gather":

@@ -69,10 +69,18 @@ def _descendants_by_search() -> list[int]:
     return found[1 : MAX_CHILDREN + 1]
 
 
+def _thread_cpu_seconds(task: int) -> float:
+    """By the kernel's name for its clock: pthread_getcpuclockid may crash if it has just ended."""
+    try:
+        return time.clock_gettime(~task << 3 | 6)
+    except OSError:
+        return 0.0
+
+
 def _usage(token: str) -> bytes:
     times = os.times()
     cpu = time.process_time() + times.children_user + times.children_system
-    cpu -= sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in [*threads.own])
+    cpu -= sum(map(_thread_cpu_seconds, [*threads.own.values()]))
     io = _io_bytes("/proc/self")
     io -= sum(_io_bytes(f"/proc/self/task/{task}") for task in [*threads.own.values()])
     workers = []

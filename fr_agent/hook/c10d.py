@@ -145,6 +145,7 @@ def _wrap_group_maker(module: Any) -> None:
         if rank is None or rank < 0 or "fake" in str(given["backend"]):
             return None
         if module._world.default_pg is None:
+            flight.switch_on(sys.modules["torch"])
             known = world()
             if not known or (known.reporter.identity.rank, known.reporter.identity.world_size) != (
                 rank,

@@ -11,6 +11,8 @@ from typing import Any
 from fr_agent.hook import capture, native
 
 LEGACY_NCCL = "nccl"
+_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_DEFAULT_SIZE = 2000
 _STRING = "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
 _STATUS = re.compile(
     rb'"(\d+)":\{"last_completed_collective":"(-?\d+)","last_enqueued_collective":"(-?\d+)"'
@@ -46,15 +48,25 @@ class _Exported:
 
 
 def buffer_size() -> int:
-    for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
+    for variable in _SIZES:
         if re.fullmatch(r"-?\d+", value := os.environ.get(variable, "").strip()):
             return max(int(value), 0)
-    return 2000
+    return _DEFAULT_SIZE
+
+
+def _version(torch: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:3]))
+
+
+def switch_on(torch: Any) -> None:
+    """Before the first group is made: older releases record nothing unless they are asked to."""
+    if _version(torch) < (2, 13) and not any(variable in os.environ for variable in _SIZES):
+        os.environ.update(dict.fromkeys(_SIZES, str(_DEFAULT_SIZE)))
 
 
 def legacy_dumps_are_safe(torch: Any) -> bool:
     """Up to 2.13 a dump can query a CUDA event that was just freed. No feature reveals the fix."""
-    return tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:3])) >= (2, 14, 1)
+    return _version(torch) >= (2, 14, 1)
 
 
 class FlightRecorder:

@@ -24,6 +24,7 @@ MAX_GROUPS = 4096
 _RETRY_SECONDS = 0.5
 _PULSE_SECONDS = 0.35
 _STILL_SECONDS = 0.35
+_IDLE_TICK_SECONDS = 0.4
 _THROWS_SECONDS = 5.0
 _BACKLOG_BYTES = 1 << 18  # beyond this the daemon is not keeping up, and nothing routine is added
 
@@ -50,7 +51,7 @@ class Reporter:
         self._still = 0.0
         self._ticked_at = time.monotonic()
         self._due = dict.fromkeys(("tick", "connect", "pulse", "activity", "second", "throws"), 0.0)
-        self._urgent = self._was_still = False
+        self._urgent = self._was_still = self._owns_faulthandler = False
         self._deadline: float | None = None
         self._goodbye = b""
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -105,6 +106,8 @@ class Reporter:
     def abandon(self) -> None:
         """In a forked child: let go of the parent's descriptors without a word."""
         self._deadline = 0.0
+        if self._owns_faulthandler:
+            faulthandler.disable()  # its descriptor is about to be free for the job's own files
         if self._channel:
             self._channel.close()
         if self._spool:
@@ -150,6 +153,7 @@ class Reporter:
                 library.fr_start(spool.journal, spool.stacks, spool.dump, spool.lock, STACK_SIGNAL)
             elif not faulthandler.is_enabled():
                 faulthandler.enable(spool.stacks)
+                self._owns_faulthandler = True
             self._heartbeat = Heartbeat(spool.stacks)
 
     def _is_due(self, what: str, now: float, interval: float) -> bool:
@@ -180,7 +184,8 @@ class Reporter:
                 if not self._channel and self._is_due("connect", now, _RETRY_SECONDS):
                     self._connect()
                 self._send(self.reader.collect())
-                if self._is_due("tick", now, self.reader.tick_seconds(now)) or self._urgent:
+                tick = _IDLE_TICK_SECONDS if self._still > 2 else self.reader.tick_seconds(now)
+                if self._is_due("tick", now, tick) or self._urgent:
                     self._tick(now)
             with contained:
                 self._exchange(self._due["tick"])
@@ -220,6 +225,8 @@ class Reporter:
         # A tick counts for a second at most, so that a suspended job does not wake up stalled.
         self._still = 0.0 if moved else self._still + min(now - self._ticked_at, 1.0)
         self._ticked_at = now
+        if moved:
+            self._due["tick"] = now + self.reader.tick_seconds(now)
         if self._is_due("second", now, 1.0):
             for task in self.each_second:
                 with contained:

@@ -99,7 +99,7 @@ def reduce_dump(number: int, raw: dict[str, Any]) -> RankDump:
         whole=whole,
         pending=[replace(r, frames=dialects.frames_of(by_id[r.id])) for r in pending],
         last=ledger.last and replace(ledger.last, frames=dialects.frames_of(entries[-1])),
-        progress=ledger.view(len(records)),
+        progress=ledger.view(),
         p2p_wait_share=ledger.p2p_wait_share(),
         clock_error_ns=None,
     )

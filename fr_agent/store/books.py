@@ -7,7 +7,7 @@ from fr_agent.dumps.dialects import Config, Dump, Entry, checked
 from fr_agent.errors import ProtocolError
 from fr_agent.model import FINISHED, SETUP_RECORDER, Group, Progress, Rank, Record
 from fr_agent.store.follower import Follower
-from fr_agent.store.ledger import HISTORY, Ledger
+from fr_agent.store.ledger import Ledger
 from fr_agent.store.ring import Ring
 from fr_agent.text import pack_ranks
 
@@ -159,7 +159,7 @@ class Books:
         lasts = [ledger.last for ledger in ledgers if ledger.last and ledger.last.group in current]
         rank.last = max(lasts, key=lambda record: record.created_ns, default=None)
         for ledger in ledgers:
-            rank.progress |= {k: p for k, p in ledger.view(HISTORY).items() if k in current}
+            rank.progress |= {k: p for k, p in ledger.view().items() if k in current}
         shares = [ledger.p2p_wait_share() for ledger in ledgers]
         rank.p2p_wait_share = None if None in shares else sum(filter(None, shares))
         rank.whole = not any(ledger.missed for ledger in ledgers)

@@ -33,6 +33,7 @@ class Ledger:
         self.missed = 0  # records that never arrived
         self._seen = self._missed_before = 0
         self._history = history
+        self._view: dict[str, Progress] | None = None
         self._p2p: deque[Record] = deque(maxlen=256)
 
     def reset(self, epoch: int | None = None, missed: int = 0) -> None:
@@ -64,6 +65,10 @@ class Ledger:
             elif ring.put(record):
                 self._add(record, ended)
         self.missed = self._missed_before + self.highest_id + 1 - self._seen
+        for progress in self.progress.values():
+            if len(progress.history.seqs) > self._history:
+                progress.history = _tail(progress.history, self._history)
+        self._view = None
         return ended
 
     def _add(self, record: Record, ended: list[Record]) -> None:
@@ -78,8 +83,6 @@ class Ledger:
                 history.signatures.append(call.signature)
                 history.created_ns.append(record.created_ns)
                 history.elapsed_ns.append(0)
-                if len(history.seqs) > self._history * 5 // 4:
-                    progress.history = _tail(history, self._history)
         elif call.kind != "part":
             record = self._number(record, progress)
         self.ring.put(record)
@@ -145,14 +148,19 @@ class Ledger:
             self.close(record, "abandoned")
         return [replace(record, state="abandoned") for record in left]
 
-    def view(self, history: int) -> dict[str, Progress]:
+    def view(self) -> dict[str, Progress]:
         """A copy that later records do not change."""
+        if self._view is None:
+            self._view = self._copy()
+        return self._view
+
+    def _copy(self) -> dict[str, Progress]:
         counted = not self.missed
         return {
             key: Progress(
                 p.issued,
                 p.finished,
-                _tail(p.history, history),
+                _tail(p.history, self._history),
                 dict(p.sent) if counted and p.sent is not None else None,
                 dict(p.received) if counted and p.received is not None else None,
             )

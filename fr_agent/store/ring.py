@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fr_agent.model import Record, State
 
 DEFAULT_CAPACITY = 4096
+_ID_BITS = 48  # a key is the epoch, then the id
 
 
 class Ring:
@@ -15,8 +16,8 @@ class Ring:
     def __init__(self, capacity: int = DEFAULT_CAPACITY) -> None:
         self.capacity = capacity
         self.epoch = 0
-        self._records: OrderedDict[tuple[int, int], Record] = OrderedDict()
-        self._overwritten = (-1, -1)  # the newest (epoch, id) that has left
+        self._records: OrderedDict[int, Record] = OrderedDict()
+        self._overwritten = -1  # the highest key that has left
 
     def __len__(self) -> int:
         return len(self._records)
@@ -26,11 +27,11 @@ class Ring:
         self.epoch = self.epoch + 1 if epoch is None else epoch
 
     def get(self, id: int, epoch: int) -> Record | None:
-        return self._records.get((epoch, id))
+        return self._records.get(epoch << _ID_BITS | id)
 
     def put(self, record: Record) -> bool:
         """Add or update a record, and return whether it is new. An overwritten one stays gone."""
-        key, records = (record.epoch, record.id), self._records
+        key, records = record.epoch << _ID_BITS | record.id, self._records
         if key in records:
             records[key] = record
             return False
@@ -38,7 +39,7 @@ class Ring:
             return False
         records[key] = record
         if len(records) > self.capacity:
-            left = records.popitem(last=False)[0]
+            left = records.popitem(False)[0]
             if left > self._overwritten:
                 self._overwritten = left
         return True
@@ -47,7 +48,7 @@ class Ring:
         """Give a record its final state, if it is still here."""
         record = self.get(id, epoch)
         if record is not None:
-            record = self._records[epoch, id] = replace(record, state=state)
+            record = self._records[epoch << _ID_BITS | id] = replace(record, state=state)
         return record
 
     def dump(self, epoch: int | None = None) -> list[Record]:
