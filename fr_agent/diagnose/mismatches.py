@@ -21,8 +21,9 @@ class Disagreement:
 
 def _agree(one: str, other: str) -> bool:
     """A signature without sizes agrees with any of its operation, and an empty one with all."""
-    bare = not one or not other or " " not in one or " " not in other
-    return one == other or (bare and (not one or not other or one.split()[0] == other.split()[0]))
+    if one == other or not one or not other:
+        return True
+    return one == other.partition(" ")[0] or other == one.partition(" ")[0]
 
 
 def _first_difference(one: History, other: History) -> int | None:

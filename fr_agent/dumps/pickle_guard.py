@@ -53,6 +53,8 @@ _CODE = {
 _DICT, _MARK, _LONG = pickle.EMPTY_DICT[0], pickle.MARK[0], pickle.LONG1[0]
 _PROTO, _FRAME, _STOP = pickle.PROTO[0], pickle.FRAME[0], pickle.STOP[0]
 
+# The unpickler accepts half of a surrogate pair, which no output could then encode.
+_SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 _NUMBER = rb"K.|M..|N|\x88|\x89|\x8a\x08........|J....|G........"
 
 # An entry as torch writes it once all its strings are in the memo. It memoizes nothing.
@@ -73,8 +75,9 @@ def _python_entry() -> re.Pattern[bytes]:
     It may write no short slot, and its tuples may read no other, so they cannot nest.
     """
     put = rb"(?:\x94|r.(?:[^\0]\0|.[\x01-\x3f])\0)"  # from _SHORT_SLOTS up to MAX_MEMO_SLOTS
-    short = b"|".join(rb"\x%02x.{%d}" % (size, size) for size in range(48))
-    long = b"|".join(rb"\x%02x\0\0\0.{%d}" % (size, size) for size in range(48))
+    # Text that could hold a surrogate is left to the exact walk.
+    short = b"|".join(rb"\x%02x[^\xed]{%d}" % (size, size) for size in range(48))
+    long = b"|".join(rb"\x%02x\0\0\0[^\xed]{%d}" % (size, size) for size in range(48))
     text = rb"\x8c(?:%s)%s|X(?:%s)%s" % (short, put, long, put)
 
     def list_of(item: bytes) -> bytes:
@@ -166,7 +169,10 @@ class _Walk:
             return at + _PUTS[code]
         if code in _TEXTS:
             stack.append(_TEXT)
-            return at + _TEXTS[code] + self._number(at, _TEXTS[code])
+            end = at + _TEXTS[code] + self._number(at, _TEXTS[code])
+            if end <= len(self.data) and _SURROGATE.search(self.data, at + _TEXTS[code], end):
+                raise DumpError(f"the pickle has text that is not valid Unicode at byte {at}")
+            return end
         if code == _MARK:
             self.marks.append(len(stack))
         elif code in _APPENDS:
