@@ -30,7 +30,8 @@ _SERVICE_LINK = re.compile(r"(.*_)?(SERVICE_HOST|SERVICE_PORT(_.*)?|PORT(_\d+_.*
 def split_address(address: str) -> tuple[str, int]:
     """`HOST:PORT`, `[V6]:PORT` or a bare port, which means loopback."""
     host, _, port = address.rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536):
+    named = re.fullmatch(r"[\w.:%\[\]-]*", host, re.ASCII)
+    if not (named and re.fullmatch(r"[0-9]{1,5}", port) and int(port) < 65536):
         raise ValueError("expected HOST:PORT, such as 127.0.0.1:9477")
     return host.strip("[]") or "127.0.0.1", int(port)
 
@@ -38,7 +39,15 @@ def split_address(address: str) -> tuple[str, int]:
 def _text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("expected text")
+    if not value.strip().isprintable():
+        raise ValueError("expected text without control characters")
     return value.strip()
+
+
+def _url(value: object) -> str:
+    if _text(value) and not re.match(r"https?://[^/]", _text(value), re.I):
+        raise ValueError("expected a URL, such as http://jaeger:16686")
+    return _text(value)
 
 
 def _address(value: object) -> str:
@@ -85,7 +94,9 @@ def _switch(value: object) -> bool:
 
 
 def _list(value: object) -> str:
-    return ",".join(map(_text, value)) if isinstance(value, list) else _text(value)
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    return _text(" ".join(value.split()) if isinstance(value, str) else value)
 
 
 def _one_of(*choices: str) -> Callable[[object], str]:
@@ -138,7 +149,7 @@ class Settings:
     trace_slow_after: float = _setting(
         1.0, _seconds, "S", "a collective this slow is always traced"
     )
-    trace_url: str = _setting("", _text, "URL", "Jaeger's address, for links in verdicts")
+    trace_url: str = _setting("", _url, "URL", "Jaeger's address, for links in verdicts")
     log_format: str = _setting("text", _one_of("text", "json"), "text|json", "how logs are written")
     log_level: str = _setting(
         "info", _one_of("debug", "info", "warning", "error"), "LEVEL", "the least level to log"

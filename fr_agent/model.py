@@ -70,6 +70,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     streamed: bool = False  # runs behind a queue or stream, so its caller may be far ahead
     p2p_seq: int = 0
     op_id: int = 0
+    thread: str = ""  # its caller's id
     ordinal: int = 0  # a send's or receive's position between its two ranks, from 1
     error: str = ""
     frames: tuple[Frame, ...] = ()
@@ -83,10 +84,12 @@ class Group(Struct, frozen=True):
     name: str
     desc: str
     members: str  # global ranks in group order, packed by text.pack_ranks
+    epoch: int = 0  # of a library's own group, whose positions start again at a reset
 
     @property
     def key(self) -> str:
-        return group_key(self.recorder, self.generation, self.name)
+        key = group_key(self.recorder, self.generation, self.name)
+        return f"{key}@{self.epoch}" if self.epoch else key
 
     @property
     def ranks(self) -> Sequence[int]:
@@ -229,6 +232,7 @@ class Rank(Struct, omit_defaults=True):
     progress: dict[str, Progress] = {}  # by Group.key
     p2p_wait_share: float | None = 0.0  # of its recent time, spent in sends and receives
     records_lost: int = 0
+    main_thread: str = ""  # as in Record.thread; empty unless that thread issues operations
     threads: tuple[Thread, ...] = ()
     workers: tuple[Thread, ...] = ()  # the main threads of its child processes
     samples: tuple[tuple[Frame, ...], ...] = ()  # recent stacks of its main thread

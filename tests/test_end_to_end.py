@@ -33,7 +33,7 @@ def test_the_alert_fires_and_jaeger_has_the_collective_and_the_backtrace(lab):
         spans = wait_for(
             lambda: [s for s in jaeger.trace(finding["trace_id"]) if s.name.startswith("origin")]
         )
-        assert "read_shard" in spans[0].attributes["exception.stacktrace"]
+        assert "read_shard" in spans[0].tags["exception.stacktrace"]
 
     assert [f["culprit_ranks"] for f in servers[0].findings()] == [[]]
     page = f"/incidents/{finding['incident']}"

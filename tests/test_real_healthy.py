@@ -75,7 +75,7 @@ def test_results_output_and_exit_code_do_not_depend_on_the_daemon(lab):
     assert os.listdir(f"{absent}.spool") == []
 
     server = lab.serve(stall=30)
-    ranks = lab.ranks(scenario("learns"), server.socket)
+    ranks = lab.ranks(scenario("learns"), server.socket, env={"TORCH_FR_BUFFER_SIZE": "20000"})
     lab.wait_for_files("running0", "running1")
     server.process.kill()
     server.process.wait()
@@ -83,8 +83,7 @@ def test_results_output_and_exit_code_do_not_depend_on_the_daemon(lab):
 
     def resent():
         seen = [rank for snapshot, _ in server.jobs() for rank in snapshot.ranks.values()]
-        firsts = [p.history.seqs[0] for r in seen for k, p in r.progress.items() if "gloo" in k]
-        return firsts == [1, 1]
+        return [rank.whole for rank in seen if "gloo/0/0" in rank.progress] == [True, True]
 
     wait_for(resent)
     server.process.send_signal(signal.SIGSTOP)

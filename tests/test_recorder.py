@@ -97,7 +97,7 @@ wait("end")
     server, _ = start(lab, code)
     assert server.critical()["kind"] == "stuck_collective"
     (record,) = server.jobs()[0][0].ranks[0].pending
-    assert (record.id, record.epoch, record.seq) == (0, 1, 2)
+    assert (record.id, record.epoch, record.seq) == (0, 1, 1)
 
 
 def test_threads_never_share_an_id_or_a_position(monkeypatch):

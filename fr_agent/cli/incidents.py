@@ -47,5 +47,5 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         shared.print_json(incident.report)
     else:
-        print(terminal.whole(incident.report, settings.trace_url) + printable(f"File: {path}"))
+        print(terminal.whole(incident.report, settings) + printable(f"File: {path}"))
     return 0

@@ -68,7 +68,7 @@ def main(options: argparse.Namespace) -> int:
     if code is None:
         say(terminal.headlines(standing))
     elif standing or report.throws:
-        say("\n" + terminal.verdict(report, standing, settings.trace_url))
+        say("\n" + terminal.verdict(report, standing, settings))
     return launch.ABORTED if code is None else code
 
 

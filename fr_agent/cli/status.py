@@ -63,7 +63,7 @@ def main(options: argparse.Namespace) -> int:
         shared.print_json({"schema": 1, "jobs": listed, "unreachable": silent, "gpus": gpus})
         return 0
     for snapshot, report in jobs:
-        print(terminal.whole(report, settings.trace_url) + terminal.ranks(snapshot, report))
+        print(terminal.whole(report, settings) + terminal.ranks(snapshot, report))
     named = {node.address for _, report in jobs for node in report.coverage.unreachable}
     for node in silent:
         if node.address not in named:

@@ -5,12 +5,13 @@ import threading
 
 from fr_agent.health import Health
 from fr_agent.model import Finding, Incident
-from fr_agent.store.incidents import Incidents
+from fr_agent.store.incidents import Incidents, Summary
 from fr_agent.text import count
 
 MAX_UNSAVED = 16
 _RETRY_SECONDS = 5.0
 _CLOSE_SECONDS = 10.0
+_REREAD_SECONDS = 300.0  # other daemons may share the folder
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ class Archive:
         self._unsaved: dict[str, Incident] = {}
         self._changed = threading.Condition()
         self._closing = False
+        self._earlier: list[Summary] = []  # read on its own thread, since a mount can hang
         self._thread = threading.Thread(target=self._run, name="archive", daemon=True)
         self._thread.start()
 
@@ -41,10 +43,14 @@ class Archive:
     def _run(self) -> None:
         failing = False
         while True:
+            self._earlier = self.incidents.summaries()[0]
             with self._changed:
                 if failing:
                     self._changed.wait_for(lambda: self._closing, _RETRY_SECONDS)
-                self._changed.wait_for(lambda: self._unsaved or self._closing)
+                if not self._changed.wait_for(
+                    lambda: self._unsaved or self._closing, _REREAD_SECONDS
+                ):
+                    continue
                 if not self._unsaved:
                     return
                 incident = self._unsaved.pop(next(iter(self._unsaved)))
@@ -69,7 +75,7 @@ class Archive:
     def add_record_of(self, finding: Finding) -> None:
         """Say in its advice whether its GPU or host was the culprit before."""
         evidence = finding.evidence
-        earlier = [s for s in self.incidents.summaries()[0] if s.id != finding.incident]
+        earlier = [s for s in self._earlier if s.id != finding.incident]
         for what, names in (("GPU", evidence.gpus), ("Host", evidence.hosts)):
             for name in names[:8]:
                 if found := [s for s in earlier if name in (s.gpus if what == "GPU" else s.hosts)]:

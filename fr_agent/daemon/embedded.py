@@ -30,6 +30,8 @@ def say(text: str) -> None:
 
 
 class Embedded(Daemon):
+    needs_state_dir = False  # the job runs all the same
+
     def __init__(self, settings: Settings) -> None:
         health = Health()
         try:
@@ -44,7 +46,7 @@ class Embedded(Daemon):
         for finding in resolved:
             say(terminal.resolution(state.report.job, finding))
         if news:
-            say(terminal.verdict(state.report, news, self.settings.trace_url))
+            say(terminal.verdict(state.report, news, self.settings))
 
     def diagnose(self, last: bool) -> Sequence[JobState]:
         deadline = time.monotonic() + _LAST_WORDS_SECONDS

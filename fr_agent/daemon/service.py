@@ -38,7 +38,7 @@ def log_findings(settings: Settings) -> Announce:
         for finding in news:
             level = logging.ERROR if finding.severity == "critical" else logging.WARNING
             fields = {"job": job, "finding": msgspec.to_builtins(finding, str_keys=True)}
-            text = terminal.verdict(state.report, [finding], settings.trace_url).strip()
+            text = terminal.verdict(state.report, [finding], settings).strip()
             log.log(level, "%s", text, extra={"fields": fields})
 
     return announce
@@ -48,6 +48,7 @@ class Service:
     """A context manager. Consumers start before producers and stop after them, so data drains."""
 
     interval_seconds = 0.25
+    needs_state_dir = True
 
     def __init__(
         self, settings: Settings, health: Health, traces: Traces | None, announce: Announce
@@ -81,6 +82,8 @@ class Service:
                 stack.callback(exporter.close)
             settings = self.settings
             self.start_sources(stack)
+            if self.needs_state_dir:
+                self._incidents.prepare()
             if settings.metrics_address:
                 stack.callback(
                     Listener(settings.metrics_address, "--metrics-address", self._probe).close

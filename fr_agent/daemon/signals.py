@@ -19,6 +19,8 @@ def quieten_collector() -> None:
 
 def run_until_stopped(make: Callable[[], Service], what: str) -> None:
     stops = {signal.SIGTERM, signal.SIGINT}
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        stops.add(signal.SIGHUP)
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread exists
     with make():
         quieten_collector()

@@ -11,6 +11,7 @@ from fr_agent.text import name_ranks, sentence
 MAX_WAITS = 32
 _EXIT_GRACE_SECONDS = 1.0
 _ELSEWHERE_SECONDS = 2.0
+_USUAL_TIMEOUT_MS = 600_000  # for operations that have none
 
 
 def wait_list(job: Job, operations: Sequence[Operation]) -> list[Wait]:
@@ -32,9 +33,8 @@ def is_proven(job: Job, graph: Graph, number: int) -> bool:
         # In one group alone, a link that failed at the very end would look the same.
         groups = {op.record.group for op in unfinished if op.record.call.signature}
         settled = all(job.stalled(peer) for op in unfinished for peer in op.finished[:64])
-        return (
-            settled and job.stalled(number) and (len(groups) > 1 or rank.stream in ("idle", "lost"))
-        )
+        halted = rank.stream in ("idle", "lost") and unfinished[0].record.streamed
+        return settled and job.stalled(number) and (len(groups) > 1 or halted)
     hidden_wait = rank.status == "running" and not rank.pending and frames.in_unrecorded_wait(rank)
     return not (hidden_wait and job.stalled(number))
 
@@ -43,7 +43,7 @@ def timeout_nears(job: Job, operations: Sequence[Operation]) -> bool:
     share = job.thresholds.timeout_share
     return any(
         job.victims.get(number) == "timeout"
-        or 0 < op.record.timeout_ms / 1000 * share <= job.still(number)
+        or (op.record.timeout_ms or _USUAL_TIMEOUT_MS) / 1000 * share <= job.still(number)
         for op in operations
         for number in op.waiting
     )
@@ -52,7 +52,11 @@ def timeout_nears(job: Job, operations: Sequence[Operation]) -> bool:
 def _working(job: Job, rank: Rank) -> str:
     if not job.stalled(rank.rank):
         return "it is busy in other groups"
-    return rank.working or ("its GPU is computing" if rank.stream == "computing" else "")
+    # A CPU job, or a stopped one, may sit beside a GPU that someone else keeps busy.
+    its_own = rank.status != "stopped" and rank.last is not None and rank.last.streamed
+    return rank.working or (
+        "its GPU is computing" if its_own and rank.stream == "computing" else ""
+    )
 
 
 def _whereabouts(rank: Rank) -> str:
@@ -107,6 +111,14 @@ def _shortfall(job: Job, graph: Graph, culprits: list[int], operation: Operation
     return f"hold up the job: {name_ranks(covered)} {told}" if some else told
 
 
+def _is_blocked(job: Job, graph: Graph, number: int) -> bool:
+    rank, first = job.ranks[number], graph.operations[number][0].record
+    # One that polls for a collective, or leaves it to a thread, has nothing else to do either.
+    idle = job.stalled(number) and not rank.working.startswith(("it uses", "it reads"))
+    polls = first.call.kind == "collective" and idle and not frames.in_loader(rank)
+    return polls or graph.stance(number) > frames.Stance.ELSEWHERE
+
+
 def describe(job: Job, graph: Graph, numbers: list[int], after_failure: bool) -> list[Finding]:
     """One cause's finding, or none while the wait is still ordinary."""
     ranks = [job.ranks[number] for number in numbers]
@@ -128,11 +140,7 @@ def describe(job: Job, graph: Graph, numbers: list[int], after_failure: bool) ->
     )
     stalled = any(map(job.stalled, waiting)) or numbers[0] in graph.unfinished
     overdue = job.snapshot.live and timeout_nears(job, operations)
-    blocked = any(
-        not frames.is_elsewhere(job.ranks[n], graph.operations[n][0].record.streamed)
-        or n in job.victims
-        for n in waiting[:1024]
-    )
+    blocked = any(_is_blocked(job, graph, number) for number in waiting[:1024])
     gone = [r for r in ranks if r.status == "ended" and r.rank not in job.victims]
     left = [rank for rank in gone if not symptoms.was_stopped(rank)]
     if left and not after_failure:

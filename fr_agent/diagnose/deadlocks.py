@@ -4,7 +4,7 @@ from fr_agent.diagnose import frames
 from fr_agent.diagnose.absences import wait_list
 from fr_agent.diagnose.standing import Job
 from fr_agent.diagnose.waits import Graph, Operation
-from fr_agent.model import SETUP_RECORDER, Evidence, Finding, Side
+from fr_agent.model import SETUP_RECORDER, Evidence, Finding, Rank, Side
 from fr_agent.text import name_ranks, sentence
 
 
@@ -13,12 +13,22 @@ def not_really_waiting(
 ) -> list[int]:
     """Ranks that close a cycle only with work that they posted before getting stuck elsewhere."""
     absent = {number for operation in operations for number in operation.absent}
-    elsewhere = [
-        number
-        for number in ranks
-        if frames.is_elsewhere(job.ranks[number], graph.operations[number][0].record.streamed)
-    ]
-    return [n for n in elsewhere if n in absent] if len(elsewhere) < len(ranks) else []
+    stances = {number: graph.stance(number) for number in ranks}
+    least, most = min(stances.values()), max(stances.values())
+    if least < most:
+        return [number for number in ranks if stances[number] == least and number in absent]
+    # A blocking wait takes no CPU, so a rank that works has a thread that may yet end the cycle.
+    blocking = [n for n in ranks if n in absent and not graph.operations[n][0].record.streamed]
+    free = [n for n in blocking if least < frames.Stance.BLOCKED or _has_free_thread(job.ranks[n])]
+    return [number for number in free if job.ranks[number].working]
+
+
+def _has_free_thread(rank: Rank) -> bool:
+    """Whether a thread beside the main one may be what works."""
+    return any(
+        not thread.main and thread.frames and not frames.is_parked(thread.frames)
+        for thread in rank.threads
+    )
 
 
 def describe(job: Job, graph: Graph, cycle: list[int]) -> Finding:

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
+from enum import IntEnum
 
-from fr_agent.model import Frame, Rank, Stack
+from fr_agent.model import Frame, Rank, Record, Stack
 
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python\d|^<frozen|^$")
 _PLUMBING = re.compile(
@@ -14,6 +15,9 @@ _LOADER = "/torch/utils/data/"
 _NOT_COMMUNICATION = re.compile(
     rf"{_LOADER}|/torch/serialization|/lib/python\d[^/]*/(?!site-packages/|concurrent/)"
 )
+_THREADS = re.compile(r"/lib/python\d[^/]*/(threading|concurrent/)")
+_BLOCKING = re.compile(r"/torch/(distributed|autograd|futures|nn/parallel)/")
+_WAITS = re.compile(r"\.wait\(\)")
 _MAY_WAIT = re.compile(r"wait|barrier|sync|result|backward|dist\.|send|recv|reduce|gather|cast")
 
 
@@ -43,7 +47,7 @@ def main_frames(rank: Rank) -> tuple[Frame, ...]:
 
 
 def waits_for_loader(rank: Rank) -> bool:
-    return bool(rank.workers) and any(_LOADER in frame.file for frame in main_frames(rank))
+    return bool(rank.workers) and in_loader(rank)
 
 
 def busy_workers(rank: Rank) -> list[tuple[str, tuple[Frame, ...]]]:
@@ -64,26 +68,58 @@ def in_c10d(frames: Sequence[Frame]) -> bool:
     )
 
 
+def is_parked(frames: Sequence[Frame]) -> bool:
+    """In a collective, or waiting on a lock, queue or pipe."""
+    return in_c10d(frames) or (
+        frames[0].function in ("wait", "select", "_worker")
+        and bool(_LIBRARY.search(frames[0].file))
+    )
+
+
 def in_unrecorded_wait(rank: Rank) -> bool:
     """Inside torch.distributed with nothing pending, as when NCCL sets up a communicator."""
     frames = main_frames(rank)
     return in_c10d(frames) and frames[0].function != "destroy_process_group"
 
 
-def is_elsewhere(rank: Rank, streamed: bool) -> bool:
-    """Whether its stacks show that it is not blocked on its pending operations.
+class Stance(IntEnum):
+    """How surely its stacks show a rank to be blocked on its pending operations."""
 
-    A stream's caller may block on any line that reads a tensor, so there only the loader counts.
-    """
+    ELSEWHERE = 0
+    MAYBE = 1
+    BLOCKED = 2
+
+
+def in_loader(rank: Rank) -> bool:
+    return any(_LOADER in frame.file for frame in main_frames(rank))
+
+
+def stance(rank: Rank, streamed: bool) -> Stance:
     frames = main_frames(rank)
-    if streamed:
-        return any(_LOADER in frame.file for frame in frames)
-    if not frames or any(in_c10d(thread.frames) for thread in rank.threads):
-        return False
+    if streamed:  # a stream's caller may block on any line that reads a tensor
+        return Stance.ELSEWHERE if in_loader(rank) else Stance.BLOCKED
+    trainers = rank.threads if not rank.main_thread else ()
+    if not frames or in_c10d(frames) or any(in_c10d(thread.frames) for thread in trainers):
+        return Stance.BLOCKED
     top = frames[0]
+    if any(f.function in ("join", "result") and _THREADS.search(f.file) for f in frames[:3]):
+        return Stance.MAYBE
     if _NOT_COMMUNICATION.search(top.file):
-        return True
-    return bool(top.source) and not _PLUMBING.search(top.file) and not _MAY_WAIT.search(top.source)
+        return Stance.ELSEWHERE
+    if _WAITS.search(top.source) or _BLOCKING.search(top.file):
+        return Stance.MAYBE if rank.working else Stance.BLOCKED
+    unclear = not top.source or _PLUMBING.search(top.file) or _MAY_WAIT.search(top.source)
+    return Stance.MAYBE if unclear and not rank.working else Stance.ELSEWHERE
+
+
+def blocking_call(rank: Rank, waits: Sequence[Record]) -> Record | None:
+    """The operation inside whose call the main thread stands. It has only posted its others."""
+    frames = main_frames(rank)
+    if rank.status != "running" or not in_c10d(frames) or any(r.streamed for r in waits):
+        return None
+    own = [r for r in waits if not rank.main_thread or r.thread in ("", rank.main_thread)]
+    kind = frames[0].function if frames[0].function in ("send", "recv") else "collective"
+    return own[-1] if own and own[-1].call.kind == kind else None
 
 
 def stacks(ranks: Sequence[Rank], limit: int = 8) -> list[Stack]:

@@ -228,6 +228,10 @@ def _describe(job: Job, numbers: list[int], found: list[_Late], caused: float) -
     ]
     if throttled:
         finding.summary += f" Rank {rank.rank}'s GPU is throttled: {', '.join(throttled)}."
+    # A rank that simply has more work computes at its cap while its peers wait.
+    limit = rank.gpu and rank.gpu.power_limit_watts
+    capped_lower = limit and any(limit < (gpu.power_limit_watts or 0) for gpu in peers)
+    if set(throttled) - {"power cap"} or (throttled and capped_lower):
         finding.blame = "machine"
         finding.advice = f"check the cooling and power of {rank.host or 'its node'}, or drain it."
     return finding

@@ -147,10 +147,14 @@ def _stuck(job: Job, graph: Graph, operations: list[Operation], suspects: list[i
             finding.advice = "start with the GPU that differs."
     # A stream's caller spins while it waits, so only a blocking backend's CPU use shows work.
     working = all(rank.working for rank in ranks) and not first.record.streamed
-    moving = states["transferring"] or states["computing"] or working
-    if moving and not timeout_nears(job, operations):
-        sign = "its GPUs still move data" if states["transferring"] else "a rank is still working"
+    # One GPU's traffic among many that spin is something else, such as a checkpoint's copy.
+    transferring = states["transferring"] and 3 * states["transferring"] >= states["spinning"]
+    computing = states["computing"] and first.record.streamed
+    if (transferring or computing or working) and not timeout_nears(job, operations):
         finding.severity = "warning"
-        finding.summary = f"{sentence(at.text)} is slow, not hung: {sign}."
-        finding.advice = "if it is not meant to be this large, check the links' bandwidth."
+        if transferring or not finding.suspect_ranks:
+            sign = "its GPUs still move data" if transferring else "a rank is still working"
+            finding.summary = f"{sentence(at.text)} is slow, not hung: {sign}."
+            finding.advice = "if it is not meant to be this large, check the links' bandwidth."
+            finding.suspect_ranks = []
     return finding

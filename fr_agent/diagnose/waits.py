@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from fr_agent.diagnose import frames
 from fr_agent.diagnose.standing import SYMMETRIC, Job, is_symmetric
 from fr_agent.model import ANY_PEER, SETUP_RECORDER, Progress, Rank, Record
@@ -47,16 +49,33 @@ class Graph:
         self._collectives: dict[tuple[str, int], Operation] = {}
         self._sets: dict[str, frozenset[int] | range] = {}
         self.unfinished: dict[int, list[Operation]] = {}  # what peers finished and it did not
-        self.operations: dict[int, list[Operation]] = {}  # by waiting rank, oldest first
-        for number, heads in self._heads.items():
-            ordered = sorted(heads.values(), key=lambda record: (record.created_ns, record.id))
-            found = (self._operation(number, record) for record in ordered)
+        self.operations: dict[int, list[Operation]] = {}  # by waiting rank, likeliest first
+        for number in self._heads:
+            awaited = self._awaited(number)
+            found = (self._operation(number, record, len(awaited) == 1) for record in awaited)
             if operations := [operation for operation in found if operation]:
                 self.operations[number] = operations
         self._waited_for: dict[int, list[Operation]] = {}
         for operation in dict.fromkeys(op for ops in self.operations.values() for op in ops):
             for number in operation.needs:
                 self._waited_for.setdefault(number, []).append(operation)
+
+    def _awaited(self, number: int) -> list[Record]:
+        """What may hold a rank up. On a stream that is everything, and the oldest first."""
+        rank, heads = self._job.ranks[number], self._heads[number]
+        ordered = sorted(heads.values(), key=lambda record: (record.created_ns, record.id))
+        if not rank.threads or all(r.streamed for r in ordered) or number in self._job.victims:
+            return ordered
+        waits = self._job.waits_of(rank)
+        collectives = [record for record in ordered if record.call.kind == "collective"]
+        if call := frames.blocking_call(rank, waits):
+            first = heads[_channel(call)] if call.call.kind == "collective" else call
+            return [first, *(r for r in collectives if r.thread != call.thread and r is not first)]
+        if any(record.streamed for record in ordered):
+            return ordered
+        # Receives are often posted early, and the newest transfer is the last to be matched.
+        newest = {_channel(record): record for record in waits if record.call.kind != "collective"}
+        return [*collectives, *newest.values()]
 
     def _is_member(self, number: int, group: str) -> bool:
         if group not in self._sets:
@@ -73,11 +92,11 @@ class Graph:
         stale = rank.status == "running" and not rank.current and self._job.stalled(number)
         return None if stale and number not in self._job.victims else rank
 
-    def _operation(self, number: int, record: Record) -> Operation | None:
+    def _operation(self, number: int, record: Record, alone: bool) -> Operation | None:
         if not self._is_member(number, record.group):
             return None
         if record.call.kind != "collective":
-            return self._transfer(number, record)
+            return self._transfer(number, record, alone)
         key = (record.group, record.seq)
         operation = self._collectives.get(key) or self._collectives.setdefault(
             key, self._collective(record)
@@ -145,8 +164,11 @@ class Graph:
     def _counts_differently(self, rank: Rank, key: str) -> bool:
         """A spare that joins a job restarted in place has called init_process_group less often."""
         group = self._job.snapshot.groups[key]
-        if group.recorder == SETUP_RECORDER or group.name.endswith("]"):
+        if group.recorder == SETUP_RECORDER:
             return False
+        if group.name.endswith("]"):  # a library's own, which this rank may have reset on its own
+            theirs = (self._job.snapshot.groups.get(record.group) for record in rank.pending)
+            return any(g and g != group and replace(g, epoch=group.epoch) == group for g in theirs)
         joined = [
             k
             for k, p in rank.progress.items()
@@ -177,7 +199,7 @@ class Graph:
             return any(map(is_symmetric, done)) or (unseen and far)
         return False
 
-    def _transfer(self, number: int, record: Record) -> Operation | None:
+    def _transfer(self, number: int, record: Record, alone: bool) -> Operation | None:
         operation, members = Operation(record, [number]), self._job.members(record.group)
         if record.call.peer == ANY_PEER or record.call.peer >= len(members):
             others = [n for n in members if n != number]
@@ -205,7 +227,7 @@ class Graph:
         elif not record.streamed:
             # Gloo shows a transfer as pending until it is waited for, long after it is over.
             me_blocked = frames.in_c10d(frames.main_frames(self._job.ranks[number]))
-            if not me_blocked or len(self._heads[number]) > 1:
+            if not me_blocked or not alone:
                 return None
             operation.absent += [peer] if frozen else []
         elif other is None:
@@ -270,6 +292,11 @@ class Graph:
                             leaks.add(path[-1][0])
                     elif low[node] < low[path[-1][0]]:
                         low[path[-1][0]] = low[node]
+
+    def stance(self, number: int) -> frames.Stance:
+        if number in self._job.victims:
+            return frames.Stance.BLOCKED
+        return frames.stance(self._job.ranks[number], self.operations[number][0].record.streamed)
 
     def waited_for_in(self, number: int) -> list[Operation]:
         return self._waited_for.get(number, [])

@@ -42,6 +42,7 @@ class Entry(Struct, gc=False):
     time_discovered_completed_ns: Number | None = None
     duration_ms: Annotated[float, Meta(ge=-1e9, le=1e12)] | None = None
     timeout_ms: Number = 0
+    thread_id: Annotated[str, Meta(max_length=64)] | int = ""
     # Checked once for each distinct call, not for each entry.
     input_sizes: Any = ()
     output_sizes: Any = ()
@@ -182,6 +183,7 @@ class Translator:
                 streamed,
                 e.p2p_seq_id,
                 e.op_id,
+                "" if streamed else str(e.thread_id),
             )
             if streamed and not call.input_sizes and call.name.endswith("coalesced"):
                 record = _close_batch(records, record)

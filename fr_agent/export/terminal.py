@@ -1,8 +1,11 @@
 """Verdicts and tables as text. Whatever a job supplied is escaped, so it stays text."""
 
+import os
+import shlex
 import time
 from collections.abc import Sequence
 
+from fr_agent.config import Settings
 from fr_agent.model import ErrorGroup, Finding, Rank, Report, Snapshot
 from fr_agent.text import count, name_ranks, printable, sentence
 
@@ -11,6 +14,7 @@ _STACKS = 3
 _ERROR_GROUPS = 10
 _MESSAGE_LINES = 4
 _RANK_ROWS = 64
+_DEFAULTS = Settings()
 
 
 def _one_line(text: str) -> str:
@@ -32,7 +36,7 @@ def _short(frame: str) -> str:
     return frame[:240]
 
 
-def _finding(finding: Finding, job: str, trace_url: str) -> list[str]:
+def _finding(finding: Finding, job: str, settings: Settings) -> list[str]:
     state = "RESOLVED" if finding.resolved_at else finding.severity.upper()
     lines = [f"fr-agent: {state} {finding.kind} in job {job}", f"  {finding.summary}"]
     evidence = finding.evidence
@@ -49,9 +53,11 @@ def _finding(finding: Finding, job: str, trace_url: str) -> list[str]:
             lines += _frames(rest, "      ")
     lines.append(f"  {finding.advice}")
     if finding.incident:
-        lines.append(f"  Evidence: fr-agent incidents {finding.incident}")
+        folder = settings.state_dir and os.path.abspath(settings.state_dir)
+        flag = f" --state-dir {shlex.quote(folder)}" if folder else ""
+        lines.append(f"  Evidence: fr-agent incidents {finding.incident}{flag}")
     if finding.trace_id:
-        link = f"{trace_url.rstrip('/')}/trace/" if trace_url else ""
+        link = f"{settings.trace_url.rstrip('/')}/trace/" if settings.trace_url else ""
         lines.append(f"  Trace: {link}{finding.trace_id}")
     return lines
 
@@ -93,9 +99,9 @@ def _text(lines: Sequence[str]) -> str:
     return "".join(f"{_one_line(line)}\n" for line in lines)
 
 
-def verdict(report: Report, findings: Sequence[Finding], trace_url: str = "") -> str:
+def verdict(report: Report, findings: Sequence[Finding], settings: Settings = _DEFAULTS) -> str:
     """Some of a report's findings, with its errors."""
-    lines = [line for finding in findings for line in _finding(finding, report.job, trace_url)]
+    lines = [line for finding in findings for line in _finding(finding, report.job, settings)]
     return _text(lines + _errors(report))
 
 
@@ -120,9 +126,9 @@ def _coverage(report: Report) -> list[str]:
     return lines + report.notes
 
 
-def whole(report: Report, trace_url: str = "") -> str:
+def whole(report: Report, settings: Settings = _DEFAULTS) -> str:
     quiet = "" if report.findings else "No finding.\n"
-    return _text(_coverage(report)) + quiet + verdict(report, report.findings, trace_url)
+    return _text(_coverage(report)) + quiet + verdict(report, report.findings, settings)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -50,6 +50,8 @@ class Traces:
                 if key not in listed and now - tracer.used_at >= SETTLE_SECONDS:
                     self._jobs.pop(key).flush()
             for key, state in listed.items():
+                if key in self._jobs and self._jobs[key].ended and not state.snapshot.ended:
+                    self._jobs.pop(key).flush()  # run again under the same name
                 if key in self._jobs or not state.snapshot.ended:
                     self._tracer(*key).observe(state.snapshot, now)
 

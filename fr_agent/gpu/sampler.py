@@ -5,6 +5,7 @@ The main thread never calls NVML: it ends the process when the daemon's end of s
 """
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -136,6 +137,7 @@ class XidWatch:
 
 
 def main() -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the daemon blocks those that it waits for
     spawn(sample_all, msgspec.json.decode(sys.argv[1], type=Plan))
     while os.read(0, 4096):
         pass

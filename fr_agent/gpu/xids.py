@@ -24,16 +24,15 @@ WARNING = {
     63: "row remapping recorded",
     92: "many single-bit ECC errors",
 }
+_CONTAINED = 94
 
 
 def xid_event(xid: int, at: float, *, mig: bool = False) -> GpuEvent:
     """A code that is not listed blames nothing, and so is a warning."""
     meaning = HARDWARE.get(xid) or APPLICATION.get(xid) or WARNING.get(xid)
     text = f"Xid {xid} ({meaning})" if meaning else f"Xid {xid}"
+    if mig and (xid in APPLICATION or xid == _CONTAINED):  # it may be another tenant's
+        return GpuEvent("warning", f"{text} in one of its MIG instances", at, xid)
     if xid in HARDWARE:
         return GpuEvent("hardware", text, at, xid)
-    if xid not in APPLICATION:
-        return GpuEvent("warning", text, at, xid)
-    if mig:  # another tenant's bug must not point at this job's code
-        return GpuEvent("warning", f"{text} in one of its MIG instances", at, xid)
-    return GpuEvent("application", text, at, xid)
+    return GpuEvent("application" if xid in APPLICATION else "warning", text, at, xid)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import threading
@@ -13,6 +14,11 @@ from fr_agent.hook.guard import contained
 
 MAX_THREADS = 32
 MAX_CHILDREN = 128
+_MAX_LISTED = 512  # descriptors, or a child's threads
+_IDLE_CPU_SECONDS = 0.002  # between two samples
+_IPPROTO_TCP, _TCP_INFO = 6, 11
+_TCP_INFO_BYTES = 136  # up to tcpi_bytes_acked and tcpi_bytes_received
+_libc = ctypes.PyDLL(None)
 _CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
 
 
@@ -38,6 +44,24 @@ def _stat(directory: str) -> list[bytes]:
     return _read(f"{directory}/stat").rpartition(b")")[2].split()
 
 
+def _numbers(directory: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(directory)[:_MAX_LISTED]]
+    except OSError:
+        return []
+
+
+def _tcp_bytes() -> int:
+    """Sent and received, which /proc/self/io leaves out unless they go through read and write."""
+    total, info = 0, ctypes.create_string_buffer(_TCP_INFO_BYTES)
+    for descriptor in _numbers("/proc/self/fd"):
+        size = ctypes.c_uint32(_TCP_INFO_BYTES)
+        failed = _libc.getsockopt(descriptor, _IPPROTO_TCP, _TCP_INFO, info, ctypes.byref(size))
+        if not failed and size.value == _TCP_INFO_BYTES:
+            total += sum(memoryview(info).cast("B").cast("Q")[-2:])
+    return total
+
+
 def _children(pid: int, tasks: list[int]) -> list[int]:
     return [int(c) for task in tasks for c in _read(f"/proc/{pid}/task/{task}/children").split()]
 
@@ -47,7 +71,9 @@ def _descendants() -> list[int]:
     if os.path.exists("/proc/thread-self/children"):
         found = _children(os.getpid(), tasks[:MAX_THREADS])
         for pid in found:
-            found += _children(pid, [pid]) if len(found) < MAX_CHILDREN else []
+            found += (
+                _children(pid, _numbers(f"/proc/{pid}/task")) if len(found) < MAX_CHILDREN else []
+            )
         return found[:MAX_CHILDREN]
     return _descendants_by_search()
 
@@ -81,7 +107,7 @@ def _usage(token: str) -> bytes:
     times = os.times()
     cpu = time.process_time() + times.children_user + times.children_system
     cpu -= sum(map(_thread_cpu_seconds, [*threads.own.values()]))
-    io = _io_bytes("/proc/self")
+    io = _io_bytes("/proc/self") + _tcp_bytes()
     io -= sum(_io_bytes(f"/proc/self/task/{task}") for task in [*threads.own.values()])
     workers = []
     for pid in _descendants():
@@ -118,6 +144,7 @@ class Observer:
     def __init__(self, token: str) -> None:
         self._token = token
         self._uuid = ""
+        self._main_cpu = 0.0
 
     def _gpu(self, communicating: bool) -> bytes:
         get = os.environ.get
@@ -138,8 +165,11 @@ class Observer:
         )
 
     def sample(self, still: bool, communicating: bool) -> bytes:
-        """An Activity request: a brief one, unless the rank has stopped making progress."""
+        """An Activity request: a brief one, unless the rank or its main thread stands still."""
         main = threading.main_thread()
+        before, self._main_cpu = self._main_cpu, _thread_cpu_seconds(main.native_id or 0)
+        main_idle = self._main_cpu - before < _IDLE_CPU_SECONDS
+        still |= main_idle
         listed = threading.enumerate()[:MAX_THREADS] if still else [main]
         names = {thread.ident: thread.name for thread in listed}
         stacks = {i: describe.stack(f) for i, f in sys._current_frames().items() if i in names}
@@ -149,9 +179,10 @@ class Observer:
                 proto.text(1, names[ident]),
                 describe.frames(2, places if still else places[:24], 2 * still),
                 proto.number(3, ident == main.ident),
+                proto.text(4, str(ident)),
             )
             for ident, places in stacks.items()
         ]
         if still:
-            parts += [_usage(self._token), _in_flight(names)]
+            parts += [_usage(self._token), _in_flight(names), proto.number(7, main_idle)]
         return proto.nested(proto.ACTIVITY, *parts, self._gpu(communicating))

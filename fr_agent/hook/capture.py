@@ -1,4 +1,4 @@
-"""Keeps legacy NCCL dumps, which query CUDA events, away from CUDA graph capture."""
+"""Keeps queries of CUDA events, as in a legacy NCCL dump, away from CUDA graph capture."""
 
 from __future__ import annotations
 
@@ -6,28 +6,30 @@ import threading
 import time
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from fr_agent.hook import native
 from fr_agent.hook.guard import contained, hide_frame
 
+T = TypeVar("T")
 _LONGEST_WAIT_SECONDS = 5.0
 
 _lock = threading.Lock()
 _captures: set[int] = set()
-_dumping = False
+_querying = 0
 
 
-def unless_capturing(dump: Callable[[], bytes]) -> bytes | None:
-    global _dumping
+def unless_capturing(query: Callable[[], T]) -> T | None:
+    global _querying
     with _lock:
         if _captures:
             return None
-        _dumping = True
+        _querying += 1
     try:
-        return dump()
+        return query()
     finally:
-        _dumping = False
+        with _lock:
+            _querying -= 1
 
 
 def _count(graph: object, capturing: bool) -> None:
@@ -38,7 +40,7 @@ def _count(graph: object, capturing: bool) -> None:
             native.library.fr_capture(len(_captures) - before)
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while capturing and time.monotonic() < deadline:
-        if not _dumping and not (native.library and native.library.fr_capture(0)):
+        if not _querying and not (native.library and native.library.fr_capture(0)):
             break
         time.sleep(0.001)
 

@@ -10,6 +10,20 @@ if TYPE_CHECKING:
     from types import TracebackType
 
 
+def _from_signal_handler(traceback: TracebackType | None) -> bool:
+    """The job's handlers run inside our code too. Each is passed the frame that it interrupted."""
+    while traceback is not None:
+        frame, traceback = traceback.tb_frame, traceback.tb_next
+        code, caller = frame.f_code, frame.f_back
+        if caller is None or code.co_filename.startswith(os.path.dirname(__file__)):
+            continue
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]
+        for value in map(frame.f_locals.get, names):
+            if any(item is caller for item in (value if type(value) is tuple else (value,))):
+                return True
+    return False
+
+
 class Contained:
     """A context that counts an exception and swallows it. FR_AGENT_DEBUG also prints it."""
 
@@ -24,7 +38,7 @@ class Contained:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or _from_signal_handler(traceback):
             return False
         self.failures += 1
         if os.environ.get("FR_AGENT_DEBUG"):

@@ -25,7 +25,7 @@ class Series:
     def __init__(self, log: Log, name: str, generation: int, timeout_ms: int = 0) -> None:
         self.name = name
         self._log = log
-        self._seq = 0
+        self._seq = self._epoch = 0
         self._encoded = (
             proto.text(3, name) + proto.number(4, generation) + proto.number(12, timeout_ms)
         )
@@ -46,6 +46,8 @@ class Series:
         operation = Operation(self, op, sizes, dtype, peer)
         log = self._log
         with log.lock:
+            if self._epoch != log.epoch:  # ranks may have queued different amounts before a reset
+                self._seq, self._epoch = 0, log.epoch
             if op != "send" and op != "recv":
                 self._seq = operation.seq = self._seq + 1
             operation.id, operation.epoch = log.next_id, log.epoch
@@ -69,6 +71,7 @@ class Operation:
         "id",
         "seq",
         "series",
+        "thread",
     )
     id: int
     epoch: int
@@ -77,7 +80,7 @@ class Operation:
         self, series: Series, op: str, sizes: object, dtype: object, peer: int | None
     ) -> None:
         self.series, self._call = series, (op, sizes, dtype, peer)
-        self.seq = self._started_ns = self._completed_ns = 0
+        self.seq = self.thread = self._started_ns = self._completed_ns = 0
         self._error: str | None = None
         self._created_ns = time_ns()
 
@@ -189,6 +192,7 @@ class Log:
             number(8, operation._started_ns),
             number(9, operation._completed_ns),
             operation.series._encoded,
+            proto.text(13, str(operation.thread)) if operation.thread else b"",
             self._calls[key],
             proto.text(11, operation._error and operation._error[:2000]),
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -45,6 +46,7 @@ class _Tracker:
             self._series[key] = Series(self._log, key[1], generation)
         sizes = [tuple(tensor.shape) for tensor in tensors]
         operation = self._series[key].record(op, sizes, tensors[0].dtype if tensors else "", peer)
+        operation.thread = threading.get_ident()
         operation.started()
         return operation
 

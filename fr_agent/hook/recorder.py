@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
-from fr_agent.hook import describe, native, process, threads
+from fr_agent.hook import capture, describe, native, process, threads
 from fr_agent.hook.guard import contained
 from fr_agent.hook.operations import RING_SIZE, Event, Log, Operation, Series, group_request
 from fr_agent.hook.reporter import Reporter
@@ -61,7 +61,7 @@ class Recorder:
         return Series(self._log, name, generation)
 
     def reset(self) -> None:
-        """Start a new epoch. Earlier operations stay readable, but nobody waits for them."""
+        """Start a new epoch, as every rank must. Nobody waits for earlier operations any more."""
         self._log.reset()
 
     def _report(self, operation: Operation, op: str, text: str) -> None:
@@ -96,7 +96,7 @@ class Recorder:
         try:
             if operation.over:
                 return
-            if event.query():
+            if capture.unless_capturing(event.query):
                 operation.completed()
             else:
                 self._watched.append((operation, event))

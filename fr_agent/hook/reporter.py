@@ -167,7 +167,9 @@ class Reporter:
             channel = Channel(startup.socket_path)
         except OSError:
             return
-        if not self._spool:
+        if self._spool:
+            self._spool.share()
+        else:
             self._open_spool()
         self._outbox.clear()
         for request in self._story():

@@ -33,7 +33,16 @@ def alias(pid: int) -> str:
 def create(name: str, flags: int = os.O_APPEND) -> int:
     descriptor = os.open(name, _FLAGS | os.O_CREAT | os.O_EXCL | flags, 0o640)
     os.fchmod(descriptor, 0o640)  # whatever the umask, the daemon reads it through the group
+    share(descriptor)
     return descriptor
+
+
+def share(descriptor: int) -> None:
+    """Give a file the socket's group, which it lacks in a spool that a rank had to make."""
+    try:
+        os.fchown(descriptor, -1, os.stat(startup.socket_path).st_gid)
+    except OSError:
+        pass  # tried again when the daemon answers
 
 
 def remove(name: str) -> None:
@@ -87,6 +96,10 @@ class Spool:
     def _create(self, suffix: str, flags: int = os.O_APPEND) -> int:
         self._descriptors.append(create(path(self._token, suffix), flags))
         return self._descriptors[-1]
+
+    def share(self) -> None:
+        for descriptor in self._descriptors:
+            share(descriptor)
 
     def note(self, request: bytes, reserve: int = 0) -> None:
         if os.fstat(self.journal).st_size < MAX_JOURNAL_BYTES - reserve:

@@ -75,6 +75,7 @@ class Intake:
             elif process is None:
                 raise ProtocolError("the first message must be a Hello")
             lost = process.books.lost
+            process.read_at = now if live and kind in ("raw_dump", "records") else process.read_at
             if dump is not None:
                 raw = request.raw_dump
                 recorder, taken = convert.name(raw.recorder), raw.taken_monotonic_ns
@@ -123,7 +124,7 @@ class Intake:
                 Record(
                     id,
                     r.epoch,
-                    key(recorder, r.generation, r.group),
+                    key(recorder, r.generation, r.group, r.epoch),
                     seq,
                     self._call(r.call),
                     state,
@@ -133,6 +134,7 @@ class Intake:
                     0,
                     timeout,
                     streamed,
+                    thread="" if streamed else r.thread[:64],
                     error=r.error[: convert.MAX_MESSAGE] if state == "failed" else "",
                 )
             )
@@ -199,6 +201,10 @@ class Intake:
         process.in_flight = tuple(convert.error(e, now) for e in activity.in_flight[:32])
         process.gpu_hint = convert.gpu_hint(activity.gpu)
         main = next((thread.frames for thread in process.threads if thread.main), ())
+        process.main_thread = next((t.id[:64] for t in activity.threads if t.main), "")
+        if process.main_idle and not activity.HasField("cpu_seconds"):
+            process.effort.clear()
+        process.main_idle = activity.main_idle
         if activity.HasField("cpu_seconds") and math.isfinite(activity.cpu_seconds):
             process.effort.add(now, activity.cpu_seconds, activity.io_bytes, main)
         else:

@@ -26,6 +26,7 @@ MAX_FILE_BYTES = 64 << 20
 MAX_ADOPTED_PER_SCAN = 64
 _QUIET_SECONDS = 0.9  # a running rank is heard more often than this
 _RECONNECT_SECONDS = 2.0
+_SPY_AFTER_SECONDS = 1.6
 _KEEP_SECONDS = 5.0  # after a death: for the parent's note, and until the incident is saved
 _LITTER_SECONDS = 600.0
 
@@ -60,6 +61,7 @@ class Spool:
         self._directory, self._jobs, self._intake, self._health = directory, jobs, intake, health
         self._trails: dict[str, _Trail] = {}
         self._spies = ThreadPoolExecutor(1, "py-spy")
+        self._warned = False
 
     def close(self) -> None:
         self._spies.shutdown(wait=False, cancel_futures=True)
@@ -79,7 +81,10 @@ class Spool:
         try:
             path = f"{self._directory}/{token}.{suffix}"
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        except OSError:
+        except OSError as error:
+            if isinstance(error, PermissionError) and not self._warned:
+                self._warned = True
+                log.warning("cannot read %s: its owner is not yet in the socket's group", path)
             yield None
             return
         try:
@@ -160,8 +165,7 @@ class Spool:
             holder = None if lock is None else procfs.lock_holder(lock)
         trail.offset += self._apply(token, trail, self._read(token, "journal", trail.offset))
         process = trail.process
-        if holder is None and trail.gone_at is None:
-            trail.gone_at = now
+        trail.gone_at = (trail.gone_at or now) if holder is None else None
         if process and holder is not None:
             self._while_alive(token, trail, process, holder, now)
         elif process:
@@ -188,17 +192,19 @@ class Spool:
             ending.at = None
             return
         self._read_dump(token, trail)
-        stacks = self._stacks(token)
+        stacks, stopped = self._stacks(token), bool(watched and watched.is_stopped())
+        # Without its native library, a rank in which a thread holds the GIL writes no stacks.
+        mute = not stacks and not ending.goodbye and now - process.heard_at > _SPY_AFTER_SECONDS
+        if watched and (stopped or mute):
+            spying = trail.spying or self._spies.submit(spy.read_stacks, watched.pid, not stopped)
+            trail.spying, stacks = spying, (spying.done() and spying.result()) or stacks
         cpu = self._read(token, "lock")[:8]
         with self._jobs.lock:
             process.threads = stacks or process.threads
             if ending.caught_at >= process.heard_at - 0.5 and now - ending.caught_at > 1:
                 ending.at = ending.caught_at  # it is writing a core, which can take minutes
-            elif watched and watched.is_stopped():
+            elif stopped:
                 process.frozen = "stopped"
-                trail.spying = trail.spying or self._spies.submit(spy.read_stacks, watched.pid)
-                if trail.spying.done():
-                    process.threads = trail.spying.result() or process.threads
             elif stacks and not ending.caught:
                 process.frozen = "gil"
                 used = watched.cpu_seconds() if watched else 0.0

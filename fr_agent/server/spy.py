@@ -16,7 +16,7 @@ def find_py_spy() -> str | None:
     return shutil.which("py-spy", path=path)
 
 
-def read_stacks(pid: int) -> tuple[Thread, ...]:
+def read_stacks(pid: int, only_if_gil_held: bool = False) -> tuple[Thread, ...]:
     """Reads its memory without pausing it. Gives nothing where that is not allowed."""
     program = find_py_spy()
     if program is None:
@@ -24,12 +24,15 @@ def read_stacks(pid: int) -> tuple[Thread, ...]:
     command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
     try:
         done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_SECONDS, check=True)
+        listed = json.loads(done.stdout)
+        if only_if_gil_held and not any(thread["owns_gil"] for thread in listed):
+            return ()
         stacks = [
             [
                 Frame(f["name"].rpartition(".")[2], f["filename"], f["line"])
                 for f in thread["frames"][:128]
             ]
-            for thread in json.loads(done.stdout)
+            for thread in listed
         ]
     except (OSError, subprocess.SubprocessError, ValueError, KeyError, TypeError):
         return ()

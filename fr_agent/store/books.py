@@ -33,7 +33,7 @@ class Books:
         self._declared: dict[tuple[str, int, str], Group] = {}
         self._born: dict[tuple[int, str], int] = {}  # of PyTorch's groups
         self._local_ids: dict[int, tuple[int, str]] = {}
-        self._keys: dict[tuple[str, int, str], str] = {}
+        self._keys: dict[tuple[str, int, str, int], str] = {}
         self._config: dict[str, object] = {}  # of the dump being read
         self._generation = 0
         self._shed = 0
@@ -49,9 +49,9 @@ class Books:
             if len(table) > MAX_GROUPS:
                 del table[next(iter(table))]  # type: ignore[arg-type]
 
-    def key(self, recorder: str, generation: int, name: str) -> str:
+    def key(self, recorder: str, generation: int, name: str, epoch: int = 0) -> str:
         """The key of a declared group as this recorder uses it."""
-        if key := self._keys.get((recorder, generation, name)):
+        if key := self._keys.get((recorder, generation, name, epoch)):
             return key
         own = self._declared.get((recorder, generation, name))
         declared = own or self._declared.get(("", generation, name))
@@ -59,12 +59,14 @@ class Books:
             raise ProtocolError(f"group {name!r} of generation {generation} was never declared")
         qualify = own or (recorder == SETUP_RECORDER and declared.desc != "default_pg")
         full_name = _qualified(name, declared.members) if qualify else name
-        group = Group(recorder, generation, full_name, declared.desc, declared.members)
+        group = Group(
+            recorder, generation, full_name, declared.desc, declared.members, epoch if own else 0
+        )
         if len(self._keys) >= MAX_GROUPS:
             gone = self._keys.pop(next(iter(self._keys)))
             self.groups = {key: kept for key, kept in self.groups.items() if key != gone}
         self.groups = {**self.groups, group.key: group}
-        return self._keys.setdefault((recorder, generation, name), group.key)
+        return self._keys.setdefault((recorder, generation, name, epoch), group.key)
 
     def _ledger(self, recorder: str) -> Ledger:
         if recorder not in self._ledgers:
@@ -96,6 +98,7 @@ class Books:
         for current in sorted({record.epoch for record in records} | {epoch}):
             if current > ledger.ring.epoch:
                 ledger.reset(current)
+                ledger.forget_groups([key for key in ledger.progress if not self._is_current(key)])
             ended += self._apply(ledger, [r for r in records if r.epoch == current], shed, True)
         return ended + ledger.abandon_behind_failure()
 
@@ -138,13 +141,14 @@ class Books:
             return False
         name = group.name.rpartition(" [")[0]
         if (group.recorder, group.generation, name) in self._declared:
-            return (group.recorder, group.generation + 1, name) not in self._declared
+            replaced = (group.recorder, group.generation + 1, name) in self._declared
+            return not replaced and group.epoch == self._ledger(group.recorder).ring.epoch
         return group.generation == self._generation
 
     def fill(self, rank: Rank) -> None:
         """Write what the records say into a rank's view."""
         ledgers = self._ledgers.values()
-        current = {key for key in self.groups if self._is_current(key)}
+        current = {key for ledger in ledgers for key in ledger.progress if self._is_current(key)}
         # A failure is a wait only until the rank has finished something later.
         recovered_ns = max((ledger.last_finished_ns for ledger in ledgers), default=0)
         pending = [
@@ -164,6 +168,12 @@ class Books:
         rank.p2p_wait_share = None if None in shares else sum(filter(None, shares))
         rank.whole = not any(ledger.missed for ledger in ledgers)
         rank.records_lost = self.lost + self._shed
+
+    def active_at(self, thread: str) -> float:
+        """When a thread last issued or finished a blocking operation; 0 if it never has."""
+        return (
+            max((each.active_ns.get(thread, 0) for each in self._ledgers.values()), default=0) / 1e9
+        )
 
     def records(self, all_epochs: bool = False) -> list[Record]:
         rings = [ledger.ring for ledger in self._ledgers.values()]

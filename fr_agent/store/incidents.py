@@ -4,6 +4,7 @@ A file is gzipped JSON lines. The first is a Summary, so that listing is cheap; 
 Incident.
 """
 
+import errno
 import gzip
 import os
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from fr_agent.errors import AgentError
+from fr_agent.errors import AgentError, ConfigError
 from fr_agent.model import Incident
 from fr_agent.text import unpack_ranks
 
@@ -100,12 +101,26 @@ class Incidents:
     def summaries(self) -> tuple[list[Summary], list[str]]:
         """Newest first, and a note for each file that cannot be read."""
         found, notes = [], []
-        for path in reversed(self._files()):
+        try:
+            files = self._files()
+        except OSError as error:
+            return [], [f"cannot list {self.directory}: {error.strerror}"]
+        for path in reversed(files):
             try:
                 found.append(_summary(path, _lines(path, 1, _MAX_SUMMARY_BYTES)[0]))
             except AgentError as error:
                 notes.append(str(error))
         return found, notes
+
+    def prepare(self) -> None:
+        """Find out now, not at the first incident, that none could be saved."""
+        try:
+            self.directory.mkdir(mode=0o750, parents=True, exist_ok=True)
+            if not os.access(self.directory, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        except OSError as error:
+            problem = f"cannot save incidents in {self.directory}: {error.strerror}"
+            raise ConfigError(problem, "Choose another --state-dir.") from error
 
     def save(self, incident: Incident) -> Path:
         """Raises OSError, and then leaves every earlier file as it was."""

@@ -1,5 +1,6 @@
 """One recorder of one rank: its ring, what is unfinished, and where it stands in each group."""
 
+import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from fr_agent.store.ring import Ring
 HISTORY = 2048
 MAX_PENDING = 8192
 MAX_GROUPS = 1024
+_MAX_THREADS = 256
 _OPEN = PENDING | {"failed"}
 _STAGE: dict[State, int] = {"queued": 0, "scheduled": 0, "abandoned": 0, "unknown": 0, "started": 1}
 
@@ -29,6 +31,7 @@ class Ledger:
         self.progress: dict[str, Progress] = {}
         self.last: Record | None = None
         self.last_finished_ns = 0  # when the newest finished operation was issued
+        self.active_ns: dict[str, int] = {}  # by blocking thread: its last issue, or end of a wait
         self.highest_id = -1
         self.missed = 0  # records that never arrived
         self._seen = self._missed_before = 0
@@ -45,18 +48,27 @@ class Ledger:
         self.highest_id, self._seen = -1, 0
         self.missed = self._missed_before = self.missed + missed
 
+    def forget_groups(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            del self.progress[key]
+        self._view = None
+
     def close(self, record: Record, state: State) -> None:
         """Stop waiting for a record whose end will never be reported."""
         del self.pending[record.id]
         self.ring.retire(record.id, record.epoch, state)
+        if record is self.last:
+            self.last = replace(record, state=state)
 
     def apply(self, records: Iterable[Record]) -> list[Record]:
         """Take new and changed records, and return those that have just ended."""
         ended: list[Record] = []
-        ring, pending = self.ring, self.pending
+        ring, pending, active = self.ring, self.pending, self.active_ns
         for record in records:
             if record.epoch == ring.epoch and record.id > self.highest_id:
                 self.highest_id, self.last = record.id, record
+                if record.thread:
+                    active[record.thread] = record.completed_ns or record.created_ns
                 self._add(record, ended)
             elif record.epoch != ring.epoch:
                 ring.put(record)
@@ -68,6 +80,8 @@ class Ledger:
         for progress in self.progress.values():
             if len(progress.history.seqs) > self._history:
                 progress.history = _tail(progress.history, self._history)
+        if len(active) > _MAX_THREADS:
+            self.active_ns = dict(sorted(active.items(), key=lambda t: t[1])[-_MAX_THREADS // 2 :])
         self._view = None
         return ended
 
@@ -112,6 +126,8 @@ class Ledger:
             record = replace(record, ordinal=known.ordinal, group=known.group, seq=known.seq)
             self.ring.put(record)
             self.pending.pop(record.id, None)
+            if record.thread:
+                self.active_ns[record.thread] = record.completed_ns or time.time_ns()
             self.last = record if record.id == self.highest_id else self.last
             self._file(record, self.progress.get(record.group) or Progress(), ended)
 

@@ -65,6 +65,9 @@ class Process:
     still_at: float = 0.0  # when still_seconds was true
     times_itself: bool = False
     behind: bool = False
+    read_at: float = 0.0  # when its records last came
+    main_thread: str = ""
+    main_idle: bool = False
     recording: bool = True
     counters: list[tuple[str, int, int, int]] = field(default_factory=list)
     internal_errors: int = 0
@@ -83,7 +86,8 @@ class Process:
 
     def moved(self, now: float) -> None:
         self.still_seconds, self.still_at = 0.0, now
-        self.effort.clear()
+        if not self.main_idle:
+            self.effort.clear()
 
     def add_error(self, id: str, error: Error) -> None:
         fatal = error.source in ("main", "native")
@@ -139,4 +143,20 @@ class Process:
         self.books.fill(rank)
         if status == "running" and self.behind:
             rank.progress |= self.books.positions(self.counters)
+        if active_at := self.books.active_at(self.main_thread):
+            rank.main_thread = self.main_thread
+            if status == "running" and self.main_idle:
+                self._look_past_side_threads(rank, active_at, now, stall_after)
         return rank
+
+    def _look_past_side_threads(
+        self, rank: Rank, active_at: float, now: float, stall_after: float
+    ) -> None:
+        """A heartbeat on a group of its own goes on while the training thread hangs."""
+        known_until = self.read_at if self.behind else self.still_at
+        still = known_until - active_at
+        streams = any(record.streamed for record in (*rank.pending, rank.last) if record)
+        if still >= stall_after > rank.still_seconds and now - known_until < 3 and not streams:
+            rank.still_seconds, rank.current = still, True
+            since_ns = (known_until - stall_after) * 1e9
+            rank.pending = [record for record in rank.pending if record.created_ns <= since_ns]

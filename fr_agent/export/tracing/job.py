@@ -68,7 +68,7 @@ class JobTracer:
         send: Callable[[Priority, list[Span]], object],
         now: float,
     ) -> None:
-        self.used_at = now
+        self.used_at, self.ended = now, False
         self._job, self._attempt, self._settings, self._send = job, attempt, settings, send
         self._slow_ns = int(settings.trace_slow_after * 1e9)
         self._budget = Budget(settings.trace_rate, now)
@@ -137,7 +137,7 @@ class JobTracer:
         """Trace what is unfinished for too long, and send the traces that are ready."""
         for number, rank in snapshot.ranks.items():
             self._meet(number, rank.host, snapshot.groups)
-        now_ns = int(snapshot.taken_at * 1e9)
+        now_ns, self.ended = int(snapshot.taken_at * 1e9), snapshot.ended
         for (track, position), waiting in self._stalled(snapshot).items():
             still = max(snapshot.ranks[rank].still_seconds for rank in waiting)
             stuck = still >= self._settings.stall_after

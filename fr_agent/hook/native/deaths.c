@@ -1,14 +1,17 @@
 // Evidence from a process whose Python can no longer run: it is dying, or a thread holds the GIL.
 #include "native.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define TICK_MS 250
@@ -31,8 +34,7 @@ typedef struct {
 } source;
 
 // Written from Python.
-EXPORT volatile int fr_beat;         // rises while Python threads can run; 0 means do not watch
-EXPORT volatile int fr_beat_thread;  // the thread that raises it
+EXPORT volatile int fr_beat;  // rises while Python threads can run; 0 means do not watch
 EXPORT volatile int fr_stall_ms = 5000;
 static atomic_int capturing, dumping;
 
@@ -43,6 +45,7 @@ static pid_t owner, watcher_thread;
 static sem_t wake;
 static atomic_int dying_signal, dying_thread, flush_wanted, flush_result;
 static struct sigaction previous[NSIG];
+static const char *(*dump_threads)(int fd, void *interpreter, void *current);  // up to Python 3.12
 
 static pid_t this_thread(void) { return (pid_t)syscall(SYS_gettid); }
 
@@ -84,12 +87,40 @@ static bool dump_all(void) {
   return whole;
 }
 
-// Has faulthandler write every Python stack, from one of our own threads or one that is dying.
-static void write_stacks(pid_t thread) {
+// faulthandler's handler, which writes every Python stack. Python drops it as it shuts down.
+static sighandler_t stack_writer(void) {
   struct sigaction current;
-  // Python drops its handler as it shuts down, after which the signal would be fatal.
-  if (sigaction(stack_signal, NULL, &current) || current.sa_handler == SIG_DFL) return;
-  if (!ftruncate(stacks_fd, 0)) syscall(SYS_tgkill, owner, thread, stack_signal);
+  if (sigaction(stack_signal, NULL, &current) || current.sa_handler == SIG_IGN) return SIG_DFL;
+  return current.sa_handler;
+}
+
+static void write_stacks_of_dying(void) {
+  if (stack_writer() != SIG_DFL && !ftruncate(stacks_fd, 0))
+    syscall(SYS_tgkill, owner, this_thread(), stack_signal);
+}
+
+static void give_up(int number) { syscall(SYS_exit, number); }
+
+static int walk(void *writer) {
+  int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
+  for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+    sigaction(faults[i], &(struct sigaction){.sa_handler = give_up}, NULL);
+  // The handler stays silent for good once it has been left half-way, so it is the second choice.
+  if (dump_threads) dump_threads(stacks_fd, NULL, NULL);
+  else ((sighandler_t)writer)(stack_signal);
+  return 0;
+}
+
+// The GIL may only be contended, and frames then vanish under the reader, which crashes. So the
+// reader is a process that shares this one's memory but not its fate, and signals no parent.
+static bool write_stacks_of_living(void) {
+  static _Alignas(16) char stack[1 << 17];
+  sighandler_t writer = stack_writer();
+  if (writer == SIG_DFL || ftruncate(stacks_fd, 0)) return true;
+  int status = 0, flags = CLONE_VM | CLONE_FILES | CLONE_VFORK;
+  pid_t reader = clone(walk, stack + sizeof stack, flags, (void *)writer);
+  if (reader > 0 && waitpid(reader, &status, __WCLONE) == reader && !status) return true;
+  return ftruncate(stacks_fd, 0) != 0;
 }
 
 static bool any_sampled(void) {
@@ -102,19 +133,19 @@ static bool any_sampled(void) {
 static void *watch(void *unused) {
   watcher_thread = this_thread();
   int last_beat = 0, ticks = 0;
-  bool dumped = false;
+  bool dumped = false, written = false;
   for (;;) {
     int64_t until = now_ns(CLOCK_REALTIME) + TICK_MS * 1000000LL;
     sem_timedwait(&wake, &(struct timespec){until / 1000000000, until % 1000000000});
     if (atomic_exchange(&flush_wanted, 0)) flush_result = dump_all() ? 1 : -1;
     if (!fr_beat || fr_beat != last_beat || dying_signal) {
-      last_beat = fr_beat, ticks = 0, dumped = false;
+      last_beat = fr_beat, ticks = 0, dumped = written = false;
       continue;
     }
     if (++ticks < TICKS_UNTIL_STARVED) continue;
     int64_t cpu = now_ns(CLOCK_PROCESS_CPUTIME_ID);
     if (lock_fd >= 0 && pwrite(lock_fd, &cpu, sizeof cpu, 0) < 0) continue;
-    if (ticks == TICKS_UNTIL_STARVED) write_stacks(fr_beat_thread);
+    if (!written && ticks % TICKS_UNTIL_STARVED == 0) written = write_stacks_of_living();
     if (!dumped && (!any_sampled() || ticks * TICK_MS >= fr_stall_ms)) dumped = true, dump_all();
   }
   return unused;
@@ -149,7 +180,7 @@ static void on_signal(int number, siginfo_t *info, void *context) {
     flush_result = 0;
     flush_wanted = 1;
     sem_post(&wake);
-    write_stacks(dying_thread);
+    write_stacks_of_dying();
     wait_for_flush(began);
     if (flush_result > 0) note_signal(number, from_parent, true);
     // A previous handler may recover, and the next signal is then a first one again.
@@ -193,6 +224,7 @@ EXPORT int fr_start(int journal, int stacks, int dump, int lock, int signal_numb
   int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
   if (owner != getpid()) {
     owner = getpid();
+    dump_threads = dlsym(RTLD_DEFAULT, "_Py_DumpTracebackThreads");
     source_count = dying_signal = capturing = dumping = fr_beat = 0;
     sem_init(&wake, 0, 0);
     sigset_t all, before;

@@ -165,7 +165,7 @@ class Records(_message.Message):
     def __init__(self, recorder: _Optional[str] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., epoch: _Optional[int] = ..., blocking: bool = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("id", "epoch", "group", "generation", "seq", "state", "created_unix_ns", "started_unix_ns", "completed_unix_ns", "call", "error", "timeout_ms")
+    __slots__ = ("id", "epoch", "group", "generation", "seq", "state", "created_unix_ns", "started_unix_ns", "completed_unix_ns", "call", "error", "timeout_ms", "thread")
     ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -178,6 +178,7 @@ class Record(_message.Message):
     CALL_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    THREAD_FIELD_NUMBER: _ClassVar[int]
     id: int
     epoch: int
     group: str
@@ -190,7 +191,8 @@ class Record(_message.Message):
     call: Call
     error: str
     timeout_ms: int
-    def __init__(self, id: _Optional[int] = ..., epoch: _Optional[int] = ..., group: _Optional[str] = ..., generation: _Optional[int] = ..., seq: _Optional[int] = ..., state: _Optional[_Union[State, str]] = ..., created_unix_ns: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., completed_unix_ns: _Optional[int] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., error: _Optional[str] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+    thread: str
+    def __init__(self, id: _Optional[int] = ..., epoch: _Optional[int] = ..., group: _Optional[str] = ..., generation: _Optional[int] = ..., seq: _Optional[int] = ..., state: _Optional[_Union[State, str]] = ..., created_unix_ns: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., completed_unix_ns: _Optional[int] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., error: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., thread: _Optional[str] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("op", "sizes", "dtype", "peer")
@@ -237,30 +239,34 @@ class Frame(_message.Message):
     def __init__(self, function: _Optional[str] = ..., file: _Optional[str] = ..., line: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Thread(_message.Message):
-    __slots__ = ("name", "frames", "main")
+    __slots__ = ("name", "frames", "main", "id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     MAIN_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     frames: _containers.RepeatedCompositeFieldContainer[Frame]
     main: bool
-    def __init__(self, name: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., main: bool = ...) -> None: ...
+    id: str
+    def __init__(self, name: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., main: bool = ..., id: _Optional[str] = ...) -> None: ...
 
 class Activity(_message.Message):
-    __slots__ = ("threads", "cpu_seconds", "io_bytes", "workers", "in_flight", "gpu")
+    __slots__ = ("threads", "cpu_seconds", "io_bytes", "workers", "in_flight", "gpu", "main_idle")
     THREADS_FIELD_NUMBER: _ClassVar[int]
     CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IO_BYTES_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
+    MAIN_IDLE_FIELD_NUMBER: _ClassVar[int]
     threads: _containers.RepeatedCompositeFieldContainer[Thread]
     cpu_seconds: float
     io_bytes: int
     workers: _containers.RepeatedCompositeFieldContainer[Worker]
     in_flight: _containers.RepeatedCompositeFieldContainer[Error]
     gpu: GpuHint
-    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., io_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., in_flight: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., gpu: _Optional[_Union[GpuHint, _Mapping]] = ...) -> None: ...
+    main_idle: bool
+    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., io_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., in_flight: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., gpu: _Optional[_Union[GpuHint, _Mapping]] = ..., main_idle: bool = ...) -> None: ...
 
 class Worker(_message.Message):
     __slots__ = ("pid", "traceback")
