@@ -73,7 +73,8 @@ def _native() -> Check:
     return Check(
         "missing",
         "native library",
-        f"it {why}, so C++ throw sites and a dying rank's last records are lost. "
+        f"it {why}, so C++ throw sites and a dying rank's last records are lost, "
+        "and a held GIL is seen only through py-spy. "
         f"{'Reinstall' if shutil.which('cc') else 'Install a C compiler and reinstall'} fr-agent.",
     )
 

@@ -114,3 +114,44 @@ def test_counters_alone_name_an_idle_rank(tmp_path):
 )
 def test_real_nccl_dumps(name, culprits):
     assert verdict(REAL / name) == [("missing_rank", culprits)]
+
+
+def test_dumps_left_by_an_earlier_run_are_set_aside(tmp_path):
+    def today(rank):
+        return [e | {"time_created_ns": 10**15 + e["record_id"]} for e in hang(rank)]
+
+    write(tmp_path, today)
+    (tmp_path / "trace_3").write_bytes(pickle.dumps(dump(hang(1)[:3], world=8)))
+    (tmp_path / "trace_999").touch()
+    report = analyze_dumps([tmp_path]).report
+    assert (report.coverage.world_size, verdict(tmp_path)) == (3, [("missing_rank", [1])])
+    (tmp_path / "trace_0").write_bytes(pickle.dumps(dump(hang(1)[:3])))
+    assert verdict(tmp_path) == [("missing_rank", [1])]
+    assert "trace_0: over an hour older" in " ".join(analyze_dumps([tmp_path]).report.notes)
+
+
+@pytest.mark.parametrize(
+    "name", ["trace_{rank}_{pid}.pkl", "trace_{pid}_{rank}", "dp_rank0_global_rank{rank}"]
+)
+def test_the_whole_set_shows_which_number_is_the_rank(tmp_path, name):
+    for rank in range(3):
+        path = tmp_path / name.format(rank=rank, pid=48215 - rank)
+        path.write_bytes(pickle.dumps(dump(hang(rank))))
+    assert verdict(tmp_path) == [("missing_rank", [1])]
+
+
+def test_unclear_names_and_dumps_without_content_are_errors(tmp_path, capsys):
+    assert main(["analyze", str(write(tmp_path, lambda rank: []))]) == 2
+    assert "TORCH_FR_BUFFER_SIZE" in capsys.readouterr().err
+    write(tmp_path)
+    for rank in range(3):
+        (tmp_path / f"trace_{rank}").rename(tmp_path / f"trace_{rank}_gpu{2 - rank}")
+    assert main(["analyze", str(tmp_path)]) == 2
+    assert "could be the rank" in capsys.readouterr().err
+
+
+def test_a_locale_without_unicode_still_gets_its_verdict(lab):
+    folder = lab.path / "caf\xe9"
+    folder.mkdir()
+    done = lab.cli("analyze", write(folder), env={"PYTHONIOENCODING": "ascii"})
+    assert "caf\\xe9" in done.stdout

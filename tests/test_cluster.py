@@ -12,7 +12,8 @@ from fr_agent.cluster.client import Answer
 from fr_agent.cluster.merge import merge
 from fr_agent.errors import ConfigError
 from fr_agent.model import Exit, Rank, Snapshot
-from tests.support import free_port, program
+from tests.harness import script
+from tests.support import free_port, program, wait_for
 
 
 @pytest.mark.parametrize(
@@ -53,6 +54,34 @@ def test_parts_of_one_attempt_merge_and_nothing_else_does():
     for other in ({"job": "b"}, {"attempt": "1"}, {"rendezvous": "other:1"}):
         assert merged(part("x", [0, 1]), part("y", [2, 3], **other)) == [[0, 1], [2, 3]]
     assert merged(part("x", [0, 1], ended_at=200), part("y", [2, 3], started_at=900.0)) == [[2, 3]]
+
+
+def test_a_quick_rerun_gets_no_rank_of_the_run_before():
+    def before():
+        return part("x", [0, 1], ended_at=110), part("y", [2, 3], ended_at=110)
+
+    assert merged(*before(), part("x", [0, 1], started_at=112.0)) == [[0, 1]]
+    late_start = part("x", [0, 1], ended_at=110), part("y", [2, 3], started_at=112.0)
+    assert merged(*late_start) == [[0, 1, 2, 3]]
+
+
+def test_dump_takes_one_job_from_the_daemons_that_answer(lab):
+    server, folder = lab.serve(), lab.path / "dump"
+    code = """
+import threading, fr_agent.hook
+fr_agent.hook.Recorder(0, 1).group("world", [0]).record("barrier").completed()
+threading.Event().wait()
+"""
+    for name in "ab":
+        lab.ranks(script(code), server.socket, world=1, env={"FR_AGENT_JOB": name})
+    wait_for(lambda: server.metric("fr_agent_collectives_total") == len(server.jobs()) == 2)
+    ask = ["dump", folder, "--agents", f"unix:{server.socket},unix:{lab.path}/gone"]
+    assert "name one of a, b" in lab.cli(*ask).stderr
+    assert "no record of epoch 9" in lab.cli(*ask, "--job", "a", "--epoch", 9).stderr
+    done = lab.cli(*ask, "--job", "a")
+    assert (done.returncode, "cannot reach unix:" in done.stderr) == (0, True)
+    (folder / "trace_0").rename(folder / "trace_5")
+    assert "trace_5 is left from another dump" in lab.cli(*ask, "--job", "a").stderr
 
 
 def test_tcp_needs_a_token_and_serves_only_queries(lab):

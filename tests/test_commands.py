@@ -45,6 +45,9 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, encoding):
         ({}, {}, "stall_after = nan", "stall_after in"),
         ({}, {}, "metrics_address = 'everywhere'", "expected HOST:PORT"),
         ({}, {}, "socket = ", "not valid TOML"),
+        ({}, {}, 'socket = "a\\u0000"', "control characters"),
+        ({"metrics_address": "\xe9..b:1"}, {}, "", "expected HOST:PORT"),
+        ({"trace_url": "jaeger:16686"}, {}, "", "expected a URL"),
     ],
 )
 def test_a_wrong_setting_is_named(tmp_path, flags, variables, text, named):
@@ -97,6 +100,14 @@ def test_serve_notifies_systemd_logs_json_and_keeps_its_socket(lab):
         wait_for(lambda: manager.recv(100) == b"STOPPING=1")
     assert server.process.wait(60) == 0
     assert json.loads(server.process.output.splitlines()[0])["level"] == "info"
+
+
+def test_an_unusable_state_folder_stops_serve_but_not_a_job(lab):
+    lab.state.touch()
+    quiet = ["--metrics-address", "off", "--page-address", "off"]
+    assert "another --state-dir" in lab.cli("serve", "--socket", lab.path / "s", *quiet).stderr
+    rank = {"RANK": "0", "WORLD_SIZE": "1", "FR_AGENT_JOB": "j"}
+    assert lab.run(script("1 / 0"), rank).verdict == [("exception", "critical", [0])]
 
 
 def test_an_ended_jobs_series_expire(lab):

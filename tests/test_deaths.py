@@ -1,6 +1,7 @@
 """Deaths, and evidence that has to outlive the process or the daemon."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,9 +25,7 @@ def thrower(tmp_path_factory):
     )
     return f"""
 import ctypes
-from fr_agent.hook import Recorder
 lib = ctypes.CDLL("{library}")
-Recorder(0, 1)
 """
 
 
@@ -98,6 +97,99 @@ raise KeyError("last")
     assert report["errors"][0]["type"] == "KeyError"
     assert sum(group["count"] for group in report["errors"]) + report["errors_hidden"] == 131
     assert report["errors_hidden"] == 30
+
+
+def test_an_error_that_is_logged_before_sys_exit_is_the_origin(lab):
+    code = "import sys\ntry: {}['shard']\nexcept KeyError: sys.exit(3)"
+    outcome = lab.run(script(code), ONE_RANK)
+    assert (outcome.code, [group["type"] for group in outcome.origins]) == (3, ["KeyError"])
+
+
+def test_an_error_in_cleanup_outlives_a_fatal_signal(lab):
+    code = """
+import ctypes
+try:
+    {}["shard"]
+finally:
+    ctypes.CDLL(None).abort()
+"""
+    # A busy machine may miss the handler's deadline, but hardly three times.
+    runs = (lab.run(script(code), ONE_RANK) for _ in range(3))
+    assert any([group["type"] for group in run.origins] == ["KeyError"] for run in runs)
+
+
+def test_a_parents_other_signals_are_no_order_to_stop(lab):
+    rank = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+print(flush=True), signal.sigwait([signal.SIGUSR1])
+raise KeyError
+"""
+    launcher = f"""
+import os, signal, subprocess, sys
+env = os.environ | {ONE_RANK!r}
+child = subprocess.Popen([sys.executable, "-c", {rank!r}], env=env, stdout=subprocess.PIPE)
+child.stdout.readline(), child.send_signal(signal.SIGUSR1), child.wait()
+"""
+    assert lab.run(script(launcher)).verdict == [("exception", "critical", [0])]
+
+
+def test_a_childs_error_keeps_its_type_and_waits_for_the_daemon(lab):
+    server = lab.serve()
+    server.stop()
+    code = """
+import dataclasses, multiprocessing
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    shard: int
+def upload():
+    raise Frozen(17)
+(child := multiprocessing.get_context("fork").Process(target=upload)).start(), child.join()
+"""
+    (rank,) = lab.ranks(script(code), server.socket, world=1)
+    assert (rank.wait(60), rank.output.splitlines()[-1]) == (0, "Frozen: 17")
+    assert "Frozen: 17" in wait_for(server.start().findings)[0]["summary"]
+
+
+def test_an_error_on_a_bare_thread_is_captured(lab):
+    code = """
+import _thread, sys, threading
+done, previous = threading.Event(), sys.unraisablehook
+sys.unraisablehook = lambda arguments: (previous(arguments), done.set())
+_thread.start_new_thread(lambda: 1 / 0, ())
+done.wait()
+"""
+    errors = lab.run(script(code), ONE_RANK).report["errors"]
+    assert [group["type"] for group in errors] == ["ZeroDivisionError"]
+
+
+def test_children_forked_while_another_thread_throws_do_not_hang(lab, thrower):
+    code = """
+import os, signal, threading
+lib.recover(1)
+threading.Thread(target=lib.recover, args=(1 << 30,), daemon=True).start()
+for _ in range(300):
+    if not (pid := os.fork()):
+        signal.alarm(20), lib.recover(1), os._exit(0)
+    if os.waitpid(pid, 0)[1]:
+        os._exit(1)
+os._exit(0)
+"""
+    assert lab.run(script(thrower + code), ONE_RANK).code == 0
+
+
+def test_a_crash_while_stacks_are_read_without_the_gil_spares_the_job(lab):
+    """Frames can vanish under the reader. Here its list of threads is broken on purpose."""
+    code = """
+import ctypes
+api, libc = ctypes.pythonapi, ctypes.PyDLL(None)
+api.PyThreadState_Get.restype = ctypes.c_void_p
+following = ctypes.c_void_p.from_address(api.PyThreadState_Get() + 8)
+before, following.value = following.value, 16
+libc.sleep(2)
+following.value = before
+"""
+    assert lab.run(script(code), ONE_RANK).code == 0
 
 
 def test_the_hook_keeps_no_frame_alive(lab):
@@ -207,6 +299,17 @@ def test_a_held_gil_is_seen_by_another_user_without_ptrace(lab, stranger):
     assert "holds the GIL, and it is in parse_record" in finding["summary"]
     for path in Path(f"{stranger.socket}.spool").iterdir():
         assert (path.stat().st_gid, path.stat().st_mode & 0o777) == (65534, 0o640)
+
+
+def test_a_spool_that_a_rank_made_first_is_shared_with_the_daemon(lab, stranger):
+    stranger.process.end()
+    shutil.rmtree(f"{stranger.socket}.spool")
+    stranger.socket.unlink()
+    stranger.socket.parent.chmod(0o777)
+    lab.ranks(script("import threading; threading.Event().wait()"), stranger.socket, world=1)
+    (journal,) = wait_for(lambda: list(stranger.socket.parent.glob("*.spool/*.journal")))
+    stranger.start()
+    wait_for(lambda: journal.stat().st_gid == 65534)
 
 
 def test_where_the_signal_cannot_be_known_it_says_so(lab, stranger):

@@ -1,6 +1,5 @@
 """Each verdict, beside the healthy or unknowable state that looks like it."""
 
-import random
 import signal
 
 import pytest
@@ -198,50 +197,6 @@ def test_a_hardware_fault_outranks_the_timeouts_but_an_old_one_does_not():
     assert world.set([2], gpu=fault).verdict() == [("gpu_fault", "critical", [2])]
     old = Gpu("GPU-1", events=(GpuEvent("hardware", "Xid 48", NOW - 500, 48),))
     assert world.set([2], gpu=old).verdict() == missing(2)
-
-
-def steps(late, count=100, size=4, **options):
-    """`late(step, rank)` seconds."""
-    world = World(size).set(range(size), still_seconds=0)
-    for step in range(count):
-        for rank in range(size):
-            extra = {name: value(step, rank) for name, value in options.items()}
-            world.issue([rank], at=1 + step / 10 + late(step, rank), **extra)
-    return world
-
-
-def test_a_straggler_has_its_lateness_and_cost():
-    diagnosis = steps(lambda step, rank: 0.04 * (rank == 3)).diagnosis()
-    (finding,) = diagnosis.report.findings
-    assert (finding.kind, finding.severity, finding.culprit_ranks) == ("straggler", "warning", [3])
-    assert finding.evidence.figures["late_seconds"] == pytest.approx(0.04)
-    assert finding.evidence.figures["rank_seconds"] == pytest.approx(100 * 3 * 0.04)
-    assert diagnosis.wait_caused[3] == pytest.approx(1.2, rel=0.02)
-
-
-def test_two_ranks_late_for_one_group_share_a_finding():
-    assert steps(lambda step, rank: 0.04 * (rank % 2)).verdict() == [
-        ("straggler", "warning", [1, 3])
-    ]
-
-
-def test_with_device_times_the_late_rank_has_the_shortest():
-    world = steps(lambda *_: 0, duration_ns=lambda step, rank: 10**6 if rank == 1 else 41 * 10**6)
-    assert world.verdict() == [("straggler", "warning", [1])]
-
-
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("seed", range(10))
-def test_rotating_pauses_are_no_straggler(seed, size):
-    paused = random.Random(seed).choices(range(size), k=100)
-    assert steps(lambda step, rank: 0.04 * (rank == paused[step]), size=size).verdict() == []
-
-
-def test_one_long_pause_and_a_clock_offset_are_no_straggler():
-    assert steps(lambda step, rank: 5 * (rank == 1 and step == 99)).verdict() == []
-    world = steps(lambda step, rank: 0.04 * (rank == 3)).set([3], host="other")
-    assert world.set([3], clock_offset_ns=40 * 10**6).verdict() == []
-    assert world.set([3], clock_offset_ns=0, clock_error_ns=None).verdict() == []
 
 
 def test_a_finding_is_revised_in_place_resolves_and_stays_in_the_report():

@@ -1,15 +1,19 @@
 """How the hook starts, whom it takes for a rank, and when it dumps."""
 
 import os
+import signal
+import socket
 import subprocess
 import sys
 import threading
 import types
 
+import psutil
 import pytest
 
-from fr_agent.hook import capture, flight, identity
+from fr_agent.hook import activity, capture, flight, identity
 from fr_agent.hook.cadence import Cadence
+from fr_agent.hook.guard import Contained
 from fr_agent.launch import HOOK_PATH
 from tests.harness import SCENARIOS, script
 from tests.support import wait_for
@@ -120,6 +124,40 @@ while not os.path.exists({str(lab.path / "done")!r}): time.sleep(0.02)
 """
     (rank,) = lab.ranks(script(code), lab.path / "s", world=1)
     assert (rank.wait(60), rank.output) == (0, "")
+
+
+def test_the_jobs_signal_handlers_may_raise_through_the_hook(monkeypatch):
+    def preempted(*_):
+        raise TimeoutError
+
+    monkeypatch.delenv("FR_AGENT_DEBUG", raising=False)
+    previous = signal.signal(signal.SIGUSR1, preempted)
+    try:
+        with Contained():
+            preempted()
+        with pytest.raises(TimeoutError), Contained():
+            signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_traffic_on_a_socket_counts_as_io():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        before = activity._tcp_bytes()
+        with socket.create_connection(server.getsockname()) as client, server.accept()[0] as peer:
+            client.sendall(bytes(30_000))
+            peer.recv(30_000, socket.MSG_WAITALL)
+            assert activity._tcp_bytes() - before >= 30_000
+
+
+def test_a_process_started_by_a_childs_thread_is_a_descendant(lab):
+    code = """
+import subprocess, threading
+threading.Thread(target=subprocess.run, args=(["sleep", "600"],)).start()
+"""
+    child = psutil.Process(lab.start(script(code)).pid)
+    (grandchild,) = wait_for(child.children)
+    assert grandchild.pid in activity._descendants()
 
 
 def test_an_old_python_ignores_the_hook():

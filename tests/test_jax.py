@@ -29,6 +29,18 @@ def test_errors_are_reported_by_device(lab):
     assert found == [("origin", 1, "device 2"), ("consequence", 3, "device 0")]
 
 
+def test_errors_that_the_job_catches_only_warn(lab):
+    code = f"""
+import runpy
+try:
+    runpy.run_path({JOB[1]!r}, run_name="__main__")
+except ValueError:
+    pass
+"""
+    outcome = lab.run([sys.executable, "-c", code], devices(4))
+    assert (outcome.code, outcome.verdict) == (0, [("exception", "warning", [0])])
+
+
 def test_two_processes_are_one_job_with_one_origin(lab):
     if os.geteuid():
         unavailable("needs root, for a network namespace")

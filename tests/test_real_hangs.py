@@ -163,3 +163,9 @@ def test_a_hang_under_serve_is_shown_dumped_and_resolves(lab, paused):
     lab.touch("stop")
     assert [rank.wait(60) for rank in ranks] == [0, 0]
     assert len([f for f in server.findings() if f["severity"] == "critical"]) == 1
+
+
+def test_a_heartbeat_on_another_thread_does_not_hide_a_hang(lab, python):
+    outcome = lab.run(torchrun("stalls_beside_a_heartbeat", 2, python))
+    assert outcome.verdict == [("missing_rank", "critical", [1])]
+    assert "fetch_forever" in outcome.finding["summary"]

@@ -100,6 +100,20 @@ wait("end")
     assert (record.id, record.epoch, record.seq) == (0, 1, 1)
 
 
+def test_unequal_queues_before_a_reset_are_not_compared_with_what_follows(lab):
+    code = """
+[world.record("all_reduce") for _ in range(1 + rank)]
+recorder.reset()
+for op in ("broadcast", "all_reduce", "barrier"):
+    world.record(op).completed()
+rank or world.record("all_reduce").started()
+wait("end")
+"""
+    finding = start(lab, code)[0].critical()
+    assert (finding["kind"], finding["culprit_ranks"]) == ("missing_rank", [1])
+    assert "all_reduce #4" in finding["summary"]
+
+
 def test_threads_never_share_an_id_or_a_position(monkeypatch):
     monkeypatch.delenv("FR_AGENT_SOCKET", raising=False)
     recorder = Recorder(0, 2)

@@ -405,6 +405,15 @@ def test_a_rank_that_is_unheard_or_past_the_collective_is_not_called_absent(rece
     assert [span.name for span in receiver.spans if span.error] == [WHOLE[0]]
 
 
+def test_a_job_that_is_run_again_is_traced_again(receiver):
+    daemon = Daemon([0, 1, 2, 3])
+    for run in (1, 2):
+        daemon.publish(behind(0), waiting(1), waiting(2), waiting(3), at=12)
+        wait_for(lambda run=run: len(receiver.spans) == 5 * run, "the stuck trace")
+        daemon.publish(*(Rank(rank, status="ended") for rank in range(4)))
+    daemon.traces.close()
+
+
 def test_a_short_wait_or_an_ended_rank_is_not_stuck(receiver):
     daemon = Daemon([0, 1, 2])
     daemon.publish(waiting(0, still=9), waiting(1, status="ended"), behind(2), at=9)

@@ -1,4 +1,5 @@
 import argparse
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -19,10 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     with closing(Client(shared.settings(options))) as client:
-        parts = list(client.records(options.job, all_epochs=options.epoch is not None))
+        parts, silent = client.records(options.job, all_epochs=options.epoch is not None)
+    for node in silent:
+        print(printable(f"fr-agent: cannot reach {node.address}: {node.reason}"), file=sys.stderr)
+    epochs = sorted({record.epoch for _, records, _ in parts for record in records})
+    if options.epoch is not None and options.epoch not in epochs:
+        raise AgentError(f"no record of epoch {options.epoch} is held", f"These are: {epochs}.")
+    names = {f"trace_{rank}" for rank, _, _ in parts}
     groups = {key: group for _, _, its in parts for key, group in its.items()}
     try:
         options.folder.mkdir(parents=True, exist_ok=True)
+        if other := next((p for p in options.folder.glob("trace_*") if p.name not in names), None):
+            problem = f"{other} is left from another dump, and would be read with this one"
+            raise AgentError(problem, "Choose an empty folder.")
         for rank, records, _ in parts:
             kept = [record for record in records if options.epoch in (None, record.epoch)]
             write_dump(options.folder / f"trace_{rank}", kept, groups, rank)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
@@ -31,6 +31,9 @@ _REASONS = {
 def history_for(agents: int) -> int:
     """How many collectives to fetch for each rank and group: fewer from very many nodes."""
     return max(32, min(128, 65_536 // max(agents, 1)))
+
+
+Part = tuple[int, list[Record], dict[str, Group]]  # one rank's
 
 
 @dataclass
@@ -167,30 +170,41 @@ class Client:
                 silent.append(Node(agent.label, str(error)))
         return answers, silent
 
-    def records(
-        self, job: str, all_epochs: bool
-    ) -> Iterator[tuple[int, list[Record], dict[str, Group]]]:
-        """Each rank's records and groups. Raises AgentError if a daemon cannot give its part."""
-        for node in self._refresh():
-            raise AgentError(f"cannot reach {node.address}: {node.reason}")
-        request, missing = pb.GetRecordsRequest(job=job, all_epochs=all_epochs), []
-        for agent in self._agents.values():
+    def records(self, job: str, all_epochs: bool) -> tuple[list[Part], list[Node]]:
+        """Each rank's part of one job, and the daemons that could not give theirs."""
+        answers, silent = self.jobs()
+        chosen = _choose([s for answer in answers for s in answer.snapshots], job, silent)
+        names = {a.address: s.job for a in answers for s in a.snapshots if id(s) in chosen}
+        parts: list[Part] = []
+        for agent in (agent for agent in self._agents.values() if agent.label in names):
             method = agent.channel.unary_stream(
                 f"{_SERVICE}/GetRecords",
                 pb.GetRecordsRequest.SerializeToString,
                 pb.GetRecordsResponse.FromString,
             )
+            request = pb.GetRecordsRequest(job=names[agent.label], all_epochs=all_epochs)
             try:
-                for part in method(request, timeout=60, metadata=self._metadata):
-                    yield (
-                        part.rank,
-                        unpack(part.records, list[Record]),
-                        unpack(part.groups, dict[str, Group]),
-                    )
+                parts += [
+                    (p.rank, unpack(p.records, list[Record]), unpack(p.groups, dict[str, Group]))
+                    for p in method(request, timeout=60, metadata=self._metadata)
+                ]
             except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.NOT_FOUND:
-                    reason = _REASONS.get(error.code(), error.code().name)
-                    raise AgentError(f"cannot reach {agent.label}: {reason}") from error
-                missing.append(error.details())
-        if len(missing) == len(self._agents):
-            raise AgentError(f"cannot tell which job to dump: {missing[0]}", "Use --job.")
+                silent.append(Node(agent.label, _REASONS.get(error.code(), error.code().name)))
+        return parts, silent
+
+
+def _choose(snapshots: list[Snapshot], name: str, silent: list[Node]) -> set[int]:
+    """The ids of the snapshots of one job's latest attempt."""
+    if not snapshots:
+        if silent:
+            raise AgentError(f"cannot reach {silent[0].address}: {silent[0].reason}")
+        raise AgentError("there is no job to dump", "See `fr-agent status`.")
+    named = [s for s in snapshots if name in ("", s.job)]
+    fitting = [s for s in named if not s.ended] or named
+    if len({s.job for s in fitting}) != 1:
+        known = ", ".join(sorted({s.job for s in snapshots}))
+        raise AgentError(f"cannot tell which job to dump: name one of {known}", "Use --job.")
+    latest = max(fitting, key=lambda snapshot: snapshot.started_at)
+    return {
+        id(s) for s in fitting if (s.attempt, s.world_size) == (latest.attempt, latest.world_size)
+    }

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from fr_agent.cluster.client import Answer
 from fr_agent.model import Node, Rank, Snapshot
 
-_START_SKEW_SECONDS = 30.0
+_START_SKEW_SECONDS = 30.0  # one node's ranks may fail before another's have begun
+_CLOCK_SKEW_SECONDS = 0.1
 
 JobKey = tuple[str, str, int, str]  # name, attempt, world size and rendezvous
 
@@ -47,12 +48,12 @@ class Merged:
     nodes: dict[str, Node] = field(default_factory=dict)  # by address
     ended_at: float = 0.0
 
-    def fits(self, part: "Merged") -> bool:
+    def fits(self, part: "Merged", skew_seconds: float = _START_SKEW_SECONDS) -> bool:
         """The same attempt ran on both at the same time, with different ranks."""
         ours, theirs = self.snapshot, part.snapshot
         together = (
             max(ours.started_at, theirs.started_at)
-            <= min(self.ended_at, part.ended_at) + _START_SKEW_SECONDS
+            <= min(self.ended_at, part.ended_at) + skew_seconds
         )
         return together and not any(number in ours.ranks for number in theirs.ranks)
 
@@ -77,8 +78,16 @@ def merge(answers: Sequence[Answer], now: float) -> dict[JobKey, Merged]:
             snapshot.job, snapshot.taken_at = key_of(snapshot)[0], now
             node = Node(answer.address, "", answer.host, tuple(snapshot.ranks))
             parts.append(Merged(snapshot, {answer.address: node}, _ended_at(snapshot)))
+    # Parts that ran at the same time come first, so that a quick rerun gets none of the last run.
+    runs: dict[JobKey, list[Merged]] = {}
+    for part in sorted(parts, key=lambda part: part.snapshot.started_at):
+        known = runs.setdefault(key_of(part.snapshot), [])
+        if run := next((r for r in reversed(known) if r.fits(part, _CLOCK_SKEW_SECONDS)), None):
+            run.add(part)
+        else:
+            known.append(part)
     jobs: dict[JobKey, Merged] = {}
-    for part in sorted(parts, key=lambda part: -part.snapshot.started_at):
+    for part in (run for known in runs.values() for run in reversed(known)):
         job = jobs.setdefault(key_of(part.snapshot), part)
         if job is not part and job.fits(part):
             job.add(part)

@@ -21,7 +21,11 @@ def group_key(error: Error) -> tuple[object, ...]:
     mine = frames.user_frame(error.frames) if error.source != "native" else None
     thrown = error.native_frames[0].rpartition(" (")[0] if error.native_frames and not mine else ""
     place = (mine.function, mine.file.rpartition("/")[2], mine.line) if mine else thrown
-    return error.type, place, _VARIES.sub("#", error.message[:500].partition("\n")[0])
+    # A helper such as assert_finite raises on one line for all its callers.
+    above = error.frames[error.frames.index(mine) + 1 :] if mine else ()
+    caller = frames.user_frame(above) if above and symptoms.nature(error) == "own" else None
+    text = _VARIES.sub("#", error.message[:500].partition("\n")[0])
+    return error.type, place, caller and (caller.function, caller.line), text
 
 
 def death(rank: Rank) -> Error | None:
@@ -31,7 +35,9 @@ def death(rank: Rank) -> Error | None:
         return None
     if not end.signal and (end.code == 0 or (end.code is None and end.orderly)):
         return None
-    if end.code and any(error.source in ("device", "operation") for error in rank.errors):
+    if end.code and any(
+        error.source in ("device", "operation", "trapped") for error in rank.errors
+    ):
         return None
     message = "stopped by the launcher" if end.by_launcher else symptoms.how_it_ended(rank)
     if not end.records_flushed:
@@ -87,11 +93,10 @@ def group_errors(
     ):
         for index, error in enumerate(rank.errors):
             origin = (number, index) in origins
-            shown = (
-                error.source not in ("throw", "handled", "trapped")
-                and symptoms.nature(error) != "stop"
+            hidden = (
+                ("throw", "handled") if failed and rank.exit else ("throw", "handled", "trapped")
             )
-            if origin or shown:
+            if origin or (error.source not in hidden and symptoms.nature(error) != "stop"):
                 listed.append((rank, error, origin))
         # Being stopped is no error, unless something else went wrong first.
         stopped = rank.exit and (rank.exit.by_launcher or rank.exit.signal in symptoms.STOP_SIGNALS)

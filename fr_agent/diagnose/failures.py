@@ -1,5 +1,6 @@
 """Finds where a failure began, by cause and not by the clock."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from signal import SIGBUS, SIGKILL
@@ -15,6 +16,8 @@ from fr_agent.text import name_ranks, sentence
 
 _LONGEST_SETTLE_SECONDS = 2.2
 _SIDE_ERROR_SECONDS = 60.0  # a dead prefetch thread stalls its rank only once the queue runs dry
+_CLEANUP_SECONDS = 3.0
+_FAILED_RANKS = re.compile(r"CheckpointException ranks: ?(?:dict_keys\()?\[([\d, ]{1,4000})\]")
 _MACHINE = ("uncorrectable ECC", "fallen off the bus", "NVLink error")
 
 
@@ -59,15 +62,57 @@ def is_settling(job: Job) -> bool:
 
 def _recovered(job: Job, rank: Rank, error: Error) -> bool:
     """A reported failure that the rank has worked past, or outlived."""
-    if error.source not in ("operation", "device"):
+    if error.source not in ("operation", "trapped"):
         return False
+    if error.source == "trapped":  # sys.exit was caught after all
+        until = rank.exit.at if rank.exit else job.snapshot.taken_at
+        return until - rank.still_seconds > error.at + _CLEANUP_SECONDS
     if rank.exit:
         return not rank.exit.signal and rank.exit.code == 0 and not rank.pending
     return job.snapshot.taken_at - rank.still_seconds > error.at + 2
 
 
+def _is_trapped(job: Job, rank: Rank, error: Error) -> bool:
+    told_to_stop = rank.stopping_at is not None and error.at > rank.stopping_at
+    return error.source == "trapped" and not told_to_stop and not _recovered(job, rank, error)
+
+
+def _trapped(job: Job, rank: Rank) -> Failure | None:
+    """An exception of the rank's own that is held up in cleanup, or that it left by sys.exit."""
+    if any(error.source == "main" for error in rank.errors) or rank.rank in job.victims:
+        return None
+    for index, error in enumerate(rank.errors):
+        if _is_trapped(job, rank, error) and symptoms.nature(error) == "own":
+            return Failure(rank.rank, index, error)
+    return None
+
+
+def _without_echoes(own: list[Failure]) -> list[Failure]:
+    """A distributed checkpoint raises one rank's error on all, and says whose it was."""
+    raised = {failure.rank for failure in own}
+
+    def is_echo(failure: Failure) -> bool:
+        found = _FAILED_RANKS.search(failure.error.message[:5000])
+        named = set(map(int, re.findall(r"\d{1,7}", found[1]))) if found else set()
+        return bool(named & raised) and failure.rank not in named
+
+    return [failure for failure in own if not is_echo(failure)]
+
+
+def _has_spread(job: Job, raised: set[int]) -> bool:
+    """Whether these are most of the job, or of the collective that they all finished last."""
+    lasts = {(last.group, last.seq) if (last := job.ranks[n].last) else None for n in raised}
+    shared = lasts.pop() if len(lasts) == 1 else None
+    return 2 * len(raised) > min(
+        len(job.ranks), len((shared and job.members(shared[0])) or job.ranks)
+    )
+
+
 def _own_failures(job: Job, rank: Rank, mismatched: bool) -> list[Failure]:
     found: list[Failure] = []
+    end, trapped = rank.exit, _trapped(job, rank)
+    if trapped and end and not symptoms.was_stopped(rank) and (end.signal or end.code != 0):
+        return [trapped]
     for index, error in enumerate(rank.errors):
         if error.source not in symptoms.FATAL_SOURCES or _recovered(job, rank, error):
             continue
@@ -78,7 +123,6 @@ def _own_failures(job: Job, rank: Rank, mismatched: bool) -> list[Failure]:
         found.append(Failure(rank.rank, index, error))
         if error.source != "device":
             return found
-    end = rank.exit
     if found or not end or not end.signal or rank.rank in job.victims or symptoms.was_stopped(rank):
         return found
     return [Failure(rank.rank, DEATH, died)] if (died := death(rank)) else []
@@ -96,14 +140,22 @@ def find(job: Job, disagreements: Sequence[Disagreement]) -> Failures:
         }
         if 2 * len(hit) > len(job.ranks):
             own = [failure for failure in own if failure.rank not in hit]
-    result = Failures(own, {failure.rank for failure in own})
+    failed = {failure.rank for failure in own}
+    # Cleanup may have closed the connections, or may still be saving the batch that spread a NaN.
+    if (not own and "closed" in job.victims.values()) or (
+        len(failed) > 1 and _has_spread(job, failed)
+    ):
+        held_up = (_trapped(job, rank) for rank in troubled if rank.rank not in failed)
+        own += [failure for failure in held_up if failure]
+    roots, own = {failure.rank for failure in own}, _without_echoes(own)
+    result = Failures(own, roots)
     groups: dict[object, list[Failure]] = {}
     for failure in own:
         if failure.number != DEATH:
             groups.setdefault(group_key(failure.error), []).append(failure)
     ordered = sorted(groups.values(), key=len)
     raised = {failure.rank for group in ordered for failure in group}
-    if len(ordered) > 1 and 2 * len(raised) > len(job.ranks):
+    if len(ordered) > 1 and _has_spread(job, raised):
         # A collective spreads one rank's bad value to all, so the odd one out is where it began.
         odd = [group for group in ordered if len(group) == len(ordered[0])]
         result.origins = [f for group in odd for f in group] + [f for f in own if f.number == DEATH]
@@ -127,9 +179,12 @@ def _raised(job: Job, failures: list[Failure]) -> Finding:
         where = f" in {place}" * bool(place) + f", on {error.where}" * bool(error.where)
         verb = "failed with" if error.source in ("operation", "device") else "raised"
         text = f"{job.name({f.rank for f in group})} {verb} {_headline(error)}{where}"
-        if error.source == "trapped":
-            stuck = frames.place(frames.main_frames(job.ranks[group[0].rank]))
-            text += f", and is stuck in its cleanup at {stuck}"
+        rank = job.ranks[group[0].rank]
+        if error.source == "trapped" and rank.exit:
+            text += f", and {symptoms.how_it_ended(rank)} before that reached any hook"
+        elif error.source == "trapped":
+            stuck = frames.place(frames.main_frames(rank))
+            text += f", and is {'still' if rank.working else 'stuck'} in its cleanup at {stuck}"
         told.append(text)
     first = failures[0].error
     hardware = any(sign in first.message for sign in _MACHINE)
@@ -178,12 +233,13 @@ def _died(job: Job, failures: list[Failure]) -> Finding:
     return finding
 
 
-def _hidden_error(job: Job, rank: Rank) -> Failure | None:
+def _hidden_error(job: Job, rank: Rank, harmless: set[object]) -> Failure | None:
     """An error that did not end the rank, but explains why it has stopped."""
     for index, error in reversed(list(enumerate(rank.errors))):
         stopped_at = (rank.exit.at if rank.exit else job.snapshot.taken_at) - rank.still_seconds
         recent = error.source in ("thread", "child") and error.at > stopped_at - _SIDE_ERROR_SECONDS
-        if (error.source == "trapped" or recent) and symptoms.nature(error) == "own":
+        telling = _is_trapped(job, rank, error) or (recent and group_key(error) not in harmless)
+        if telling and symptoms.nature(error) == "own":
             return Failure(rank.rank, index, error)
     return None
 
@@ -191,15 +247,19 @@ def _hidden_error(job: Job, rank: Rank) -> Failure | None:
 def _explain(job: Job, finding: Finding, origins: list[Failure]) -> Finding:
     """A hang or mismatch whose culprit has such an error is that error's doing."""
     named = finding.culprit_ranks or (finding.suspect_ranks if finding.kind == "mismatch" else [])
-    hidden = [failure for n in named if (failure := _hidden_error(job, job.ranks[n]))]
-    if finding.kind != "missing_rank":
+    # What the waiting ranks had too did not stop them.
+    harmless: set[object] = {
+        group_key(error) for n in finding.waiting_ranks[:64] for error in job.ranks[n].errors
+    }
+    hidden = [failure for n in named if (failure := _hidden_error(job, job.ranks[n], harmless))]
+    if finding.kind != "missing_rank" or finding.severity != "critical":
         hidden = [failure for failure in hidden if failure.error.source == "trapped"]
     whole = len(hidden) == len(finding.culprit_ranks) or finding.evidence.tie
-    if not hidden or not whole or finding.severity != "critical":
-        origins += hidden if finding.severity == "critical" else []
-        return finding
     origins += hidden
+    if not hidden or not whole:
+        return finding
     explained = _raised(job, hidden)
+    explained.severity = finding.severity
     explained.waiting_ranks = sorted(
         {*finding.waiting_ranks, *named} - set(explained.culprit_ranks)
     )
@@ -225,6 +285,29 @@ def _unexplained(job: Job) -> tuple[list[Finding], list[Failure]]:
     ]
     if quit_first and len(quit_first) < len(job.ranks) and stops and not job.victims:
         return [_died(job, quit_first)], quit_first
+    # A timeout in the store is a rank's own when every other rank has gone on, and waits for it.
+    alone = [
+        Failure(number, index, error)
+        for number in job.victims
+        for index, error in enumerate(job.ranks[number].errors)
+        if error.source == "main" and symptoms.is_store_timeout(error)
+    ]
+    timed_out = {failure.rank for failure in alone}
+    others = [rank for number, rank in job.ranks.items() if number not in timed_out]
+    everyone = len(job.ranks) == job.snapshot.world_size
+    if alone and others and everyone and all(job.waits_of(rank) for rank in others):
+        return [_raised(job, alone)], alone
+    # A launcher that ends a job tells every rank. Here it left the rest to fail.
+    stopped = [
+        Failure(rank.rank, DEATH, error)
+        for rank, end in exits
+        if end.by_launcher and rank.rank not in job.victims and (error := death(rank))
+    ]
+    untold = all(job.ranks[number].stopping_at is None for number in job.victims)
+    if stopped and untold and len(job.victims) > len(stopped):
+        finding = _died(job, stopped)
+        finding.advice = "its launcher sent that signal: see the launcher's log for why."
+        return [finding], stopped
     fatal = {
         n: e
         for n in job.victims
@@ -236,7 +319,6 @@ def _unexplained(job: Job) -> tuple[list[Finding], list[Failure]]:
     if not fatal:
         return [], []
     sizes = sorted(number for number in fatal if job.victims[number] == "sizes")
-    everyone = len(job.ranks) == job.snapshot.world_size
     if sizes:
         told = f"{job.name(sizes)} and a peer disagreed on a size; either may be wrong"
         advice = "make the sender and the receiver use the same size and type."
@@ -268,7 +350,8 @@ def _side_errors(job: Job, known: list[Failure]) -> list[Failure]:
         Failure(number, index, error)
         for number, rank in job.ranks.items()
         for index, error in enumerate(rank.errors)
-        if error.source in ("thread", "child") or _recovered(job, rank, error)
+        if error.source in ("thread", "child")
+        or (error.source == "operation" and _recovered(job, rank, error))
         if (number, index) not in seen and symptoms.nature(error) == "own"
         if rank.stopping_at is None or error.at < rank.stopping_at
     ]

@@ -112,6 +112,12 @@ def stance(rank: Rank, streamed: bool) -> Stance:
     return Stance.MAYBE if unclear and not rank.working else Stance.ELSEWHERE
 
 
+def may_communicate(frames: Sequence[Frame]) -> bool:
+    if not frames or not frames[0].source:
+        return True
+    return bool(_BLOCKING.search(frames[0].file) or _MAY_WAIT.search(frames[0].source))
+
+
 def blocking_call(rank: Rank, waits: Sequence[Record]) -> Record | None:
     """The operation inside whose call the main thread stands. It has only posted its others."""
     frames = main_frames(rank)

@@ -55,7 +55,8 @@ class Job:
             last = rank.last
             # Some backends retire a failed operation just as they do a finished one.
             failed = last and last.state == "retired" and not rank.pending
-            return [last] if last and failed else rank.pending
+            in_store = any(map(symptoms.is_store_timeout, rank.errors))
+            return [last] if last and failed and not in_store else rank.pending
         if rank.status == "running":
             return rank.pending if rank.current else []
         if rank.status == "gil":  # a blocking wait would have let go of the GIL

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from dataclasses import dataclass
-from itertools import compress
+from itertools import accumulate, compress, islice, pairwise
 from operator import mul, sub
 
 from fr_agent.diagnose import frames
@@ -18,6 +18,8 @@ _LEAST_WINDOW = 64
 # The sum of the differences over their root sum of squares. One long pause gives 1, lateness
 # that rotates stays near 0, and twenty equal delays in a row just reach this.
 _PERSISTENCE = 4.4
+_ENOUGH_SAMPLES = 8
+_NOTICEABLE = 0.02  # of the time
 _INHERITED = 0.6  # a rank that waits for this share of its lateness elsewhere only passes it on
 
 
@@ -27,6 +29,7 @@ class _Group:
     seqs: list[int]
     signatures: list[str]
     seconds: float
+    created_ns: list[int]  # on one of its ranks
     arrivals: dict[int, list[int]]  # by rank, in nanoseconds on a common scale
     totals: dict[int, int]
     error_ns: int
@@ -46,6 +49,52 @@ class _Late:
     share: float  # of the time
     seconds: float  # each time
     at: int  # the index of its worst operation
+    since_ns: int
+    until_ns: int
+
+
+def _by_waits(arrivals: dict[int, list[int]]) -> dict[int, list[int]]:
+    """Each rank's waits, negated. A wait ends when the last rank comes or the waiter goes on.
+
+    So overlapping operations count once, and a rank that a broadcast held up is not late after it.
+    """
+    latest = list(map(max, *arrivals.values()))
+    return {
+        number: list(map(sub, column, map(min, latest, [*column[1:], latest[-1]])))
+        for number, column in arrivals.items()
+    }
+
+
+def _pending_share(history: History, since_ns: int) -> float | None:
+    """The share of its time for which a rank had an operation of the group on its stream."""
+    start = bisect_left(history.created_ns, since_ns)
+    spans = zip(history.created_ns[start:], history.elapsed_ns[start:], strict=True)
+    ends = [(created, created + elapsed) for created, elapsed in spans if elapsed]
+    if len(ends) < MIN_OPERATIONS // 2:
+        return None
+    pending = sum(
+        max(end - max(created, before), 0) for (_, before), (created, end) in pairwise(ends)
+    )
+    return pending / max(ends[-1][1] - ends[0][1], 1)
+
+
+def _only_synchronises(job: Job, group: _Group, number: int) -> bool:
+    """A rank that reads a loss issues later than those that run ahead, with its stream as busy."""
+    rank = job.ranks[number]
+    history = rank.progress[group.key].history
+    if history.device_timed or not (rank.last and rank.last.streamed):
+        return False
+    since_ns = history.created_ns[bisect_left(history.seqs, group.seqs[0])]
+    return (_pending_share(history, since_ns) or 0) > 1 - job.thresholds.straggler_share
+
+
+def _nobody_blocks(job: Job, group: _Group, share: float) -> bool:
+    """Ranks that post early and work on would have been caught waiting by now, if they waited."""
+    early = [job.ranks[n] for n in islice(group.totals, 64) if group.waited(n) >= share / 2]
+    if not all(rank.main_thread and rank.last and not rank.last.streamed for rank in early):
+        return False
+    samples = [stack for rank in early for stack in rank.samples[-max(int(group.seconds), 1) :]]
+    return share * len(samples) >= 3 and not any(map(frames.may_communicate, samples))
 
 
 def _measure(job: Job, key: str, histories: dict[int, History]) -> _Group | None:
@@ -60,8 +109,9 @@ def _measure(job: Job, key: str, histories: dict[int, History]) -> _Group | None
     start = max(start, min(recent, end - _LEAST_WINDOW))
     seqs, signatures = model.seqs[start:end], model.signatures[start:end]
     seconds = (model.created_ns[end - 1] - model.created_ns[start]) / 1e9
-    # The root of a broadcast or reduce comes and goes at its own time, and holds nobody up.
-    counted = {signature for signature in set(signatures) if is_symmetric(signature)}
+    # On a stream, the root of a broadcast or reduce may come and go at its own time.
+    streamed = any(rank.last and rank.last.streamed for rank in ranks[:8])
+    counted = {s for s in set(signatures) if is_symmetric(s) or not streamed}
     mask = [signature in counted for signature in signatures]
     errors = [rank.clock_error_ns for rank in ranks]
     same_clock = len({rank.host for rank in ranks}) == 1 and bool(ranks[0].host)
@@ -89,11 +139,23 @@ def _measure(job: Job, key: str, histories: dict[int, History]) -> _Group | None
             offset = sorted(map(sub, column, first))[len(first) // 2]
             arrivals[number] = [t - offset for t in column]
     totals = {number: sum(column) for number, column in arrivals.items()}
+    if not by_end and max(totals.values()) - min(totals.values()) > _NOTICEABLE * seconds * 1e9:
+        arrivals = _by_waits(arrivals)
+        totals = {number: sum(column) for number, column in arrivals.items()}
     error = 0 if by_end or same_clock else 2 * max(error or 0 for error in errors)
     seqs, signatures = list(compress(seqs, mask)), list(compress(signatures, mask))
     earliest = min(totals, key=totals.__getitem__)
     return _Group(
-        key, seqs, signatures, seconds, arrivals, totals, error, earliest, max(totals.values())
+        key,
+        seqs,
+        signatures,
+        seconds,
+        list(compress(model.created_ns[start:end], mask)),
+        arrivals,
+        totals,
+        error,
+        earliest,
+        max(totals.values()),
     )
 
 
@@ -107,12 +169,29 @@ def _lateness(job: Job, group: _Group, number: int) -> _Late | None:
     typical = squares / sum(map(abs, gaps)) / 1e9
     if total / math.sqrt(squares) < _PERSISTENCE or typical < job.thresholds.straggler_seconds:
         return None
+    # Delays that came in a block and have moved on to another rank are over.
+    sums, recent = list(accumulate(gaps)), len(gaps) // 4
+    if sums[-1] - sums[-recent - 1] < total / 16 or _only_synchronises(job, group, number):
+        return None
+    if _nobody_blocks(job, group, group.share(total)):
+        return None
+    since = max((i for i, so_far in enumerate(sums) if so_far <= total / 50), default=0)
+    until = next(i for i, so_far in enumerate(sums) if so_far >= 0.98 * total)
     by_call: Counter[str] = Counter()
     for signature, gap in zip(group.signatures, gaps, strict=True):
         by_call[signature] += gap
     call = by_call.most_common(1)[0][0]
     at = max((i for i, s in enumerate(group.signatures) if s == call), key=gaps.__getitem__)
-    return _Late(group, group.share(total), typical, at)
+    times = group.created_ns
+    return _Late(group, group.share(total), typical, at, times[since], times[until])
+
+
+def _in_transfers(rank: Rank) -> float:
+    """A transfer's record may also span the work that it overlaps, which the stacks then show."""
+    share = rank.p2p_wait_share or 0.0
+    if share < 0.5 or len(rank.samples) < _ENOUGH_SAMPLES or (rank.last and rank.last.streamed):
+        return share
+    return share if any(map(frames.may_communicate, rank.samples)) else 0.0
 
 
 def find(job: Job) -> tuple[list[Finding], dict[int, float]]:
@@ -130,7 +209,7 @@ def find(job: Job) -> tuple[list[Finding], dict[int, float]]:
             waited[number] = waited.get(number, 0.0) + group.waited(number)
 
     def elsewhere(group: _Group, number: int) -> float:
-        return waited[number] - group.waited(number) + (job.ranks[number].p2p_wait_share or 0.0)
+        return waited[number] - group.waited(number) + _in_transfers(job.ranks[number])
 
     caused = dict.fromkeys(waited, 0.0)
     sources: dict[int, list[_Late]] = {}
@@ -216,6 +295,8 @@ def _describe(job: Job, numbers: list[int], found: list[_Late], caused: float) -
                 "late_seconds": late.seconds,
                 "rank_seconds": cost,
                 "window_seconds": group.seconds,
+                "late_since": late.since_ns / 1e9,
+                "late_until": late.until_ns / 1e9,
             },
         ),
     )

@@ -18,7 +18,8 @@ _COMMUNICATION = re.compile(r"gloo|nccl|c10d|tcpstore|\bDist\w*Error|RendezvousE
 _SIZES = re.compile(r"preamble\.length|data size doesn't match|message truncated", re.I)
 _TIMEOUT = re.compile(r"timed? ?out|watchdog got stuck|failed to pass monitoredBarrier", re.I)
 _CLOSED = re.compile(
-    r"connection (was likely )?(closed|reset|refused|aborted)|broken pipe|socket closed|"
+    r"connection (was likely )?(closed|reset|refused|aborted)|broken pipe|"
+    r"socket (unexpectedly )?closed|is not connected|"
     r"closed by (remote )?peer|remote process exit|failed to recv, got 0|communicator was aborted|"
     r"dump signal from another rank|pair closure|EOFError",
     re.I,
@@ -41,7 +42,9 @@ def nature(error: Error) -> Nature:
     ):
         return "stop"
     # An error raised while handling another says nothing new: the first one counts.
-    first = next((cause for cause in reversed(error.causes) if cause.message), None)
+    first = next(
+        (cause for cause in reversed(error.causes) if not cause.type.startswith("[")), None
+    )
     if first and (its := nature(first)) != "own":
         return its
     if (first and first.where == "while handling") or not from_communication(error):
@@ -62,6 +65,10 @@ def suffered(rank: Rank) -> Nature | None:
             if found == "own" and error.source != "handled":
                 return None
     return None
+
+
+def is_store_timeout(error: Error) -> bool:
+    return error.type.endswith("DistStoreError") and nature(error) == "timeout"
 
 
 def was_stopped(rank: Rank) -> bool:

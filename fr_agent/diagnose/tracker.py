@@ -9,7 +9,7 @@ from fr_agent.model import Finding, Report, Snapshot
 
 MAX_FINDINGS = 100
 _REVISABLE_SECONDS = 10.0
-_STRAGGLER_SECONDS = 4.0  # it has to last this long, in its window or across diagnoses
+_STRAGGLER_SECONDS = 3.0  # it has to last this long, in its window or across diagnoses
 _STRAGGLER_GONE_SECONDS = 10.0
 
 
@@ -47,9 +47,7 @@ class Tracker:
         if diagnosis.settling and self._report:
             return [], []
         self._report = diagnosis.report
-        current = [
-            finding for finding in diagnosis.report.findings if self._has_lasted(finding, now)
-        ]
+        current = [finding for finding in diagnosis.report.findings if self._has_lasted(finding)]
         causes = {finding.cause for finding in diagnosis.report.findings}
         self._candidates = {cause: at for cause, at in self._candidates.items() if cause in causes}
         same = {tracked.finding.cause: tracked for tracked in self._open()}
@@ -74,11 +72,12 @@ class Tracker:
     def _has_verdict(self) -> bool:
         return any(tracked.finding.severity == "critical" for tracked in self._open())
 
-    def _has_lasted(self, finding: Finding, now: float) -> bool:
+    def _has_lasted(self, finding: Finding) -> bool:
         if finding.kind != "straggler":
             return True
-        since = self._candidates.setdefault(finding.cause, now)
-        return now - since + finding.evidence.figures["window_seconds"] >= _STRAGGLER_SECONDS
+        figures = finding.evidence.figures
+        since = self._candidates.setdefault(finding.cause, figures["late_since"])
+        return figures["late_until"] - since >= _STRAGGLER_SECONDS
 
     @staticmethod
     def _overturned(finding: Finding, left: list[_Tracked], now: float) -> _Tracked | None:

@@ -55,7 +55,7 @@ def find_dumps(paths: Sequence[Path]) -> Found:
     walk = _Walk()
     files = [file for path in paths for file in walk.files(path)]
     skipped = walk.skipped
-    candidates = list(_candidates(files, skipped))
+    candidates = _compared(list(_candidates(files, skipped)))
     styles = {each.name.style for each in candidates if each.content == "dump"}
     chosen: dict[int, _Candidate] = {}
     for each in sorted(candidates, key=lambda each: each.content != "dump"):
@@ -158,6 +158,29 @@ def _candidates(files: list[Path], skipped: dict[Path, str]) -> Iterator[_Candid
             skipped[path] = "its name has no rank, as trace_7 has"
         else:
             yield _Candidate(path, name, _content(path))
+
+
+def _compared(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Where names hold several numbers, the whole set shows which of them is the rank."""
+    alike: dict[str, list[_Candidate]] = {}
+    for each in candidates:
+        alike.setdefault(names.skeleton(each.path.name), []).append(each)
+    found: dict[Path, int] = {}
+    for skeleton, group in alike.items():
+        settled = group[0].name.certain and len({each.name.rank for each in group}) > 1
+        if skeleton.count("0") < 2 or settled or all(each.content != "dump" for each in group):
+            continue
+        try:
+            ranks = names.by_comparison([each.path.name for each in group]) or ()
+        except ValueError as error:
+            shown = " and ".join(_show(each.path) for each in group[:2])
+            advice = "Rename them so that the rank follows the word rank, as in rank7.json."
+            raise DumpError(f"the names of {shown} are unclear: {error}", advice) from None
+        found |= {each.path: rank for each, rank in zip(group, ranks, strict=False)}
+    return [
+        each._replace(name=each.name._replace(rank=found.get(each.path, each.name.rank)))
+        for each in candidates
+    ]
 
 
 def _content(path: Path) -> _Content:

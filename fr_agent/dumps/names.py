@@ -1,6 +1,7 @@
 """The rank in a dump's path. The dump itself does not say whose it is."""
 
 import re
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Named(NamedTuple):
 
 def in_file_name(name: str) -> Named | None:
     """The number after `rank`, else the one that ends the name, else its only one."""
-    name = _OTHER_NUMBERS.sub("#", name.lower().removesuffix(".gz"))
+    name = _plain(name)
     found = _RANK.search(name)
     certain = found is not None
     if found is None:
@@ -46,3 +47,28 @@ def in_folder_name(path: PurePath) -> Named | None:
         if named and named.certain:
             return named._replace(style=_NUMBER.sub("#", path.name.removesuffix(".gz")))
     return None
+
+
+def by_comparison(file_names: Sequence[str]) -> list[int] | None:
+    """The ranks in names that are alike but for several numbers, as in `trace_0_48211.pkl`.
+
+    A rank differs in every file, and is smaller than a pid or a time. None if no number fits;
+    raises ValueError if two numbers could be it.
+    """
+    rows = [[int(n[:20]) for n in _NUMBER.findall(_plain(name))] for name in file_names]
+    columns = {column for column in zip(*rows, strict=True) if len(set(column)) > 1}
+    unique = [column for column in columns if len(set(column)) == len(column)]
+    if not unique or min(map(max, unique)) >= MAX_WORLD_SIZE:
+        return None
+    best = [column for column in unique if max(column) == min(map(max, unique))]
+    if len(best) > 1:
+        raise ValueError("two of their numbers could be the rank")
+    return list(best[0])
+
+
+def skeleton(file_name: str) -> str:
+    return _NUMBER.sub("0", _plain(file_name))
+
+
+def _plain(file_name: str) -> str:
+    return _OTHER_NUMBERS.sub("#", file_name.lower().removesuffix(".gz"))

@@ -119,14 +119,23 @@ def _usage(token: str) -> bytes:
     return proto.double(2, cpu) + proto.number(3, max(io, 0)) + b"".join(workers)
 
 
-def _in_flight(names: dict[int | None, str]) -> bytes:
-    parts = []
+def in_flight() -> list[tuple[BaseException, str]]:
+    """The exceptions that the job's threads are handling or cleaning up after, and where."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    errors: list[tuple[BaseException, str]] = []
     for ident, found in sys._current_exceptions().items():
         error = found[1] if isinstance(found, tuple) else found
         if ident in names and isinstance(error, Exception):
-            source = describe.HANDLED if describe.is_handled(error) else describe.TRAPPED
-            parts.append(proto.nested(5, describe.exception(error, source, names[ident])))
-    return b"".join(parts[:MAX_THREADS])
+            errors.append((error, names[ident]))
+    return errors[:MAX_THREADS]
+
+
+def _in_flight() -> bytes:
+    parts = []
+    for error, where in in_flight():
+        source = describe.HANDLED if describe.is_handled(error) else describe.TRAPPED
+        parts.append(proto.nested(5, describe.exception(error, source, where)))
+    return b"".join(parts)
 
 
 def _cuda_uuid(torch: Any, local_rank: int | None) -> str:
@@ -177,12 +186,12 @@ class Observer:
             proto.nested(
                 1,
                 proto.text(1, names[ident]),
-                describe.frames(2, places if still else places[:24], 2 * still),
+                describe.frames(2, places if still else places[:24], 1 + still),
                 proto.number(3, ident == main.ident),
                 proto.text(4, str(ident)),
             )
             for ident, places in stacks.items()
         ]
         if still:
-            parts += [_usage(self._token), _in_flight(names), proto.number(7, main_idle)]
+            parts += [_usage(self._token), _in_flight(), proto.number(7, main_idle)]
         return proto.nested(proto.ACTIVITY, *parts, self._gpu(communicating))

@@ -86,6 +86,8 @@ def _related(error: BaseException) -> Iterator[tuple[str, BaseException]]:
         links = [("caused by", current.__cause__)]
         if not current.__suppress_context__:
             links.append(("while handling", current.__context__))
+        elif current.__cause__ is None:  # `from None` may hide that a peer went away
+            links.append(("in place of", current.__context__))
         members = getattr(current, "exceptions", ())
         if isinstance(members, tuple | list):
             links += [("including", member) for member in members]

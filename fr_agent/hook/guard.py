@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from types import TracebackType
 
 
-def _from_signal_handler(traceback: TracebackType | None) -> bool:
+def from_signal_handler(traceback: TracebackType | None) -> bool:
     """The job's handlers run inside our code too. Each is passed the frame that it interrupted."""
     while traceback is not None:
         frame, traceback = traceback.tb_frame, traceback.tb_next
@@ -38,7 +38,7 @@ class Contained:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        if not isinstance(error, Exception) or _from_signal_handler(traceback):
+        if not isinstance(error, Exception) or from_signal_handler(traceback):
             return False
         self.failures += 1
         if os.environ.get("FR_AGENT_DEBUG"):
@@ -53,4 +53,5 @@ contained = Contained()
 def hide_frame(error: BaseException) -> None:
     """Take a wrapper's frame out of the traceback, before a bare `raise`."""
     if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next
+        # Not by assignment, which a frozen dataclass refuses.
+        BaseException.with_traceback(error, error.__traceback__.tb_next)

@@ -20,9 +20,14 @@ _BEAT_SECONDS = 0.25
 
 
 class Heartbeat:
-    def __init__(self, stacks: int, each_second: Callable[[], None] | None = None) -> None:
-        self._stacks, self._each_second = stacks, each_second
-        self._beat = native.variable("fr_beat")
+    def __init__(
+        self,
+        stacks: int,
+        each_second: Callable[[], None] | None = None,
+        when_dying: Callable[[], None] | None = None,
+    ) -> None:
+        self._stacks, self._each_second, self._when_dying = stacks, each_second, when_dying
+        self._beat, self._asked = native.variable("fr_beat"), native.variable("fr_asked")
         self._stopped = False
         faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
         threads.start(self._run)
@@ -32,12 +37,16 @@ class Heartbeat:
         self._beat.value = 0
 
     def _run(self) -> None:
-        beats = 0
+        beats, pause = 0, native.pauser()
         while not self._stopped:
             beats = beats % 1_000_000_000 + 1
             self._beat.value = beats
             before = time.monotonic()
-            time.sleep(_BEAT_SECONDS)
+            pause(_BEAT_SECONDS)
+            if self._asked.value and self._when_dying:
+                with contained:
+                    self._when_dying()
+                self._asked.value = 0
             with contained:
                 if time.monotonic() - before > 3 * _BEAT_SECONDS and not self._stopped:
                     os.ftruncate(self._stacks, 0)  # whoever held the GIL has let go

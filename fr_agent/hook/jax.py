@@ -17,7 +17,7 @@ _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^
 class DeviceErrors(ValueError):
     """Every failed check. Like JAX's own error, it is a ValueError."""
 
-    _fr_agent_reported = False
+    _fr_agent_devices: tuple[bytes, ...] = ()
 
 
 def _places(error: Any) -> list[describe.Place]:
@@ -90,6 +90,7 @@ def throw(errors: Any) -> None:
         if process.join(jax.process_index(), jax.process_count()):
             for where, error in failures:
                 kind, stack = type(error).__name__, _places(error)
-                process.report(describe.failure(kind, str(error), describe.DEVICE, where, stack))
-            raised._fr_agent_reported = True
+                body = describe.failure(kind, str(error), describe.THREAD, where, stack)
+                process.report(body)
+                raised._fr_agent_devices += (body,)
     raise raised

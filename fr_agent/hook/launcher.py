@@ -14,21 +14,23 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+_STOP_SIGNALS = (1, 2, 3, 9, 15)  # SIGHUP, SIGINT, SIGQUIT, SIGKILL and SIGTERM
+
 
 def observe(
     owner: Any,
     name: str,
-    before: Callable[[Any], None] | None = None,
+    before: Callable[..., None] | None = None,
     after: Callable[[Any], None] | None = None,
 ) -> None:
-    """Call back around a method, with its `self`."""
+    """Call back around a method, with its `self`, and beforehand its arguments too."""
     original = getattr(owner, name)
 
     # Popen calls some of these from __del__, when module globals may be gone.
     def method(self: Any, *args: Any, _contained: Any = contained, **kwargs: Any) -> Any:
         if before:
             with _contained:
-                before(self)
+                before(self, *args, *kwargs.values())
         try:
             result = original(self, *args, **kwargs)
         except BaseException as error:
@@ -43,8 +45,8 @@ def observe(
     setattr(owner, name, method)
 
 
-def _stopping(child: Any) -> None:
-    if child.returncode is None:
+def _stopping(child: Any, number: object = 15, *_: object) -> None:
+    if child.returncode is None and number in _STOP_SIGNALS:
         note = proto.number(1, True) + proto.number(3, time.time_ns())
         spool.append(spool.alias(child.pid), proto.nested(proto.LAUNCHER_NOTE, note))
 
@@ -71,7 +73,7 @@ def attach_multiprocessing(module: ModuleType) -> None:
 
 
 def attach_torchrun(module: ModuleType) -> None:
-    observe(module.SubprocessHandler, "close", before=lambda handler: _stopping(handler.proc))
+    observe(module.SubprocessHandler, "close", before=lambda handler, *_: _stopping(handler.proc))
 
 
 def attach_rendezvous(module: ModuleType) -> None:

@@ -61,7 +61,13 @@ class _Tracker:
         works[key] = (operation, weakref.ref(work, dropped))
         if not self._waits_wrapped:
             self._waits_wrapped = True
-            self._wrap(self._module.Work, "wait", lambda work, *_: works.pop(id(work), [None])[0])
+            self._wrap(self._module.Work, "wait", self._await)
+
+    def _await(self, work: Any, *_: object) -> Operation | None:
+        operation, _reference = self._works.pop(id(work), (None, None))
+        if operation:
+            operation.started()  # again, so that its time is the wait's and not the overlap's
+        return operation
 
     def _wrap(
         self, owner: Any, name: str, begin: Callable[..., Operation | None], waits: bool = True

@@ -7,9 +7,10 @@ import os
 import sys
 import threading
 from types import TracebackType
+from typing import Any, NoReturn
 
 from fr_agent.hook import describe, identity, native, proto, spool, startup, threads
-from fr_agent.hook.guard import contained
+from fr_agent.hook.guard import contained, from_signal_handler, hide_frame
 from fr_agent.hook.reporter import MAX_ERRORS, Reporter
 
 RESERVED_NAMES = {"setup", "p2p", "gloo", "nccl", "nccl2"}
@@ -58,16 +59,38 @@ def report(error: bytes, fatal: bool = False) -> None:
         current.add_error(error, fatal)
     elif (token := identity.parent()[0]) and _child_errors < MAX_ERRORS:
         _child_errors += 1
+        if _child_errors == MAX_ERRORS:
+            text, where = "this and any later errors of the child are hidden", f"pid {os.getpid()}"
+            error = describe.failure("TooManyErrors", text, describe.CHILD, where, ())
         spool.append(spool.path(token, "journal"), proto.nested(proto.ERROR, error))
+
+
+def _report_devices(error: BaseException) -> bool:
+    """JAX's failed checks were sent as warnings, since the job might have caught them."""
+    devices = vars(error).get("_fr_agent_devices", ())
+    for body in devices:
+        report(body + proto.number(4, describe.DEVICE))
+    return bool(devices)
+
+
+def _report_exit(status: object) -> None:
+    """`except Exception: log(); sys.exit(1)` ends a rank with no exception for any hook to see."""
+    error = sys.exc_info()[1]
+    fails = current and status not in (None, 0) and isinstance(error, Exception)
+    if not fails or error is None or threading.current_thread() is not threading.main_thread():
+        return
+    if not from_signal_handler(error.__traceback__) and not _report_devices(error):
+        report(describe.exception(error, describe.TRAPPED), fatal=True)
 
 
 def report_uncaught(error: BaseException, child: str = "") -> None:
     """Report the exception that ends this process."""
     global _reported
-    # JAX's wrapper has already been reported device by device.
-    if id(error) == _reported or getattr(error, "_fr_agent_reported", False):
+    if id(error) == _reported:
         return
     _reported = id(error)
+    if _report_devices(error):
+        return
     if current:
         report(describe.exception(error, describe.MAIN), fatal=True)
     else:
@@ -90,6 +113,7 @@ def catch_exceptions() -> None:
         return
     _hooked = True
     previous, previous_for_threads = sys.excepthook, threading.excepthook
+    previous_for_the_rest, previous_exit = sys.unraisablehook, sys.exit
 
     def excepthook(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
@@ -106,7 +130,25 @@ def catch_exceptions() -> None:
                 report(describe.exception(error, describe.THREAD, where))
         previous_for_threads(arguments)
 
+    def unraisablehook(arguments: sys.UnraisableHookArgs) -> None:
+        with contained:
+            error, bare_thread = arguments.exc_value, "thread started" in (arguments.err_msg or "")
+            if error is not None and bare_thread:
+                report(describe.exception(error, describe.THREAD, "an unnamed thread"))
+        previous_for_the_rest(arguments)
+
+    def exit(status: Any = None, /) -> NoReturn:
+        with contained:
+            _report_exit(status)
+        try:
+            previous_exit(status)
+        except SystemExit as error:
+            hide_frame(error)
+            raise
+
+    exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", previous_exit.__doc__
     sys.excepthook, threading.excepthook = excepthook, thread_excepthook
+    sys.unraisablehook, sys.exit = unraisablehook, exit
     atexit.register(end)
     os.register_at_fork(after_in_child=_forked)
 

@@ -9,8 +9,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from fr_agent.hook import identity, native, proto, startup, threads
-from fr_agent.hook.activity import Observer
+from fr_agent.hook import describe, identity, native, proto, startup, threads
+from fr_agent.hook.activity import Observer, in_flight
 from fr_agent.hook.channel import Channel
 from fr_agent.hook.guard import contained
 from fr_agent.hook.heartbeat import STACK_SIGNAL, Heartbeat
@@ -26,6 +26,7 @@ _PULSE_SECONDS = 0.35
 _STILL_SECONDS = 0.35
 _IDLE_TICK_SECONDS = 0.4
 _THROWS_SECONDS = 5.0
+_BEFORE_THE_SIGNAL_NS = 500_000_000  # an error from after an order to stop is taken for its effect
 _BACKLOG_BYTES = 1 << 18  # beyond this the daemon is not keeping up, and nothing routine is added
 
 
@@ -154,7 +155,15 @@ class Reporter:
             elif not faulthandler.is_enabled():
                 faulthandler.enable(spool.stacks)
                 self._owns_faulthandler = True
-            self._heartbeat = Heartbeat(spool.stacks)
+            self._heartbeat = Heartbeat(spool.stacks, when_dying=self._note_trapped)
+
+    def _note_trapped(self) -> None:
+        """A fatal signal has come, and an exception that is held up in cleanup would go with it."""
+        for error, where in in_flight():
+            if self._spool and not describe.is_handled(error):
+                before = time.time_ns() - _BEFORE_THE_SIGNAL_NS
+                body = describe.exception(error, describe.TRAPPED, where) + proto.number(5, before)
+                self._spool.note(proto.nested(proto.ERROR, body))
 
     def _is_due(self, what: str, now: float, interval: float) -> bool:
         if now < self._due[what]:
@@ -273,7 +282,10 @@ class Reporter:
         """Hand over the last records: to the daemon if it answers in time, else to the spool."""
         last: list[bytes] = []
         with contained:
-            self.reader.observe(time.monotonic())
+            if any([self.reader.observe(time.monotonic()), *(log.observe() for log in self.logs)]):
+                # First, or its newest records would seem to have stood as long as the old ones.
+                self._still = 0.0
+                self._send([self._pulse()])
             self.reader.request(time.monotonic(), 0, urgent=True)
             while self.reader.in_flight and time.monotonic() < deadline - 0.4:
                 self._exchange(deadline - 0.4)
@@ -290,7 +302,7 @@ class Reporter:
                 self._exchange(deadline)
         if not self._spool or (channel and channel.delivered):
             return
-        if channel or self._errors:
+        if channel or self._errors or self._spool.others_wrote():
             self._spool.keep_last(last)
         else:
             self._spool.delete()  # nothing went wrong, and nobody is there to clean up

@@ -76,6 +76,7 @@ class Spool:
             os.chmod(directory(), os.stat(os.path.dirname(directory())).st_mode | 0o1000)
         self._token = token
         self._descriptors: list[int] = []
+        self._written: list[int] = []  # any thread may add to it
         try:
             self.lock = self._create("lock", 0)
             # Forked children do not inherit this kind of lock, and the kernel tells the daemon
@@ -103,7 +104,11 @@ class Spool:
 
     def note(self, request: bytes, reserve: int = 0) -> None:
         if os.fstat(self.journal).st_size < MAX_JOURNAL_BYTES - reserve:
-            os.write(self.journal, proto.framed(request))
+            self._written.append(os.write(self.journal, proto.framed(request)))
+
+    def others_wrote(self) -> bool:
+        """Whether the journal has a child's error, or the parent's note."""
+        return os.fstat(self.journal).st_size > sum(self._written)
 
     def keep_last(self, requests: list[bytes]) -> None:
         os.ftruncate(self.dump, 0)

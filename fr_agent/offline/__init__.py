@@ -11,6 +11,7 @@ from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.dumps.files import find_dumps
 from fr_agent.errors import DumpError
 from fr_agent.model import Incident
+from fr_agent.offline import leftovers
 from fr_agent.offline.assemble import assemble
 from fr_agent.offline.rank_dump import RankDump, read_rank
 from fr_agent.store import incidents
@@ -52,14 +53,20 @@ def analyze_dumps(paths: Sequence[Path], progress: Progress = lambda done, total
         else:
             dumps.append(result.sharing(shared))
         progress(len(dumps) + len(problems), len(found.files))
+    dumps, reasons = leftovers.set_aside(dumps)
+    problems += [f"{found.files[number]}: {reason}" for number, reason in reasons.items()]
     if not dumps:
         why = " ".join([*problems[:3], *found.notes[:3]])
         advice = (
             "Give the folder that holds one Flight Recorder dump for each rank, such as trace_0."
         )
         raise DumpError(f"no usable dump was found. {why}".strip(), advice)
-    now = time.time()
-    snapshot = assemble(dumps, paths[0].resolve().name, max(found.files) + 1, now)
+    if not any(dump.rank.last or dump.has_counters for dump in dumps):
+        advice = "If the job had begun to communicate, set TORCH_FR_BUFFER_SIZE=2000 for it."
+        raise DumpError("the dumps hold neither entries nor counters", advice)
+    now, stated = time.time(), max(map(leftovers.stated_world, dumps))
+    world = stated or max(found.files.keys() - reasons.keys()) + 1
+    snapshot = assemble(dumps, paths[0].resolve().name, world, now)
     notes = ["The dumps are assumed to have been taken at a stall.", *snapshot.notes]
     notes += dict.fromkeys(dump.note for dump in dumps if dump.note)
     notes += [f"Not used: {problem}" for problem in problems[:_MAX_NOTES]]

@@ -31,6 +31,7 @@ class RankDump:
     with_p2p: set[str]
     unplaced_wait: bool  # the counters show work pending in a group that has no name
     hides_p2p: bool  # sends and receives were made, and left no entries
+    has_counters: bool
     note: str | None = None
 
     def sharing(self, shared: dict[Any, Any]) -> "RankDump":
@@ -125,4 +126,5 @@ def reduce_dump(number: int, raw: dict[str, Any]) -> RankDump:
         and any(not s.idle for i, s in dump.pg_status.items() if i not in keys),
         hides_p2p=blocking
         and any(e.op_id > e.collective_seq_id and not e.p2p_seq_id for e in current),
+        has_counters=bool(dump.pg_status),
     )

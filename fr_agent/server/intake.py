@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from google.protobuf.message import DecodeError
+from msgspec.structs import replace
 
 from fr_agent.dumps.calls import make_call
 from fr_agent.dumps.decode import decode
@@ -198,7 +199,11 @@ class Intake:
         if process.ending.caught and process.ending.at:
             return  # overtaken by the stacks from its death
         process.threads, process.workers = convert.threads(activity), convert.workers(activity)
-        process.in_flight = tuple(convert.error(e, now) for e in activity.in_flight[:32])
+        since = {(error.type, error.message): error.at for error in process.in_flight}
+        errors = (convert.error(error, now) for error in activity.in_flight[:32])
+        process.in_flight = tuple(
+            replace(e, at=since.get((e.type, e.message), e.at)) for e in errors
+        )
         process.gpu_hint = convert.gpu_hint(activity.gpu)
         main = next((thread.frames for thread in process.threads if thread.main), ())
         process.main_thread = next((t.id[:64] for t in activity.threads if t.main), "")

@@ -24,6 +24,12 @@ def _elapsed(record: Record) -> int:
     return max(record.completed_ns - record.created_ns, 0) if record.completed_ns else 0
 
 
+def _waited_from(record: Record) -> int:
+    """The hook marks a transfer as started when it is waited for. PyTorch marks only its end."""
+    known = not record.streamed and 0 < record.started_ns < record.completed_ns
+    return record.started_ns if known else record.created_ns
+
+
 class Ledger:
     def __init__(self, ring: Ring, history: int = HISTORY) -> None:
         self.ring = ring
@@ -189,7 +195,7 @@ class Ledger:
             return 0.0
         if any(record.streamed and not record.duration_ns for record in self._p2p):
             return None
-        spans = sorted((r.created_ns, r.created_ns + _elapsed(r)) for r in self._p2p)
+        spans = sorted((_waited_from(r), r.created_ns + _elapsed(r)) for r in self._p2p)
         waited = reached = 0
         for start, end in spans:
             waited += max(end - max(start, reached), 0)

@@ -90,7 +90,7 @@ class Process:
             self.effort.clear()
 
     def add_error(self, id: str, error: Error) -> None:
-        fatal = error.source in ("main", "native")
+        fatal = error.source in ("main", "native", "trapped")
         if id in self.errors or len(self.errors) < MAX_ERRORS + 8 * fatal:
             self.errors[id] = error
         else:

@@ -152,6 +152,18 @@ def stage_stalls(rank):
 
 
 @scenario
+def stalls_beside_a_heartbeat(rank):
+    def beat():
+        while True:
+            train(1, side)
+            time.sleep(0.2)
+
+    side = dist.new_group()
+    threading.Thread(target=beat, daemon=True).start()
+    stalls(rank)
+
+
+@scenario
 def swaps_groups(rank):
     first, second = dist.new_group(), dist.new_group()
     train(3, first)

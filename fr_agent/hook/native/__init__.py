@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
+import time
+from collections.abc import Callable
 
 PATH = os.path.join(os.path.dirname(__file__), "libfr_agent.so")
 _PLACES = 129  # throws.c counts 128 places, and the rest as one
@@ -31,6 +33,14 @@ def reports_every_throw() -> bool:
 
 def variable(name: str) -> ctypes.c_int:
     return ctypes.c_int.in_dll(library, name) if library else ctypes.c_int()
+
+
+def pauser() -> Callable[[float], object]:
+    """A sleep that a fatal signal cuts short."""
+    if not library:
+        return time.sleep
+    pause = ctypes.CDLL(PATH).fr_pause  # without the GIL
+    return lambda seconds: pause(int(seconds * 1000))
 
 
 def catch_terminate(_module: object = None) -> None:

@@ -17,6 +17,7 @@
 #define TICK_MS 250
 #define TICKS_UNTIL_STARVED 4
 #define FLUSH_WAIT_MS 170  // leaves room for the rest of the handler within 200 ms
+#define PYTHON_WAIT_MS 60  // the dying thread may hold the GIL
 #define MAX_SOURCES 8
 
 // libstdc++'s std::string. At 32 bytes it is returned through memory, as the C++ one is.
@@ -36,13 +37,14 @@ typedef struct {
 // Written from Python.
 EXPORT volatile int fr_beat;  // rises while Python threads can run; 0 means do not watch
 EXPORT volatile int fr_stall_ms = 5000;
+EXPORT volatile int fr_asked;  // set here to ask for the exceptions in flight, and cleared there
 static atomic_int capturing, dumping;
 
 static source sources[MAX_SOURCES];
 static atomic_int source_count;
 static int journal_fd = -1, stacks_fd = -1, dump_fd = -1, lock_fd = -1, stack_signal;
 static pid_t owner, watcher_thread;
-static sem_t wake;
+static sem_t wake, ask;
 static atomic_int dying_signal, dying_thread, flush_wanted, flush_result;
 static struct sigaction previous[NSIG];
 static const char *(*dump_threads)(int fd, void *interpreter, void *current);  // up to Python 3.12
@@ -59,8 +61,10 @@ static bool write_request(int fd, int field, const message *body, const char *ta
   return writev(fd, parts, 3) == (ssize_t)total;
 }
 
+int has_journal(void) { return journal_fd >= 0 && owner == getpid(); }
+
 void write_journal(int field, const message *body) {
-  if (journal_fd >= 0 && owner == getpid()) write_request(journal_fd, field, body, "", 0);
+  if (has_journal()) write_request(journal_fd, field, body, "", 0);
 }
 
 static bool dump_source(const source *from) {
@@ -162,8 +166,12 @@ static void note_signal(int number, bool from_parent, bool flushed) {
 }
 
 static void wait_for_flush(int64_t began) {
-  while (!flush_result && now_ns(CLOCK_MONOTONIC) - began < FLUSH_WAIT_MS * 1000000LL)
+  for (;;) {
+    int64_t waited_ms = (now_ns(CLOCK_MONOTONIC) - began) / 1000000;
+    if (waited_ms >= FLUSH_WAIT_MS || (flush_result && (!fr_asked || waited_ms >= PYTHON_WAIT_MS)))
+      return;
     nanosleep(&(struct timespec){0, 1000000}, NULL);
+  }
 }
 
 static void on_signal(int number, siginfo_t *info, void *context) {
@@ -181,6 +189,8 @@ static void on_signal(int number, siginfo_t *info, void *context) {
     flush_wanted = 1;
     sem_post(&wake);
     write_stacks_of_dying();
+    fr_asked = fr_beat != 0;
+    sem_post(&ask);
     wait_for_flush(began);
     if (flush_result > 0) note_signal(number, from_parent, true);
     // A previous handler may recover, and the next signal is then a first one again.
@@ -226,7 +236,8 @@ EXPORT int fr_start(int journal, int stacks, int dump, int lock, int signal_numb
     owner = getpid();
     dump_threads = dlsym(RTLD_DEFAULT, "_Py_DumpTracebackThreads");
     source_count = dying_signal = capturing = dumping = fr_beat = 0;
-    sem_init(&wake, 0, 0);
+    fr_asked = 0;
+    sem_init(&wake, 0, 0), sem_init(&ask, 0, 0);
     sigset_t all, before;
     sigfillset(&all);
     for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) sigdelset(&all, faults[i]);
@@ -259,6 +270,12 @@ EXPORT void fr_add_source(void *dump, void *release, const char *name, int event
   *added = (source){dump, release, {0}, events, sampled};
   strncpy(added->name, name, sizeof added->name - 1);
   source_count++;
+}
+
+// The heartbeat's sleep, which a fatal signal cuts short.
+EXPORT void fr_pause(int milliseconds) {
+  int64_t until = now_ns(CLOCK_REALTIME) + milliseconds * 1000000LL;
+  sem_timedwait(&ask, &(struct timespec){until / 1000000000, until % 1000000000});
 }
 
 // Libraries are torn down after this, so they may not be called any more.

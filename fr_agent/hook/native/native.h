@@ -51,5 +51,7 @@ static inline int64_t now_ns(clockid_t clock) {
   return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+int has_journal(void);
+
 // Appends one ReportRequest to this process's journal, if it has one.
 void write_journal(int field, const message *body);

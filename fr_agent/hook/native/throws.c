@@ -70,7 +70,7 @@ static void *runtime_symbol(const char *name, void *caller) {
 }
 
 typedef struct {
-  uintptr_t address, base;
+  uintptr_t address, start, size;
 } search;
 
 static int find_object(struct dl_phdr_info *info, size_t size, void *data) {
@@ -80,7 +80,7 @@ static int find_object(struct dl_phdr_info *info, size_t size, void *data) {
     uintptr_t start = info->dlpi_addr + info->dlpi_phdr[i].p_vaddr;
     if (info->dlpi_phdr[i].p_type == PT_LOAD &&
         wanted->address - start < info->dlpi_phdr[i].p_memsz) {
-      wanted->base = start;
+      wanted->start = start, wanted->size = info->dlpi_phdr[i].p_memsz;
       return 1;
     }
   }
@@ -90,22 +90,30 @@ static int find_object(struct dl_phdr_info *info, size_t size, void *data) {
 typedef struct {
   atomic_uint used;
   struct {
-    _Atomic uintptr_t base;
+    uintptr_t start;
+    _Atomic uintptr_t size;  // written last
     void *function;
   } callers[CALLERS];
 } cache;
 
-// runtime_symbol takes the loader's lock and searches symbols, so it runs once for each library.
+EXPORT int fr_catch_terminate(void);
+
+// The loader is asked once for each library: a child forked while its lock is held would hang.
 static void *real_function(cache *known, const char *name, void *caller) {
-  search wanted = {(uintptr_t)caller, 1};
+  for (int i = 0; i < CALLERS; i++) {
+    uintptr_t size = known->callers[i].size;
+    if (size && (uintptr_t)caller - known->callers[i].start < size)
+      return known->callers[i].function;
+  }
+  search wanted = {(uintptr_t)caller, (uintptr_t)caller, 1};
   dl_iterate_phdr(find_object, &wanted);
-  for (int i = 0; i < CALLERS; i++)
-    if (known->callers[i].base == wanted.base) return known->callers[i].function;
+  if (has_journal()) fr_catch_terminate();  // the C++ runtime may have been loaded only now
   void *function = runtime_symbol(name, caller);
   unsigned index = known->used < CALLERS ? known->used++ : CALLERS;
   if (index < CALLERS) {
     known->callers[index].function = function;
-    known->callers[index].base = wanted.base;
+    known->callers[index].start = wanted.start;
+    known->callers[index].size = wanted.size;
   }
   return function;
 }
@@ -282,12 +290,12 @@ static void on_terminate(void) {
 
 // Call it once the C++ runtime is loaded. Returns whether the handler is in place.
 EXPORT int fr_catch_terminate(void) {
-  static bool installed;
+  static atomic_bool installed;
   void (*(*set)(void (*)(void)))(void) = runtime_symbol("_ZSt13set_terminatePFvvE", NULL);
-  if (set && !installed) {
+  if (set && !atomic_exchange(&installed, true)) {
     void *warm_up[1];  // the first backtrace loads the unwinder
     backtrace(warm_up, 1);
-    previous_terminate = set(on_terminate), installed = true;
+    previous_terminate = set(on_terminate);
   }
   return installed;
 }
