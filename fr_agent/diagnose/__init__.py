@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from fr_agent.diagnose import failures, gpus, hangs, mismatches, stragglers
+from fr_agent.diagnose import failures, gpus, hangs, mismatches, stragglers, verdicts
 from fr_agent.diagnose.error_groups import group_errors, group_throws
 from fr_agent.diagnose.standing import Job, Thresholds
 from fr_agent.model import Coverage, Finding, Kind, Report, Snapshot
@@ -39,7 +39,7 @@ def diagnose(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Diagnosi
         disagreements = mismatches.find(job)
         failed = failures.find(job, disagreements)
         stalls = hangs.find(job, disagreements, failed.roots)
-        findings, origins = failures.combine(job, failed, disagreements, stalls)
+        findings, origins = verdicts.combine(job, failed, disagreements, stalls)
         findings = gpus.apply(job, findings)
     wait_caused: dict[int, float] = {}
     if not settling and not any(finding.severity == "critical" for finding in findings):

@@ -10,8 +10,6 @@ import pytest
 
 from tests.support import FR_AGENT, free_port
 
-pytestmark = pytest.mark.job
-
 JOB = Path(__file__).with_name("nccl_job.py")
 
 
