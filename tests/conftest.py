@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -10,6 +11,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=200, database=None
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def collector():
+    """Commands switch it off, and some tests call them in this process."""
+    gc.enable()
 
 
 @pytest.fixture

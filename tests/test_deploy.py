@@ -193,7 +193,7 @@ def test_image_context_builds_a_wheel_with_the_native_library(tmp_path):
             shutil.copytree(ROOT / name, tmp_path / name, ignore=ignored)
         else:
             shutil.copy(ROOT / name, tmp_path)
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=tmp_path)
+    run(sys.executable, "-m", "build", "--wheel", cwd=tmp_path)
     (library,) = re.findall(r"site-packages/(\S+)", (ROOT / "Dockerfile").read_text())
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         assert library in wheel.namelist()

@@ -214,3 +214,17 @@ def test_a_finding_is_revised_in_place_resolves_and_stays_in_the_report():
     world.set(range(4), status="running", still_seconds=0)
     assert update(NOW + 4) == ([], 1)
     assert [finding.resolved_at for finding in tracker.report().findings] == [NOW + 4]
+
+
+def test_a_mismatch_waits_a_moment_for_its_culprits_stack():
+    def verdict(age):
+        world = World(3).wait([0, 1], at=NOW - age).wait([2], "barrier", at=NOW - age)
+        return world.set(range(3), still_seconds=age).verdict()
+
+    assert (verdict(0.2), verdict(1)) == ([], [("mismatch", "critical", [2])])
+
+
+def test_a_transfer_on_a_stream_is_not_stuck_while_another_stage_goes_on():
+    world = World(3, streamed=True).wait([0], "send", peer=1).wait([1], "recv", peer=0)
+    assert world.verdict() == [("stuck_collective", "critical", [])]
+    assert world.set([2], still_seconds=1).verdict() == [("stuck_collective", "warning", [])]

@@ -17,7 +17,7 @@ from benchmarks.stress import samples
 from benchmarks.stress.fuzzing import fuzz
 from benchmarks.stress.trees import Tree
 from fr_agent.diagnose import Thresholds, diagnose
-from fr_agent.dumps.decode import decode
+from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.dumps.files import version_note
 from fr_agent.errors import DumpError
 from fr_agent.export import terminal
@@ -25,6 +25,7 @@ from fr_agent.export.page import render_incident
 from fr_agent.model import Incident
 from fr_agent.offline.assemble import assemble
 from fr_agent.offline.rank_dump import reduce_dump
+from tests.simulator import torch_pickle
 
 _NOW = 1_700_001_000.0
 
@@ -35,6 +36,8 @@ def seeds() -> list[Tree]:
     text = json.dumps(dump)
     files = [pickle.dumps(dump, protocol) for protocol in (2, 5)]
     files += [text.encode(), text.encode("utf-16"), gzip.compress(text.encode(), mtime=0)]
+    loop = [dump["entries"][1] | {"record_id": n, "collective_seq_id": n + 1} for n in range(6)]
+    files.append(torch_pickle(dump | {"entries": loop}))
     counters = [{**each, "entries": []} for each in jobs[1]]
     return [*jobs, counters, *([file] for file in files)]
 
@@ -43,7 +46,7 @@ def check(tree: Tree) -> None:
     dumps = []
     for rank, item in enumerate(tree):
         with suppress(DumpError):
-            raw = decode(item if isinstance(item, bytes) else pickle.dumps(item, 2))
+            raw = decode_quickly(item if isinstance(item, bytes) else pickle.dumps(item, 2))
             version_note(raw)
             dumps.append(reduce_dump(rank, raw))
     if not dumps:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import signal
+import sys
 from collections.abc import Callable
 
 from fr_agent.daemon.service import Service
@@ -15,6 +16,7 @@ def quieten_collector() -> None:
     """A dump is tens of thousands of short-lived containers, none of them in a cycle."""
     gc.freeze()
     gc.set_threshold(100_000, 20, 20)
+    sys.setswitchinterval(0.002)  # a scrape waits this long each time it wants the GIL back
 
 
 def run_until_stopped(make: Callable[[], Service], what: str) -> None:

@@ -35,8 +35,9 @@ def diagnose(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Diagnosi
     settling = failures.is_settling(job)
     findings: list[Finding] = []
     origins: set[tuple[int, int]] = set()
+    disagreements = [] if settling else mismatches.find(job)
+    settling = settling or (bool(disagreements) and mismatches.is_settling(job, disagreements))
     if not settling:
-        disagreements = mismatches.find(job)
         failed = failures.find(job, disagreements)
         stalls = hangs.find(job, disagreements, failed.roots)
         findings, origins = verdicts.combine(job, failed, disagreements, stalls)

@@ -68,6 +68,20 @@ def find(job: Job) -> list[Disagreement]:
     return kept[:MAX_DISAGREEMENTS]
 
 
+def is_settling(job: Job, disagreements: list[Disagreement]) -> bool:
+    """A record can come before the stack that shows its line, and any error behind it."""
+    if not job.snapshot.live or any(rank.errors or rank.exit for rank in job.ranks.values()):
+        return False
+    named = [n for d in disagreements for n in d.finding.culprit_ranks or d.finding.suspect_ranks]
+    ages = (
+        job.now - (record.created_ns - job.ranks[number].clock_offset_ns) / 1e9
+        for number in named[:64]
+        for record in job.ranks[number].pending[:1]
+        if job.still(number) < job.thresholds.settle_seconds and not record.streamed
+    )
+    return any(0 <= age < job.thresholds.settle_seconds for age in ages)
+
+
 def _describe(job: Job, group: str, seq: int, by_rank: dict[int, History]) -> Disagreement | None:
     said: dict[str, list[int]] = {}
     for number, history in by_rank.items():

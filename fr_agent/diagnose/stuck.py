@@ -103,6 +103,10 @@ def _unseen(job: Job, graph: Graph, operations: list[Operation]) -> Finding:
     )
 
 
+def _something_completes(job: Job) -> bool:
+    return any(r.status == "running" and not job.stalled(n) for n, r in job.ranks.items())
+
+
 def _stuck(job: Job, graph: Graph, operations: list[Operation], suspects: list[int]) -> Finding:
     upstream, all_waits = graph.upstream([*operations, *suspects])
     first, at = operations[0], job.position(operations[0].record)
@@ -150,6 +154,8 @@ def _stuck(job: Job, graph: Graph, operations: list[Operation], suspects: list[i
     # One GPU's traffic among many that spin is something else, such as a checkpoint's copy.
     transferring = states["transferring"] and 3 * states["transferring"] >= states["spinning"]
     computing = states["computing"] and first.record.streamed
+    # Issued is not begun: in a pipeline it may lie behind kernels, while other stages go on.
+    computing = computing or (first.record.streamed and _something_completes(job))
     if (transferring or computing or working) and not timeout_nears(job, operations):
         finding.severity = "warning"
         if transferring or not finding.suspect_ranks:

@@ -52,7 +52,13 @@ class Tracker:
         self._candidates = {cause: at for cause, at in self._candidates.items() if cause in causes}
         same = {tracked.finding.cause: tracked for tracked in self._open()}
         left = [tracked for tracked in self._open() if tracked.finding.cause not in causes]
-        resolved = [tracked for tracked in left if self._has_moved_on(tracked, snapshot, now)]
+        blamed = {n for f in current if f.cause not in same for n in f.culprit_ranks}
+        resolved = [
+            tracked
+            for tracked in left
+            if blamed.isdisjoint(tracked.finding.culprit_ranks)
+            and self._has_moved_on(tracked, snapshot, now)
+        ]
         left = [tracked for tracked in left if tracked not in resolved]
         news = []
         for finding in current:

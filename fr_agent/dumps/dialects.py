@@ -125,6 +125,9 @@ def _state(entry: Entry, believe: bool) -> State:
     return "started" if entry.state == "started" else "scheduled"
 
 
+_UNSEEN = None, None
+
+
 class Translator:
     """Remembers the calls that it has seen, since a training loop repeats a few."""
 
@@ -144,29 +147,39 @@ class Translator:
         self._calls[key] = call, not entry.profiling_name.startswith(("gloo:", "mpi:"))
         return self._calls[key]
 
+    def _call(self, e: Entry, work: int, limit: int) -> tuple[tuple[Call, bool], int]:
+        asked = (e.profiling_name, e.input_sizes, e.output_sizes, e.input_dtypes, e.output_dtypes)
+        try:
+            key = marshal.dumps(asked)
+        except ValueError as error:
+            raise DumpError("an entry's sizes are nested too deeply") from error
+        known = self._calls.get(key)
+        work += len(key) if known else 64 * len(key)
+        if work > limit:
+            raise DumpError("the entries list an absurd number of sizes")
+        return known or self._learn(key, e), work
+
     def records(
         self, entries: Iterable[Entry], epoch: int, group_of: Callable[[Entry], str], believe: bool
     ) -> list[Record]:
         """One record for each entry, in order. A batch must come whole."""
         records: list[Record] = []
-        work, calls = 0, self._calls
+        work = 0
+        same: dict[int, tuple[Entry, tuple[Call, bool]]] = {}
         for e in entries:
-            asked = (
-                e.profiling_name,
-                e.input_sizes,
-                e.output_sizes,
-                e.input_dtypes,
-                e.output_dtypes,
-            )
-            try:
-                key = marshal.dumps(asked)
-            except ValueError as error:
-                raise DumpError("an entry's sizes are nested too deeply") from error
-            known = calls.get(key)
-            work += len(key) if known else 64 * len(key)
-            if work > MAX_SHAPE_WORK + 4096 * len(records):
-                raise DumpError("the entries list an absurd number of sizes")
-            call, streamed = known or self._learn(key, e)
+            # Entries that repeat another share its very lists.
+            model, found = same.get(id(e.input_sizes), _UNSEEN)
+            if not (
+                found
+                and model
+                and model.profiling_name is e.profiling_name
+                and model.output_sizes is e.output_sizes
+                and model.input_dtypes is e.input_dtypes
+                and model.output_dtypes is e.output_dtypes
+            ):
+                found, work = self._call(e, work, MAX_SHAPE_WORK + 4096 * len(records))
+                same[id(e.input_sizes)] = e, found
+            call, streamed = found
             done = e.retired and e.state == "completed"
             record = Record(
                 e.record_id,

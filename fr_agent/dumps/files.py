@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fr_agent.dumps import names
-from fr_agent.dumps.decode import GZIP_MAGIC, HEAD_BYTES, MAX_DUMP_BYTES, as_text, decode, sniff
+from fr_agent.dumps.decode import GZIP_MAGIC, HEAD_BYTES, MAX_DUMP_BYTES, as_text, sniff
+from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import DumpError
 from fr_agent.text import count, printable
 
@@ -79,7 +80,7 @@ def find_dumps(paths: Sequence[Path]) -> Found:
 def read_dump(path: Path) -> dict[str, Any]:
     """The file's dump. A DumpError names the file."""
     try:
-        return decode(_read(path))
+        return decode_quickly(_read(path))
     except OSError as error:
         raise DumpError(f"{_show(path)}: {error.strerror}") from None
     except DumpError as error:

@@ -57,14 +57,14 @@ _PROTO, _FRAME, _STOP = pickle.PROTO[0], pickle.FRAME[0], pickle.STOP[0]
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 _NUMBER = rb"K.|M..|N|\x88|\x89|\x8a\x08........|J....|G........"
 
+TORCH_VALUE = rb"""
+    K. | M.. | N | \x88 | \x89 | \x8a\x08........ | J.... | G........
+    | \]\( (?: h. | j.... | \]\( (?:K.|M..|J....|\x8a\x08........)* e )* e
+    | h. (?:h.\x86|j....\x86|) | j.... (?:h.\x86|j....\x86|)
+"""
 # An entry as torch writes it once all its strings are in the memo. It memoizes nothing.
-_TORCH_ENTRY = re.compile(
-    rb"""\}\( (?: (?:h.|j....) (?:
-        K. | M.. | N | \x88 | \x89 | \x8a\x08........ | J.... | G........
-        | \]\( (?: h. | j.... | \]\( (?:K.|M..|J....|\x8a\x08........)* e )* e
-        | h. (?:h.\x86|j....\x86|) | j.... (?:h.\x86|j....\x86|)
-    )){1,64} u""",
-    re.DOTALL | re.VERBOSE,
+TORCH_ENTRY = re.compile(
+    rb"\}\( (?: (?:h.|j....) (?:%s) ){1,64} u" % TORCH_VALUE, re.DOTALL | re.VERBOSE
 )
 
 
@@ -128,7 +128,7 @@ class _Walk:
     def run(self) -> int:
         """The offset just past the pickle."""
         data, stack, size, at = self.data, self.stack, len(self.data), 0
-        torch_entry = _TORCH_ENTRY.match
+        torch_entry = TORCH_ENTRY.match
         for _ in range(MAX_STEPS):
             if at >= size:
                 raise DumpError(f"the pickle is truncated: it breaks off after {size} bytes")

@@ -1,6 +1,7 @@
 """Applies a rank's messages to the store, whether they came over gRPC or from the spool."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -8,8 +9,8 @@ from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from fr_agent.dumps.calls import make_call
-from fr_agent.dumps.decode import decode
 from fr_agent.dumps.dialects import Dump, checked
+from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import ProtocolError
 from fr_agent.health import Health
 from fr_agent.model import Call, Record, Source, State
@@ -20,6 +21,7 @@ from fr_agent.wire import convert
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 MAX_RECORDS_PER_MESSAGE = 65_536
+_TURN_SECONDS = 0.3  # so that one rank's huge dump does not make the others seem silent
 _STATES: dict[int, State] = {
     pb.STATE_QUEUED: "queued",
     pb.STATE_STARTED: "started",
@@ -47,6 +49,7 @@ class Intake:
         self._rate = records_per_second
         self._allowance, self._allowed_at = 2.0 * records_per_second, time.monotonic()
         self._calls: dict[bytes, Call] = {}
+        self._turn = threading.Lock()
 
     def _shed(self, records: list[Record]) -> list[Record]:
         """Beyond the rate limit, keep only what a diagnosis needs."""
@@ -63,9 +66,21 @@ class Intake:
 
     def take(self, process: Process | None, request: pb.ReportRequest, live: bool) -> Process:
         """Raises ProtocolError or DumpError for a message that is refused."""
+        if not request.HasField("raw_dump"):
+            return self._take(process, request, None, live)
+        # Ranks dump at the same moment. In turn, they leave a scrape one rival for the GIL.
+        in_turn = self._turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            dump = checked(decode_quickly(request.raw_dump.data), Dump)
+            return self._take(process, request, dump, live)
+        finally:
+            if in_turn:
+                self._turn.release()
+
+    def _take(
+        self, process: Process | None, request: pb.ReportRequest, dump: Dump | None, live: bool
+    ) -> Process:
         kind, now = request.WhichOneof("body"), time.time()
-        # Parsing is the slow part, and needs no lock.
-        dump = checked(decode(request.raw_dump.data), Dump) if kind == "raw_dump" else None
         ended: list[Record] = []
         with self._jobs.lock:
             if kind == "hello":
