@@ -31,8 +31,9 @@ def judge(case: Case) -> str:
     blamed = {rank for f in critical if not f.evidence.tie for rank in f.culprit_ranks}
     if blamed - case.culprits:
         return "innocent"
-    if any(finding.evidence.tie for finding in critical):
-        return "tie"
+    if ties := [finding for finding in critical if finding.evidence.tie]:
+        listed = {rank for finding in ties for rank in finding.culprit_ranks}
+        return "innocent" if listed and case.culprits and not listed & case.culprits else "tie"
     return "exact" if blamed == case.culprits and blamed else "unknown"
 
 
@@ -75,7 +76,7 @@ def main() -> int:
     slow = Counter(judge_straggler(healthy(seed, straggler=True)) for seed in range(runs // 20))
     print(f"{runs // 20} stragglers: {dict(slow)}")
     critical = any(alarm.startswith("critical") for alarm in alarms)
-    return faults["exact"] < 0.99 * runs or faults["innocent"] + doubts["innocent"] > 0 or critical
+    return faults["exact"] < 0.99 * runs or (faults + doubts + slow)["innocent"] > 0 or critical
 
 
 if __name__ == "__main__":

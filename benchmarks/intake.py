@@ -5,8 +5,12 @@ hold 2,000 entries of which 1,400 are new, as at the hook's cadence, and only th
 Typed records come 1,024 to a message, as from `Recorder`. The two alternate, and the clock stops
 when the daemon has counted the last record.
 
-Then dumps flood a daemon whose limit is 5,000 records a second, and one rank misses a collective.
-The daemon must count every record, shed some, and blame that rank alone.
+The dumps repeat four calls; a third variant gives every entry a size of its own, which is the
+daemon's worst case.
+
+Then dumps flood a daemon whose limit is 5,000 records a second, and one rank misses a collective
+while a second job keeps the flood up. The daemon must count every record, shed some, and blame that
+rank alone.
 """
 
 import time
@@ -21,11 +25,11 @@ NEW_PER_DUMP = 1400
 PER_MESSAGE = 1024
 LOW_LIMIT = 5000
 CULPRIT = 5
+_RAW, _VARYING, _TYPED = "raw dumps", "raw dumps in which no size repeats", "typed records"
 
 
-def _flood(ranks: Ranks, traffic: Traffic, raw: bool, messages: int) -> int:
+def _flood(ranks: Ranks, traffic: Traffic, raw: bool, messages: int, issued: int = 0) -> int:
     """How many operations each rank has then issued."""
-    issued = 0
     for _ in range(messages):
         if raw:
             issued += NEW_PER_DUMP if issued else RING
@@ -37,9 +41,9 @@ def _flood(ranks: Ranks, traffic: Traffic, raw: bool, messages: int) -> int:
     return issued
 
 
-def _peak(raw: bool, messages: int) -> float:
+def _peak(form: str, messages: int) -> float:
     with serve(max_records_per_second=10**9) as daemon, closing(Ranks(daemon.socket)) as ranks:
-        traffic = Traffic()
+        traffic, raw = Traffic(varying=form == _VARYING), form != _TYPED
         began = time.monotonic()
         sent = _flood(ranks, traffic, raw, messages) * RANKS
         arrived = wait_for(lambda: daemon.count("records_received") >= sent, 60)
@@ -53,22 +57,26 @@ def _overload(messages: int) -> Row:
     with (
         serve(max_records_per_second=LOW_LIMIT, stall_after=1) as daemon,
         closing(Ranks(daemon.socket)) as ranks,
+        closing(Ranks(daemon.socket)) as others,
     ):
         traffic = Traffic()
         issued = _flood(ranks, traffic, True, messages) + NEW_PER_DUMP
         waiting, absent = traffic.dump(issued, waiting=True), traffic.dump(issued)
         for rank in range(RANKS):
             ranks.send(absent if rank == CULPRIT else waiting, only=rank)
-        stalled_at = time.monotonic()
+        stalled_at, flooded = time.monotonic(), 0
 
         def is_saved() -> bool:
+            nonlocal flooded
+            flooded = _flood(others, traffic, True, 1, flooded)
             ranks.send(pulse(time.monotonic() - stalled_at))
             return daemon.count("incidents_saved") > 0
 
         wait_for(is_saved, 15)
         named = [(f["kind"], f["severity"], f["culprit_ranks"]) for f in daemon.findings()]
+        sent = (issued + flooded) * RANKS + RANKS - 1
+        wait_for(lambda: daemon.count("records_received") >= sent, 15)
         received, shed = daemon.count("records_received"), daemon.count("records_shed")
-    sent = issued * RANKS + RANKS - 1
     right = named == [("missing_rank", "critical", [CULPRIT])]
     return Row(
         f"Past a limit of {LOW_LIMIT:,} records a second",
@@ -81,14 +89,14 @@ def _overload(messages: int) -> Row:
 
 def run(quick: bool) -> list[Row]:
     rounds, messages = (1, 8) if quick else (3, 16)
-    runs = alternate([True, False], rounds, lambda raw: _peak(raw, messages))
+    runs = alternate([_RAW, _VARYING, _TYPED], rounds, lambda form: _peak(form, messages))
     rows = [
         Row(
-            f"Daemon's peak intake, {'raw dumps' if raw else 'typed records'}",
+            f"Daemon's peak intake, {form}",
             spread(rates, " a second", ",.0f"),
             target="50,000 a second",
             met=median(rates) >= 50_000,
         )
-        for raw, rates in runs.items()
+        for form, rates in runs.items()
     ]
     return [*rows, _overload(messages)]

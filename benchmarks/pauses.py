@@ -2,8 +2,9 @@
 
 Between collectives the loop spins in Python, so it always wants the GIL. Each collective gives one
 sample: the longest time between two readings of the clock, the collective's own time included. A
-run's figure is the 99.9th percentile of its samples. Three variants alternate: no hook, the hook
-with a real daemon, and a thread that calls `_dump_fr_trace` and `pickle.loads` four times a second.
+run's figure is the 99.9th percentile of its samples. The hook's dumps are about as rare as that, so
+the longest pause is given too. Three variants alternate: no hook, the hook with a real daemon, and
+a thread that calls `_dump_fr_trace` and `pickle.loads` four times a second.
 """
 
 import math
@@ -15,7 +16,7 @@ from benchmarks.table import Row, alternate, excess, spread
 
 
 def run(quick: bool) -> list[Row]:
-    rounds, seconds = (1, 2) if quick else (3, 6)
+    rounds, seconds = (1, 2) if quick else (3, 12)
 
     def pauses_ms(variant: str) -> list[float]:
         poll = variant == "polling"

@@ -34,7 +34,8 @@ def _place(number: int) -> tuple[int, int]:
 class Traffic:
     """A rank's messages after any number of operations that is a multiple of CYCLE."""
 
-    def __init__(self) -> None:
+    def __init__(self, varying: bool = False) -> None:
+        self._varying = varying
         self.began_ns = time.time_ns() - RING * 10**9 // RATE
         # Read as one huge number, a dump moves on by a step through one addition.
         first, second = self._pickle(_WIDE, False), self._pickle(_WIDE + CYCLE, False)
@@ -47,6 +48,8 @@ class Traffic:
     def _entry(self, number: int, done: bool) -> dict[str, Any]:
         (group, seq), (op, inputs, outputs) = _place(number), _CALLS[number % CYCLE]
         ended_ns = self._created_ns(number) + 400_000 if done else None
+        if self._varying:
+            inputs = outputs = [_WIDE + number]
         return {
             "record_id": number,
             "pg_id": group,

@@ -105,6 +105,21 @@ def test_an_error_that_is_logged_before_sys_exit_is_the_origin(lab):
     assert (outcome.code, [group["type"] for group in outcome.origins]) == (3, ["KeyError"])
 
 
+def test_sys_exit_is_as_it_was_and_a_signal_handlers_is_no_error(lab):
+    code = """
+import pickle, signal, sys
+class App:
+    exit = pickle.loads(pickle.dumps(sys.exit))
+signal.signal(signal.SIGTERM, lambda *_: App().exit(143))
+try:
+    next(iter(()))
+except StopIteration:
+    signal.raise_signal(signal.SIGTERM)
+"""
+    outcome = lab.run(script(code), ONE_RANK)
+    assert (outcome.code, outcome.verdict, outcome.origins) == (143, [], [])
+
+
 def test_an_error_in_cleanup_outlives_a_fatal_signal(lab):
     code = """
 import ctypes
@@ -114,7 +129,8 @@ finally:
     ctypes.CDLL(None).abort()
 """
     # A busy machine may miss the handler's deadline, but hardly three times.
-    runs = (lab.run(script(code), ONE_RANK) for _ in range(3))
+    (lab.path / "job.py").write_text(code)
+    runs = (lab.run([sys.executable, "job.py"], ONE_RANK) for _ in range(3))
     assert any([group["type"] for group in run.origins] == ["KeyError"] for run in runs)
 
 

@@ -127,14 +127,18 @@ while not os.path.exists({str(lab.path / "done")!r}): time.sleep(0.02)
 
 
 def test_the_jobs_signal_handlers_may_raise_through_the_hook(monkeypatch):
-    def preempted(*_):
+    def preempted(*unused):
+        del unused
+        raise TimeoutError
+
+    def failing():
         raise TimeoutError
 
     monkeypatch.delenv("FR_AGENT_DEBUG", raising=False)
     previous = signal.signal(signal.SIGUSR1, preempted)
     try:
         with Contained():
-            preempted()
+            failing()
         with pytest.raises(TimeoutError), Contained():
             signal.raise_signal(signal.SIGUSR1)
     finally:

@@ -30,6 +30,11 @@ def test_an_error_in_cleanup_joins_the_vote_but_not_a_lone_failure():
     assert world.set([0, 1, 3], errors=(error("the mean"),)).verdict() == raised(2)
 
 
+def test_preemption_in_the_middle_of_a_cleanup_is_no_failure():
+    world = World(2).set([0, 1], status="ended", exit=Exit(NOW - 4, signal=signal.SIGTERM))
+    assert world.set([1], errors=(trapped("on its way to a handler"),)).verdict() == []
+
+
 def test_a_busy_cleanup_shows_its_error_as_a_warning():
     world = World(2).wait([0]).set([1], errors=(trapped("bad shard"),), working="it works")
     assert world.verdict() == [("exception", "warning", [1])]

@@ -54,8 +54,8 @@ def run_case(case: str, python: str) -> list[str]:
     command = torchrun(python, RANKS[name], "framework_job.py", *arguments)
     if name == "lightning":
         command = [python, str(JOBS / "framework_job.py"), *arguments]
-    # A healthy job gets the defaults, as it would from a user.
-    flags = ["--stall-after=4", "--abort-on-hang"] if stalled else []
+    # A healthy job trains for a few times its threshold, so that a false hang would show.
+    flags = ["--stall-after=4", "--abort-on-hang"] if stalled else ["--stall-after=2"]
     began = time.monotonic()
     with Rig() as rig:
         outcome = rig.run(command, flags, _CASE_SECONDS)

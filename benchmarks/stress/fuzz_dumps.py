@@ -17,8 +17,8 @@ from benchmarks.stress import samples
 from benchmarks.stress.fuzzing import fuzz
 from benchmarks.stress.trees import Tree
 from fr_agent.diagnose import Thresholds, diagnose
-from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.dumps.files import version_note
+from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import DumpError
 from fr_agent.export import terminal
 from fr_agent.export.page import render_incident

@@ -5,7 +5,8 @@ and started again, or stopped and continued; one freeze in ten outlasts --stall-
 small jobs raise, crash or are killed, so that incidents are being saved.
 
 The job is then run for as many steps without the agent. The digests of every loss and of the final
-weights must be the same, and the job must have written nothing to stderr and have no incident.
+weights must be the same, and the job must have written nothing to stderr and have no incident. It
+must be reporting again at the end, and no step may have lasted as long as the longest freeze.
 Incidents are listed while the daemon is down or frozen, and each one ever listed must open at the
 end. Every small job must have one too, since its evidence waits in the spool.
 """
@@ -60,7 +61,7 @@ class Ledger:
             except AgentError as error:
                 found.append(str(error))
                 continue
-            if job not in failed or any(0 in finding.culprit_ranks for finding in findings):
+            if job not in failed or {n for f in findings for n in f.culprit_ranks} != {1}:
                 found.append(f"{job} is wrongly blamed: {[f.summary for f in findings]}")
         return found + sorted(self._unreadable)
 
@@ -92,6 +93,13 @@ def disrupt(rig: Rig, times: int, rng: Random) -> list[str]:
             time.sleep(_STALL_SECONDS + 1 if rng.random() < 0.1 else rng.uniform(0, 0.5))
             daemon.process.send_signal(signal.SIGCONT)
     elapsed = time.monotonic() - began
+    wanted = [f'{{rank="{rank}",training_job="training"}}' for rank in range(2)]
+
+    def is_watched() -> bool:
+        series = daemon.series()
+        return all(f"fr_agent_collectives_failed_total{labels}" in series for labels in wanted)
+
+    reconnected = wait_until(is_watched, 20)
     flag.unlink()
     watched = results(rig, ranks)
     steps = watched[0]["steps"]
@@ -100,12 +108,15 @@ def disrupt(rig: Rig, times: int, rng: Random) -> list[str]:
     same = [result["digest"] for result in watched] == [result["digest"] for result in alone]
     problems = ledger.problems(failed) + rig.contained_failures()
     problems += [] if same else ["the job's results differ from those without the agent"]
+    problems += [] if reconnected else ["the last daemon had no records from the job's ranks"]
+    longest = max(result["longest"] for result in watched)
+    problems += [f"a step took {longest:.1f} s"] * (longest > _STALL_SECONDS)
     if noise := rig.read(f"{_JOB}.err"):
         problems.append(f"the job's stderr has: {noise[:2000]}")
     repeated = sum(count > 1 for count in Counter(ledger.jobs.values()).values())
     print(
         f"{kills} kills and {times - kills} freezes in {elapsed:.0f} s\n"
-        f"{steps} steps, the longest {max(result['longest'] for result in watched):.2f} s; "
+        f"{steps} steps, the longest {longest:.2f} s; "
         f"results {'bit-identical' if same else 'DIFFERENT'}\n"
         f"{len(failed)} failed jobs, {len(ledger.jobs)} incidents; {repeated} jobs have several"
     )

@@ -167,11 +167,13 @@ class Rig:
 class Daemon:
     """`fr-agent serve` on the rig's socket."""
 
-    def __init__(self, rig: Rig, *flags: str) -> None:
+    def __init__(self, rig: Rig, *flags: str, variables: Mapping[str, str] | None = None) -> None:
         self._address = f"127.0.0.1:{free_port()}"
         places = ["--socket", str(rig.socket), "--state-dir", str(rig.state)]
         outputs = ["--metrics-address", self._address, "--page-address", "off", "--gpu", "off"]
-        self.process = rig.start([*FR_AGENT, "serve", *places, *outputs, *flags], "daemon")
+        self.process = rig.start(
+            [*FR_AGENT, "serve", *places, *outputs, *flags], "daemon", variables
+        )
         wait_until(lambda: self.process.poll() is not None or self._answers(), 60)
         if not self._answers():
             raise SystemExit(f"FAILED: the daemon did not start: {rig.read('daemon.err')[-2000:]}")

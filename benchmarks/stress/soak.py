@@ -1,32 +1,36 @@
 """Soak: does one daemon stay the same size while jobs come and go?
 
-One `fr-agent serve` with a short --job-expiry follows a job that resets its recorder for the whole
-run. Every five seconds a small two-rank job joins it, which in turn finishes, resets, hangs,
-raises, restarts, is killed or crashes; once a minute a real Gloo job does. Every job has a new
-name, so whatever is kept by name adds up.
+One `fr-agent serve` with a short --job-expiry and every exporter on follows a job that resets its
+recorder for the whole run. Every five seconds a small two-rank job joins it, which in turn
+finishes, resets, hangs, raises, restarts, is killed or crashes; once a minute a real Gloo job does.
+Every job has a new name, so whatever is kept by name adds up.
 
 The daemon is sampled before each new job. The first fifth of the run is warm-up. The median of the
 second fifth is compared with that of the last, and must stay within ALLOWANCE; a run under five
 minutes is too short for that. When the jobs have expired, no spool file or series of theirs may be
-left. Every faulty job must have an incident, and no healthy job may.
+left. Every faulty job must have an incident that blames its rank 1, and no healthy job may have
+one. No record may be lost.
 """
 
 import argparse
+import importlib
 import math
 import resource
 import statistics
 import sys
 import time
+from typing import Any
 
 import psutil
 
 from benchmarks.stress.jobs.recorder_job import FAULTS
-from benchmarks.stress.rig import Daemon, Process, Rig, conclude, wait_until
+from benchmarks.stress.rig import Daemon, Process, Rig, conclude, free_port, wait_until
 from fr_agent.store.incidents import Incidents
 
 # By how much the late median may exceed the early one: a share of it, plus an amount.
 ALLOWANCE = {
     "RSS, MB": (0.05, 2),
+    "a rank's RSS, MB": (0.05, 2),
     "threads": (0.1, 3),
     "file descriptors": (0.1, 6),
     "spool files": (0.1, 10),
@@ -37,15 +41,22 @@ _TURN_SECONDS = 5
 _TURNS_PER_GLOO_JOB = 12
 _EXPIRY_SECONDS = 8
 _LEAST_MINUTES = 5
-_ERRORS = ("internal_errors", "hook_errors", "messages_malformed", "incidents_failed")
+_ERRORS = (
+    "internal_errors",
+    "hook_errors",
+    "messages_malformed",
+    "incidents_failed",
+    "records_lost",
+)
 
 Sample = dict[str, float]
 
 
-def sample(rig: Rig, daemon: Daemon) -> Sample:
+def sample(rig: Rig, daemon: Daemon, rank: Process | None = None) -> Sample:
     process = psutil.Process(daemon.process.pid)
     return {
         "RSS, MB": process.memory_info().rss / 1e6,
+        "a rank's RSS, MB": psutil.Process(rank.pid).memory_info().rss / 1e6 if rank else 0,
         "threads": process.num_threads(),
         "file descriptors": process.num_fds(),
         "spool files": len(list(rig.socket.parent.glob("*.spool/*"))),
@@ -60,7 +71,7 @@ class Load:
         self._rig = rig
         self.faulty: set[str] = set()
         self.started = 1
-        self.healthy = rig.ranks("steady", "recorder_job.py", "reset", str(seconds))
+        self.healthy = rig.ranks("steady", "recorder_job.py", "reset", str(seconds + _TURN_SECONDS))
         self.failing: list[Process] = []
 
     def turn(self, number: int) -> None:
@@ -97,9 +108,11 @@ def compare(samples: list[Sample], idle: Sample, drained: Sample) -> list[str]:
     return grown
 
 
-def soak(rig: Rig, minutes: float) -> list[str]:
+def soak(rig: Rig, minutes: float, collector: Any) -> list[str]:
     flags = "--stall-after=3", f"--job-expiry={_EXPIRY_SECONDS}", "--max-incidents=30"
-    daemon, incidents = Daemon(rig, *flags), Incidents(rig.state)
+    more = "--gpu=on", f"--page-address={free_port()}"
+    daemon = Daemon(rig, *flags, *more, variables=collector.environment)
+    incidents = Incidents(rig.state)
     idle, began = sample(rig, daemon), time.monotonic()
     load = Load(rig, minutes * 60)
     samples: list[Sample] = []
@@ -109,14 +122,14 @@ def soak(rig: Rig, minutes: float) -> list[str]:
         time.sleep(max(began + (number + 1) * _TURN_SECONDS - time.monotonic(), 0))
         if daemon.process.poll() is not None:
             return [f"the daemon ended: {rig.read('daemon.err')[-2000:]}"]
-        samples.append(sample(rig, daemon))
+        samples.append(sample(rig, daemon, load.healthy[0]))
         blamed |= {saved.job: saved.summary for saved in incidents.summaries()[0]}
 
     def left() -> list[str]:
         files = [path.name for path in rig.socket.parent.glob("*.spool/*")]
         return files or [name for name in daemon.series() if 'job="' in name or "rank=" in name]
 
-    problems = [] if wait_until(load.over, 60) else ["a job did not end"]
+    problems = [] if wait_until(load.over, 120) else ["a job did not end"]
     if not wait_until(lambda: not left(), _EXPIRY_SECONDS + 30):
         problems.append(f"expired jobs left behind {left()[:10]}")
     grown = compare(samples, idle, sample(rig, daemon))
@@ -127,6 +140,10 @@ def soak(rig: Rig, minutes: float) -> list[str]:
     blamed |= {saved.job: saved.summary for saved in incidents.summaries()[0]}
     problems += [f"{job} has no incident" for job in sorted(load.faulty - blamed.keys())]
     problems += [f"{job} is healthy: {blamed[job]}" for job in sorted(blamed.keys() - load.faulty)]
+    problems += [
+        f"{job} is wrongly blamed: {told}" for job, told in blamed.items() if told[:7] != "Rank 1 "
+    ]
+    problems += [] if collector.spans else ["no span reached the collector"]
     if failed := sum(process.returncode != 0 for process in load.healthy):
         problems.append(f"{failed} healthy ranks failed")
     series = daemon.series()
@@ -149,8 +166,9 @@ def main() -> int:
     minutes = parser.parse_args().minutes
     if not 0 < minutes <= 24 * 60:
         parser.error("--minutes must be above 0, and at most a day")
-    with Rig() as rig:
-        return conclude(soak(rig, minutes))
+    # Imported by name, since test helpers have no types.
+    with importlib.import_module("tests.servers.otlp").OtlpReceiver() as collector, Rig() as rig:
+        return conclude(soak(rig, minutes, collector))
 
 
 if __name__ == "__main__":

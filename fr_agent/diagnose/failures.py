@@ -130,7 +130,11 @@ def find(job: Job, disagreements: Sequence[Disagreement]) -> Failures:
     own = [failure for rank in troubled for failure in _own_failures(job, rank, mismatched)]
     # A signal that most of the job gets is someone ending it, not a rank's failure.
     for signals in (symptoms.STOP_SIGNALS, (SIGKILL,)):
-        exits = {f.rank: job.ranks[f.rank].exit for f in own if f.number == DEATH}
+        exits = {
+            f.rank: job.ranks[f.rank].exit
+            for f in own
+            if f.error.source == "trapped" or f.number == DEATH
+        }
         hit = {
             n for n, end in exits.items() if end and end.signal in signals and not end.out_of_memory
         }

@@ -53,8 +53,9 @@ def find(job: Job) -> tuple[list[Finding], dict[int, float]]:
         for number in last[:64]:
             waits = sum(max(own[number] - total, 0) for total in group.totals.values())
             caused[number] += group.share(waits) / len(last)
-    # Waits in sends and receives that are not timed cannot be followed, and hide the source.
-    untimed = [number for number in sources if job.ranks[number].p2p_wait_share is None]
+    sources = {n: late for n, late in sources.items() if not _is_a_later_stage(job, n, late)}
+    # Waits on a stream that are not timed cannot be followed, and hide the source.
+    untimed = [number for number in sources if _is_untimed(job.ranks[number], sources[number])]
     most = max((len(sources[number]) for number in untimed), default=0)
     leaders = [number for number in untimed if len(sources[number]) == most]
     doubtful = set(untimed) - set(leaders if len(leaders) == 1 else [])
@@ -71,6 +72,25 @@ def find(job: Job) -> tuple[list[Finding], dict[int, float]]:
         for numbers in list(by_group.values())[:16]
     ]
     return findings, caused
+
+
+def _is_untimed(rank: Rank, late: list[Late]) -> bool:
+    timed = all(rank.progress[each.group.key].history.device_timed for each in late)
+    return rank.p2p_wait_share is None or bool(rank.last and rank.last.streamed and not timed)
+
+
+def _is_a_later_stage(job: Job, number: int, late: list[Late]) -> bool:
+    """A pipeline's stages end a step in turn, so one is late for any group that spans them."""
+    rank = job.ranks[number]
+    if not (rank.last and rank.last.streamed):
+        return False
+    stages = {
+        member
+        for key, progress in rank.progress.items()
+        if progress.sent or progress.received
+        for member in job.members(key)
+    }
+    return all(stages.intersection(each.group.totals) - {number} for each in late)
 
 
 def _sees_all_peers(job: Job, number: int, late: list[Late]) -> bool:

@@ -23,7 +23,7 @@ def describe(
 
     ends = [operation for operation in ends if overdue(operation)]
     findings = [_unequal_transfer(job, op) for op in ends if _is_unequal(op)][:1]
-    if unseen := [operation for operation in ends if operation.unknown]:
+    if unseen := [op for op in ends if op.unknown and not _is_starting_them(job, op)]:
         findings.append(_unseen(job, graph, unseen))
     arrived = [operation for operation in ends if not operation.unknown]
     doubts = [op for n in unproven for op in graph.unfinished.get(n) or graph.waited_for_in(n)]
@@ -31,6 +31,17 @@ def describe(
     if (arrived or doubts) and not any(finding.kind == "mismatch" for finding in findings):
         findings.append(_stuck(job, graph, doubts + arrived, unproven if doubts else []))
     return findings
+
+
+def _is_starting_them(job: Job, operation: Operation) -> bool:
+    """Lightning's first rank starts the others as children, which are unseen until they join."""
+    joining = operation.record.call.op == "init_process_group"
+    working = all(job.ranks[number].working for number in operation.waiting)
+    return joining and working and not timeout_nears(job, [operation])
+
+
+def _wait(ranks: list[int]) -> str:
+    return f"{sentence(name_ranks(ranks))} wait{'s' * (len(set(ranks)) == 1)}"
 
 
 def _is_unequal(operation: Operation) -> bool:
@@ -90,7 +101,7 @@ def _unseen(job: Job, graph: Graph, operations: list[Operation]) -> Finding:
         severity="critical" if everywhere and late else "warning",
         culprit_ranks=[],
         waiting_ranks=sorted(waiting),
-        summary=f"{sentence(name_ranks(waiting))} wait in {at.text}, possibly for "
+        summary=f"{_wait(waiting)} in {at.text}, possibly for "
         f"{name_ranks(unknown)}: {why}. Nobody is blamed.",
         advice=advice,
         evidence=Evidence(
@@ -135,7 +146,7 @@ def _stuck(job: Job, graph: Graph, operations: list[Operation], suspects: list[i
         finding.suspect_ranks = finding.suspect_ranks or sorted(first.waiting)
     elif suspects:
         finding.summary = (
-            f"{sentence(name_ranks(first.waiting))} wait in {at.text} for {name_ranks(suspects)}, "
+            f"{_wait(first.waiting)} in {at.text} for {name_ranks(suspects)}, "
             "itself inside a torch.distributed call that leaves no record."
         )
         finding.advice = (

@@ -131,7 +131,7 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-def is_handled(error: BaseException) -> bool:
+def is_handled(error: BaseException, without_source: bool = False) -> bool:
     """Whether an exception in flight is inside an `except` block that will not pass it on.
 
     Python shows that and a `finally` or `__exit__` alike, so the source decides. It goes by
@@ -144,7 +144,7 @@ def is_handled(error: BaseException) -> bool:
     lines = linecache.getlines(frame.f_code.co_filename)
     at = (frame.f_lineno or 0) - 1
     if not 0 <= at < len(lines):
-        return False
+        return without_source
     depth = _indent(lines[at]) + 1
     # The handler follows the line that raised. A `with` statement's exit stands before it.
     for header in range(at, max((traceback.tb_lineno or 0) - 1, -1), -1):

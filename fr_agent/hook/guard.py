@@ -7,20 +7,30 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import TracebackType
+    from types import FrameType, TracebackType
+
+
+def is_signal_handler(frame: FrameType) -> bool:
+    """It is installed as one, or was passed the frame that it interrupted."""
+    import signal
+
+    code, caller = frame.f_code, frame.f_back
+    if code.co_filename.startswith(os.path.dirname(__file__)):
+        return False
+    handlers = map(signal.getsignal, signal.valid_signals())
+    if any(getattr(getattr(h, "func", h), "__code__", None) is code for h in handlers):
+        return True
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]
+    values = (v if type(v) is tuple else (v,) for v in map(frame.f_locals.get, names))
+    return caller is not None and any(item is caller for value in values for item in value)
 
 
 def from_signal_handler(traceback: TracebackType | None) -> bool:
-    """The job's handlers run inside our code too. Each is passed the frame that it interrupted."""
+    """The job's handlers run inside our code too, and what they raise is the job's."""
     while traceback is not None:
-        frame, traceback = traceback.tb_frame, traceback.tb_next
-        code, caller = frame.f_code, frame.f_back
-        if caller is None or code.co_filename.startswith(os.path.dirname(__file__)):
-            continue
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]
-        for value in map(frame.f_locals.get, names):
-            if any(item is caller for item in (value if type(value) is tuple else (value,))):
-                return True
+        if is_signal_handler(traceback.tb_frame):
+            return True
+        traceback = traceback.tb_next
     return False
 
 
@@ -38,8 +48,13 @@ class Contained:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        if not isinstance(error, Exception) or from_signal_handler(traceback):
+        if not isinstance(error, Exception):
             return False
+        try:
+            if from_signal_handler(traceback):
+                return False
+        except Exception:
+            pass  # no import works while Python shuts down, nor much else without memory
         self.failures += 1
         if os.environ.get("FR_AGENT_DEBUG"):
             print("fr-agent hook failed:", file=sys.__stderr__)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import sys
 import threading
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from fr_agent.hook import describe, identity, native, proto, spool, startup, threads
-from fr_agent.hook.guard import contained, from_signal_handler, hide_frame
+from fr_agent.hook.guard import contained, from_signal_handler, hide_frame, is_signal_handler
 from fr_agent.hook.reporter import MAX_ERRORS, Reporter
 
 RESERVED_NAMES = {"setup", "p2p", "gloo", "nccl", "nccl2"}
@@ -73,14 +74,40 @@ def _report_devices(error: BaseException) -> bool:
     return bool(devices)
 
 
-def _report_exit(status: object) -> None:
+def _report_exit(caller: FrameType | None) -> None:
     """`except Exception: log(); sys.exit(1)` ends a rank with no exception for any hook to see."""
     error = sys.exc_info()[1]
-    fails = current and status not in (None, 0) and isinstance(error, Exception)
-    if not fails or error is None or threading.current_thread() is not threading.main_thread():
+    if not current or not isinstance(error, Exception) or not error.__traceback__:
         return
-    if not from_signal_handler(error.__traceback__) and not _report_devices(error):
+    # A signal's handler may exit in the middle of an `except` block that has no part in it.
+    while caller and caller is not error.__traceback__.tb_frame:
+        if is_signal_handler(caller):
+            return
+        caller = caller.f_back
+    main = threading.current_thread() is threading.main_thread()
+    if main and not from_signal_handler(error.__traceback__) and not _report_devices(error):
         report(describe.exception(error, describe.TRAPPED), fatal=True)
+
+
+class _Exit:
+    """Stands in for sys.exit. As a function, it would become a method in a class's body."""
+
+    def __init__(self) -> None:
+        functools.update_wrapper(self, sys.exit)
+        self._original = sys.exit
+
+    def __call__(self, status: Any = None, /) -> NoReturn:
+        with contained:
+            if status not in (None, 0):
+                _report_exit(sys._getframe().f_back)
+        try:
+            self._original(status)
+        except SystemExit as error:
+            hide_frame(error)
+            raise
+
+    def __reduce__(self) -> str:
+        return "exit"
 
 
 def report_uncaught(error: BaseException, child: str = "") -> None:
@@ -113,7 +140,7 @@ def catch_exceptions() -> None:
         return
     _hooked = True
     previous, previous_for_threads = sys.excepthook, threading.excepthook
-    previous_for_the_rest, previous_exit = sys.unraisablehook, sys.exit
+    previous_for_the_rest = sys.unraisablehook
 
     def excepthook(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
@@ -137,18 +164,8 @@ def catch_exceptions() -> None:
                 report(describe.exception(error, describe.THREAD, "an unnamed thread"))
         previous_for_the_rest(arguments)
 
-    def exit(status: Any = None, /) -> NoReturn:
-        with contained:
-            _report_exit(status)
-        try:
-            previous_exit(status)
-        except SystemExit as error:
-            hide_frame(error)
-            raise
-
-    exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", previous_exit.__doc__
     sys.excepthook, threading.excepthook = excepthook, thread_excepthook
-    sys.unraisablehook, sys.exit = unraisablehook, exit
+    sys.unraisablehook, sys.exit = unraisablehook, _Exit()
     atexit.register(end)
     os.register_at_fork(after_in_child=_forked)
 

@@ -160,7 +160,7 @@ class Reporter:
     def _note_trapped(self) -> None:
         """A fatal signal has come, and an exception that is held up in cleanup would go with it."""
         for error, where in in_flight():
-            if self._spool and not describe.is_handled(error):
+            if self._spool and not describe.is_handled(error, without_source=True):
                 before = time.time_ns() - _BEFORE_THE_SIGNAL_NS
                 body = describe.exception(error, describe.TRAPPED, where) + proto.number(5, before)
                 self._spool.note(proto.nested(proto.ERROR, body))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-STEPS = 60
+STEPS = 120
 _STALL_AT = 20
 _WIDTH = 16
 
