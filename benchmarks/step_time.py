@@ -5,6 +5,9 @@ core left free. So a two-core machine runs one rank: two would hide each other's
 run, which is not counted, sizes the batch for steps of about 70 ms. A run's figure is its mean
 step, so the hook's rare dumps count in full. Runs alternate, and each is compared with the other
 run of its round.
+
+A shared machine's speed drifts by more than the target. The time for which the training thread is
+held up does not drift with it, so it is given too.
 """
 
 import os
@@ -12,7 +15,7 @@ from contextlib import nullcontext
 from statistics import median
 
 from benchmarks.rig import serve, workload
-from benchmarks.table import Row, alternate, spread
+from benchmarks.table import Row, alternate, excess, spread
 from fr_agent.text import count
 
 
@@ -21,13 +24,20 @@ def run(quick: bool) -> list[Row]:
     ranks = 2 if len(os.sched_getaffinity(0)) > 2 else 1
     batch = 128 if quick else workload("ddp", None, ranks=ranks, steps=1)["batch"]
 
-    def step_ms(hooked: bool) -> float:
+    def measure(hooked: bool) -> tuple[float, float]:
         with serve() if hooked else nullcontext() as daemon:
             result = workload("ddp", daemon, ranks=ranks, steps=steps, batch=batch)
-        return float(result["step_seconds"] * 1e3)
+        return result["step_seconds"] * 1e3, 100 * result["off_cpu_seconds"] / result[
+            "step_seconds"
+        ]
 
-    runs = alternate([False, True], rounds, step_ms)
-    added = [(on / off - 1) * 100 for off, on in zip(runs[False], runs[True], strict=True)]
+    both = alternate([False, True], rounds, measure)
+    runs, off = (
+        {hooked: [run[at] for run in its] for hooked, its in both.items()} for at in (0, 1)
+    )
+    added = [
+        (hooked / bare - 1) * 100 for bare, hooked in zip(runs[False], runs[True], strict=True)
+    ]
     return [
         Row(
             f"Step time of a DDP job of {count(ranks, 'rank')}",
@@ -35,5 +45,10 @@ def run(quick: bool) -> list[Row]:
             f"no hook: {spread(runs[False], ' ms')}",
             "at most +1%",
             median(added) <= 1,
-        )
+        ),
+        Row(
+            "Share of a step in which its thread does not run",
+            spread(excess(off[True], off[False]), "%", "+.2f"),
+            f"no hook: {spread(off[False], '%', '.2f')}",
+        ),
     ]

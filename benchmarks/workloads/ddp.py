@@ -45,10 +45,12 @@ def main(store: str, steps: int, batch: int = 0) -> dict[str, float]:
             scaled = torch.tensor(max(int(batch * STEP_SECONDS / step_seconds(batch, 4)), 1))
             dist.broadcast(scaled, 0)
             batch = int(scaled)
+    began = time.thread_time()
     seconds = step_seconds(batch, steps)
+    running = (time.thread_time() - began) / steps
     dist.barrier()
     dist.destroy_process_group()
-    return {"batch": batch, "step_seconds": seconds}
+    return {"batch": batch, "step_seconds": seconds, "off_cpu_seconds": seconds - running}
 
 
 if __name__ == "__main__":

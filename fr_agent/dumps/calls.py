@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from functools import lru_cache
 
 from fr_agent.model import ANY_PEER, Call, CallKind
 
@@ -36,6 +37,7 @@ _DTYPES = {
 _MAX_BYTES = 1 << 62
 
 
+@lru_cache(maxsize=1024)
 def _family(name: str) -> str:
     plain = name.rpartition(":")[2].partition(" ")[0]
     squeezed = plain.replace("_", "").lower()
@@ -50,6 +52,11 @@ def _elements(sizes: Sizes) -> int:
 
 def _dtype(dtypes: tuple[str, ...]) -> str:
     return _DTYPES.get(dtypes[0], dtypes[0].lower()) if dtypes else ""
+
+
+@lru_cache(maxsize=1024)
+def _width(dtype: str) -> int:
+    return max(int(bits[0][:3]) // 8, 1) if (bits := _BITS.search(dtype)) else 1
 
 
 def _signature(op: str, inputs: Sizes, outputs: Sizes, dtype: str) -> str:
@@ -79,14 +86,13 @@ def make_call(
     if peer is None:
         peer = int(found[1]) if (found := _PEER.search(name)) else ANY_PEER
     dtype = _dtype(input_dtypes or output_dtypes)
-    width = max(int(bits[0][:3]) // 8, 1) if (bits := _BITS.search(dtype)) else 1
     return Call(
         op=op,
         name=name,
         kind=kind,
         signature=sys.intern(_signature(op, inputs, outputs, dtype)),
         peer=peer,
-        nbytes=min(_elements(inputs or outputs) * width, _MAX_BYTES),
+        nbytes=min(_elements(inputs or outputs) * _width(dtype), _MAX_BYTES),
         input_sizes=inputs,
         output_sizes=outputs,
         input_dtypes=input_dtypes,

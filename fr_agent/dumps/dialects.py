@@ -10,9 +10,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from fr_agent.dumps.calls import Sizes, make_call
+from fr_agent.dumps.calls import make_call
 from fr_agent.errors import DumpError
 from fr_agent.model import FINISHED, Call, Frame, Record, State
 from fr_agent.text import MAX_WORLD_SIZE
@@ -49,6 +49,15 @@ class Entry(Struct, gc=False):
     input_dtypes: Any = ()
     output_dtypes: Any = ()
     frames: Any = ()
+
+
+class _Tensors(Struct, array_like=True, gc=False):
+    """A Struct, because msgspec works out the type of anything else again for each value."""
+
+    input_sizes: _Shapes
+    output_sizes: _Shapes
+    input_dtypes: tuple[Name, ...]
+    output_dtypes: tuple[Name, ...]
 
 
 class Status(Struct, frozen=True):
@@ -136,10 +145,8 @@ class Translator:
         self._cached_bytes = 0
 
     def _learn(self, key: bytes, entry: Entry) -> tuple[Call, bool]:
-        inputs: Sizes = checked(entry.input_sizes, _Shapes)
-        outputs: Sizes = checked(entry.output_sizes, _Shapes)
-        dtypes = checked([entry.input_dtypes, entry.output_dtypes], list[tuple[Name, ...]])
-        call = make_call(entry.profiling_name, inputs, outputs, dtypes[0], dtypes[1])
+        given = entry.input_sizes, entry.output_sizes, entry.input_dtypes, entry.output_dtypes
+        call = make_call(entry.profiling_name, *astuple(checked(given, _Tensors)))
         self._cached_bytes += len(key) + 500
         if self._cached_bytes > _MAX_CACHED_BYTES:
             self._calls.clear()

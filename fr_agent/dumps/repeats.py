@@ -20,6 +20,7 @@ from fr_agent.errors import DumpError
 _START = b"\x80\x02}("
 _BETWEEN = b"u}("
 _SHORTEST, _LONGEST = 80, 1024  # bytes of an entry
+_MAX_MISSES = 300  # in a row, after which the rest is unlikely to repeat either
 _MAX_LAYOUTS = 4  # of one length
 _PAIR = re.compile(rb"(?:h.|j....)(%s)" % TORCH_VALUE, re.DOTALL | re.VERBOSE)
 _NUMBERS = {b"K": "B", b"M": "H", b"J": "i", b"\x8a": "q", b"G": "8s"}
@@ -51,9 +52,9 @@ class _Layout:
 
 def _cut(data: bytes) -> tuple[bytes, list[_Layout]]:
     layouts: dict[int, list[_Layout]] = {}
-    kept, kept_from, find = [], 0, data.find
+    kept, kept_from, find, misses = [], 0, data.find, 0
     end = find(_BETWEEN) + 1
-    while (at := end) and (end := find(_BETWEEN, at) + 1):
+    while (at := end) and misses < _MAX_MISSES and (end := find(_BETWEEN, at) + 1):
         alike = layouts.get(end - at, ())
         for layout in alike:
             row = layout.unpack(data, at)
@@ -61,9 +62,10 @@ def _cut(data: bytes) -> tuple[bytes, list[_Layout]]:
                 rows.append(row)
                 if kept_from < at:
                     kept.append(data[kept_from:at])
-                kept_from = end
+                kept_from, misses = end, 0
                 break
         else:
+            misses += 1
             if _SHORTEST <= end - at <= _LONGEST and TORCH_ENTRY.fullmatch(data, at, end):
                 _learn(data[at:end], layouts.setdefault(end - at, []))
     return b"".join([*kept, data[kept_from:]]), [one for ones in layouts.values() for one in ones]

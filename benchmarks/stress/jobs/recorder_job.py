@@ -38,10 +38,14 @@ def main(behaviour: str, seconds: float) -> None:
             recorder.reset()
     if behaviour in FAULTS:
         if rank == 0:
-            group.record("all_reduce", sizes=[[1024]], dtype="float32").started()
+            operation = group.record("all_reduce", sizes=[[1024]], dtype="float32")
+            operation.started()
         else:
             fail(behaviour)
         time.sleep(_HANG_SECONDS if behaviour == "hang" else 2)
+        if behaviour != "hang":  # as a real library does once it has lost a peer
+            operation.failed("connection closed by peer")
+            sys.exit(1)
 
 
 if __name__ == "__main__":
