@@ -81,7 +81,8 @@ def disrupt(rig: Rig, times: int, rng: Random) -> list[str]:
             rig.ranks(job, "recorder_job.py", fault, "0.2")
         time.sleep(rng.uniform(0, 0.8))
         if daemon.process.poll() is not None:
-            return [f"the daemon ended by itself: {rig.read('daemon.err')[-2000:]}"]
+            code, log = daemon.process.returncode, rig.read("daemon.err")[-2000:]
+            return [f"the daemon ended by itself, with {code}: {log}"]
         if rng.random() < 0.5:
             daemon.process.kill()
             daemon.process.wait()

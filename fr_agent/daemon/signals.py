@@ -28,5 +28,5 @@ def run_until_stopped(make: Callable[[], Service], what: str) -> None:
         quieten_collector()
         log.info("%s", what)
         systemd.notify("READY=1")
-        signal.sigwait(stops)
+        log.info("stopping on %s", signal.Signals(signal.sigwait(stops)).name)
         systemd.notify("STOPPING=1")
