@@ -87,6 +87,12 @@ def test_a_launcher_that_stops_one_rank_alone_is_named():
     assert world.set(range(3), stopping_at=NOW - 6, still_seconds=0, **STOPPED).verdict() == []
 
 
+def test_a_rank_that_vanished_with_its_records_is_named_when_peers_lose_contact():
+    world = World(2).set([1], status="ended", exit=Exit(NOW - 5))
+    assert world.verdict() == []
+    assert world.set([0], errors=(CLOSED,)).verdict() == [("rank_died", "critical", [1])]
+
+
 def test_a_thread_error_that_the_waiters_had_too_explains_no_hang():
     side = error("statsd is down", source="thread", at=NOW - 62)
     world = World(3).wait([0, 1])

@@ -71,9 +71,9 @@ def _died(job: Job, failures: list[Failure]) -> Finding:
             finding.advice = (
                 "check for a full /dev/shm or a truncated mapped file, then the memory."
             )
-        elif end and end.signal is None:
+        elif end and end.code is not None:
             finding.advice = "see the end of that rank's log for why it exited."
-        elif end and end.signal not in (SIGKILL, *symptoms.STOP_SIGNALS):
+        elif end and end.signal not in (None, SIGKILL, *symptoms.STOP_SIGNALS):
             finding.blame = "code" if place else "unknown"
             finding.advice = f"fix the native code that {place or 'it'} calls."
     finding.summary = f"{sentence(job.name(culprits))} {how}."
@@ -144,6 +144,16 @@ def _unexplained(job: Job) -> tuple[list[Finding], list[Failure]]:
     everyone = len(job.ranks) == job.snapshot.world_size
     if alone and others and everyone and all(job.waits_of(rank) for rank in others):
         return [_raised(job, alone)], alone
+    # Its records may have gone with it, but it left without a word and its peers lost contact.
+    vanished = [
+        Failure(rank.rank, DEATH, error)
+        for rank, end in exits
+        if not (end.orderly or end.signal or end.code is not None or end.by_launcher)
+        and rank.rank not in job.victims
+        and (error := death(rank))
+    ]
+    if len(vanished) == 1 and everyone and "closed" in job.victims.values():
+        return [_died(job, vanished)], vanished
     # A launcher that ends a job tells every rank. Here it left the rest to fail.
     stopped = [
         Failure(rank.rank, DEATH, error)

@@ -303,6 +303,10 @@ class Reporter:
         if not self._spool or (channel and channel.delivered):
             return
         if channel or self._errors or self._spool.others_wrote():
+            with contained:
+                for log in self.logs:  # a daemon that took them may have died since
+                    log.forget()
+                    last = [*log.drain(), *last]
             self._spool.keep_last(last)
         else:
             self._spool.delete()  # nothing went wrong, and nobody is there to clean up
