@@ -20,7 +20,8 @@ from collections import Counter
 from random import Random
 from typing import Any
 
-from benchmarks.stress.rig import Daemon, Process, Rig, conclude, wait_until
+from benchmarks.rig import wait_for
+from benchmarks.stress.rig import Daemon, Process, Rig, conclude
 from fr_agent.errors import AgentError
 from fr_agent.store.incidents import Incidents, load
 
@@ -31,7 +32,7 @@ _JOB = "gloo_job.py"
 
 def results(rig: Rig, ranks: list[Process]) -> list[dict[str, Any]]:
     """By rank, once the latest Gloo job has ended."""
-    wait_until(lambda: all(rank.poll() is not None for rank in ranks), 600)
+    wait_for(lambda: all(rank.poll() is not None for rank in ranks), 600)
     if (codes := [rank.poll() for rank in ranks]) != [0, 0]:
         raise SystemExit(f"FAILED: the job's exit codes are {codes}: {rig.read(f'{_JOB}.err')}")
     lines = rig.read(f"{_JOB}.out").splitlines()[-2:]
@@ -70,7 +71,7 @@ def disrupt(rig: Rig, times: int, rng: Random) -> list[str]:
     daemon, ledger, flag = Daemon(rig, *_FLAGS), Ledger(rig), rig.path / "training"
     options = "--steps=1000000", "--pause=0.05", f"--while-exists={flag}"
     ranks = rig.ranks("training", _JOB, *options)
-    if not wait_until(flag.exists, 120):
+    if not wait_for(flag.exists, 120):
         return [f"the job did not start: {rig.read(f'{_JOB}.err')}"]
     failed: set[str] = set()
     kills, began = 0, time.monotonic()
@@ -100,12 +101,12 @@ def disrupt(rig: Rig, times: int, rng: Random) -> list[str]:
         series = daemon.series()
         return all(f"fr_agent_collectives_failed_total{labels}" in series for labels in wanted)
 
-    reconnected = wait_until(is_watched, 20)
+    reconnected = wait_for(is_watched, 20)
     flag.unlink()
     watched = results(rig, ranks)
     steps = watched[0]["steps"]
     alone = results(rig, rig.ranks("", _JOB, f"--steps={steps}", hooked=False))
-    wait_until(lambda: failed <= ledger.look(), 10)
+    wait_for(lambda: failed <= ledger.look(), 10)
     same = [result["digest"] for result in watched] == [result["digest"] for result in alone]
     problems = ledger.problems(failed) + rig.contained_failures()
     problems += [] if same else ["the job's results differ from those without the agent"]

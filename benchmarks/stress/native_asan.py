@@ -17,7 +17,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.stress.rig import JOBS, Rig, conclude, wait_until
+from benchmarks.rig import wait_for
+from benchmarks.stress.rig import JOBS, Rig, conclude
 from fr_agent.hook import native
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
@@ -63,7 +64,7 @@ def stress(rig: Rig, threads: int, throws: int) -> list[str]:
     if "heap-buffer-overflow" not in rig.read("overrun.err"):
         return [f"the sanitizer missed a deliberate overrun: {rig.read('overrun.err')[:2000]}"]
     process = rig.start([program, str(rig.path), str(threads), str(throws)], "throwers")
-    wait_until(lambda: process.poll() is not None, _RUN_SECONDS)
+    wait_for(lambda: process.poll() is not None, _RUN_SECONDS)
     errors, figures = rig.read("throwers.err"), rig.read("throwers.out").split()
     problems = [errors[:6000]] if "Sanitizer" in errors or "runtime error:" in errors else []
     if process.returncode != -signal.SIGABRT or not figures:

@@ -7,9 +7,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 import urllib.request
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.rig import wait_for
 from fr_agent.launch import HOOK_PATH
 
 JOBS = Path(__file__).resolve().parent / "jobs"
@@ -30,15 +30,6 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
-
-
-def wait_until(condition: Callable[[], object], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True
 
 
 def end(process: Process) -> None:
@@ -145,7 +136,7 @@ class Rig:
         report = self.path / "report.json"
         places = ["--state-dir", str(self.state), "--report", str(report), "--gpu", "off"]
         process = self.start([*FR_AGENT, "run", *places, *flags, "--", *command], "run")
-        wait_until(lambda: process.poll() is not None, seconds)
+        wait_for(lambda: process.poll() is not None, seconds)
         code = process.returncode
         end(process)
         written = report.read_text() if report.exists() else ""
@@ -174,7 +165,7 @@ class Daemon:
         self.process = rig.start(
             [*FR_AGENT, "serve", *places, *outputs, *flags], "daemon", variables
         )
-        wait_until(lambda: self.process.poll() is not None or self._answers(), 60)
+        wait_for(lambda: self.process.poll() is not None or self._answers(), 60)
         if not self._answers():
             raise SystemExit(f"FAILED: the daemon did not start: {rig.read('daemon.err')[-2000:]}")
 

@@ -23,8 +23,9 @@ from typing import Any
 
 import psutil
 
+from benchmarks.rig import wait_for
 from benchmarks.stress.jobs.recorder_job import FAULTS
-from benchmarks.stress.rig import Daemon, Process, Rig, conclude, free_port, wait_until
+from benchmarks.stress.rig import Daemon, Process, Rig, conclude, free_port
 from fr_agent.store.incidents import Incidents
 
 # By how much the late median may exceed the early one: a share of it, plus an amount.
@@ -129,8 +130,8 @@ def soak(rig: Rig, minutes: float, collector: Any) -> list[str]:
         files = [path.name for path in rig.socket.parent.glob("*.spool/*")]
         return files or [name for name in daemon.series() if 'job="' in name or "rank=" in name]
 
-    problems = [] if wait_until(load.over, 120) else ["a job did not end"]
-    if not wait_until(lambda: not left(), _EXPIRY_SECONDS + 30):
+    problems = [] if wait_for(load.over, 120) else ["a job did not end"]
+    if not wait_for(lambda: not left(), _EXPIRY_SECONDS + 30):
         problems.append(f"expired jobs left behind {left()[:10]}")
     grown = compare(samples, idle, sample(rig, daemon))
     if minutes < _LEAST_MINUTES:
