@@ -27,10 +27,6 @@ class Run:
         ends = [process.ending.at for process in self.slots.values()]
         return None if None in ends else max(filter(None, ends), default=0.0)
 
-    @property
-    def communicated(self) -> bool:
-        return any(not process.hello.provisional for process in self.slots.values())
-
     def snapshot(self, now: float, stall_after: float) -> Snapshot:
         processes = self.slots.values()
         ranks = {rank: self.slots[rank].view(now, stall_after) for rank in sorted(self.slots)}
