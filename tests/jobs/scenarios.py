@@ -184,7 +184,9 @@ def broadcasts_alone(rank):
 
 @scenario
 def stalls_after_reinit(rank):
-    train(20)
+    # A burst that wraps a small ring many times between any two dumps.
+    for work in [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(500)]:
+        work.wait()
     dist.destroy_process_group()
     dist.init_process_group("gloo", init_method=f"file://{SCRATCH}/store", rank=rank, world_size=3)
     stalls(rank)
