@@ -171,6 +171,7 @@ class Exit(Struct, frozen=True, omit_defaults=True):
     by_launcher: bool = False  # its parent had told it to stop
     out_of_memory: bool = False  # its cgroup counted an OOM kill
     records_flushed: bool = True
+    stacks_written: bool = True  # as it ended; otherwise the rank's stacks are an earlier sample
 
 
 class GpuEvent(Struct, frozen=True, omit_defaults=True):

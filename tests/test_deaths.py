@@ -198,14 +198,36 @@ def test_a_crash_while_stacks_are_read_without_the_gil_spares_the_job(lab):
     """Frames can vanish under the reader. Here its list of threads is broken on purpose."""
     code = """
 import ctypes
+from functools import partial
+from operator import methodcaller
 api, libc = ctypes.pythonapi, ctypes.PyDLL(None)
 api.PyThreadState_Get.restype = ctypes.c_void_p
 following = ctypes.c_void_p.from_address(api.PyThreadState_Get() + 8)
-before, following.value = following.value, 16
-libc.sleep(2)
-following.value = before
+point_at = partial(setattr, following, "value")
+steps = partial(point_at, 16), partial(libc.sleep, 2), partial(point_at, following.value)
+# With no bytecode between the steps, no thread that has the GIL ever sees the broken list.
+list(map(methodcaller("__call__"), steps))
 """
     assert lab.run(script(code), ONE_RANK).code == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGUSR1])
+def test_a_death_that_leaves_no_stack_is_not_put_on_a_line_sampled_earlier(lab, number):
+    server = lab.serve()
+    code = f"""
+import signal, threading
+def innocent():
+    threading.Event().wait()
+signal.signal({int(number)}, signal.SIG_DFL)
+innocent()
+"""
+    (rank,) = lab.ranks(script(code), server.socket, world=1)
+    wait_for(lambda: "innocent" in str([s.ranks[0].threads for s, _ in server.jobs()]))
+    rank.send_signal(number)
+    finding = server.critical()
+    assert (finding["kind"], finding["culprit_ranks"]) == ("rank_died", [0])
+    assert finding["summary"].endswith(f"was killed by {number.name}.")
+    assert "innocent" not in finding["advice"]
 
 
 def test_the_hook_keeps_no_frame_alive(lab):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from signal import SIGKILL
 
 from fr_agent.diagnose import frames, symptoms
 from fr_agent.diagnose.standing import Job
@@ -43,7 +44,8 @@ def death(rank: Rank) -> Error | None:
     if not end.records_flushed:
         message += "; its last records were lost"
     # Only a signal's handler leaves the stack of that very moment.
-    stack = rank.threads[0].frames if rank.threads and end.signal not in (None, 9) else ()
+    known = rank.threads and end.stacks_written and end.signal not in (None, SIGKILL)
+    stack = rank.threads[0].frames if known else ()
     kind = symptoms.signal_name(end.signal) if end.signal else "exit"
     return Error(kind, message, at=end.at, frames=() if end.by_launcher else stack)
 

@@ -202,7 +202,8 @@ class Spool:
         with self._jobs.lock:
             process.threads = stacks or process.threads
             if ending.caught_at >= process.heard_at - 0.5 and now - ending.caught_at > 1:
-                ending.at = ending.caught_at  # it is writing a core, which can take minutes
+                # It is writing a core, which can take minutes.
+                ending.at, ending.stacks_written = ending.caught_at, bool(stacks)
             elif stopped:
                 process.frozen = "stopped"
             elif stacks and not ending.caught:
@@ -230,7 +231,7 @@ class Spool:
             last_write = max(self._stamp(token, part)[0] for part in ("journal", "dump")) / 1e9
             seen = trail.was_alive or process.disconnected_at or not last_write
             with self._jobs.lock:
-                process.threads = stacks or process.threads
+                process.threads, ending.stacks_written = stacks or process.threads, bool(stacks)
                 ending.at = ending.caught_at or (gone_at if seen else min(last_write, now))
 
     def _remove(self, token: str) -> None:

@@ -28,6 +28,7 @@ class Ending:
     caught_at: float = 0.0
     from_parent: bool | None = None
     flushed: bool = False
+    stacks_written: bool = False
     stopping_at: float | None = None
     out_of_memory: bool = False
 
@@ -48,6 +49,7 @@ class Ending:
             by_launcher=self.stopping_at is not None if told is None else told,
             out_of_memory=self.out_of_memory and signal in (SIGKILL, None) and self.code is None,
             records_flushed=self.flushed or self.goodbye,
+            stacks_written=self.stacks_written,
         )
 
 
