@@ -118,3 +118,15 @@ def test_a_group_made_again_under_its_old_name_is_new_and_no_reset():
     torch.books.fill(rank := Rank(0))
     assert {key: progress.issued for key, progress in rank.progress.items()} == {"nccl/1/0": 1}
     assert (rank.pending, len(torch.books.records())) == ([], 4)
+
+
+def test_a_librarys_groups_last_as_long_as_their_records():
+    books = Books(late=False)
+    books.declare(Group("custom", 0, "world", "", "0-1"), 0, None)
+    for epoch in range(50):
+        key = books.key("custom", 0, "world", epoch)
+        records = [Record(n, epoch, key, n + 1, CALL, "completed") for n in range(1000)]
+        books.add_records("custom", epoch, records, list)
+        needed = {record.group for record in books.records(all_epochs=True)}
+        assert needed <= books.groups.keys()
+    assert len(books.groups) <= len(needed) + 2

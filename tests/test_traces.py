@@ -564,3 +564,23 @@ def test_a_jobs_state_is_bounded_and_goes_with_the_job(receiver, monkeypatch):
     assert alive() is None
     close(daemon)
     assert sum(span.attributes["fr.reason"] == "slow" for span in receiver.spans) == 400
+
+
+def test_resets_neither_pile_up_tracks_nor_thin_out_the_sample(receiver):
+    daemon = Daemon(range(4), {}, trace_rate=2)
+    known = {}
+    for epoch in range(40):
+        group = Group("custom", 0, "world", "", "0-3", epoch)
+        daemon.groups = known = known | {group.key: group}
+        daemon.now = began = epoch * 10
+        for rank in range(4):
+            daemon.feed(rank, *(record(n, began + n / 50, group=group) for n in range(1, 100)))
+        daemon.groups = {group.key: group}
+        daemon.publish()
+    (tracer,) = daemon.traces._jobs.values()
+    assert len(tracer._tracks) <= 4 and len(tracer._lanes[0]) <= 4
+    assert {track.name for track, _ in tracer._operations} == tracer._tracks.keys()
+    close(daemon)
+
+    by_epoch = Counter((span.start_ns - ns(0)) // 10**10 for span in receiver.spans)
+    assert by_epoch[39] == by_epoch[0] > 0

@@ -1,5 +1,6 @@
 """What `serve`, `run` and `watch` share: the exporters, and a loop of diagnosis."""
 
+import gc
 import logging
 import threading
 import time
@@ -23,6 +24,7 @@ from fr_agent.store import incidents
 
 S = TypeVar("S", bound="Service")
 _STUCK_SECONDS = 30.0
+_COLLECT_SECONDS = 30.0
 _HTML = "text/html; charset=utf-8"
 
 log = logging.getLogger(__name__)
@@ -65,7 +67,7 @@ class Service:
         self._stack = ExitStack()
         self._stopping = threading.Event()
         self._loop = threading.Thread(target=self._run, name="diagnose", daemon=True)
-        self._beat_at = time.monotonic()
+        self._beat_at = self._collected_at = time.monotonic()
         self._logged_at = float("-inf")
 
     def start_sources(self, stack: ExitStack) -> None:
@@ -121,6 +123,10 @@ class Service:
                 return
             pause = max(self.interval_seconds, time.thread_time() - began)
             self._beat_at = time.monotonic()
+            if self._beat_at - self._collected_at >= _COLLECT_SECONDS:
+                # An expired job's rings and traces hang in cycles, some of them gRPC's.
+                self._collected_at = self._beat_at
+                gc.collect()
             if watchdog and self._beat_at - fed_at >= watchdog:
                 fed_at = self._beat_at
                 systemd.notify("WATCHDOG=1")

@@ -13,7 +13,10 @@ log = logging.getLogger(__name__)
 
 
 def quieten_collector() -> None:
-    """A dump is tens of thousands of short-lived containers, none of them in a cycle."""
+    """A dump is tens of thousands of short-lived containers, none of them in a cycle.
+
+    So the collector all but stops, and `Service` runs it by the clock.
+    """
     gc.freeze()
     gc.set_threshold(100_000, 20, 20)
     sys.setswitchinterval(0.002)  # a scrape waits this long each time it wants the GIL back

@@ -95,12 +95,26 @@ class Books:
     ) -> list[Record]:
         """Take typed records, and return those that have just ended."""
         ledger, ended = self._ledger(recorder), []
-        for current in sorted({record.epoch for record in records} | {epoch}):
+        epochs = sorted({record.epoch for record in records} | {epoch})
+        if epochs[-1] > ledger.ring.epoch:
+            self._forget_epochs(recorder, before=min(epochs[0], ledger.ring.oldest_epoch))
+        for current in epochs:
             if current > ledger.ring.epoch:
                 ledger.reset(current)
                 ledger.forget_groups([key for key in ledger.progress if not self._is_current(key)])
             ended += self._apply(ledger, [r for r in records if r.epoch == current], shed, True)
         return ended + ledger.abandon_behind_failure()
+
+    def _forget_epochs(self, recorder: str, before: int) -> None:
+        """Each reset makes a library's groups anew. Epoch 0's may be PyTorch's, and stay."""
+        self._keys = {
+            k: key for k, key in self._keys.items() if k[0] != recorder or not 0 < k[3] < before
+        }
+        self.groups = {
+            key: group
+            for key, group in self.groups.items()
+            if group.recorder != recorder or not 0 < group.epoch < before
+        }
 
     def add_dump(
         self, recorder: str, dump: Dump, taken_ns: int, sampled: bool, resettable: bool, shed: Shed

@@ -22,6 +22,11 @@ class Ring:
     def __len__(self) -> int:
         return len(self._records)
 
+    @property
+    def oldest_epoch(self) -> int:
+        """No earlier epoch has a record here, or can get one."""
+        return max(self._overwritten, 0) >> _ID_BITS
+
     def reset(self, epoch: int | None = None) -> None:
         """Start a new epoch, whose ids count from 0. Nothing is cleared."""
         self.epoch = self.epoch + 1 if epoch is None else epoch

@@ -18,6 +18,7 @@ RECENT_PER_RANK = 2_500
 MAX_RECENT = 40_000
 MAX_TRACKS = 1_024
 MAX_OPERATIONS = 1_024
+_GONE_SECONDS = 30.0
 _FAILED = frozenset({"failed", "abandoned"})
 _ROUTINE = ("sampled", "pause")
 # In a pipeline a rank sends to, and receives from, each of two neighbours.
@@ -152,6 +153,10 @@ class JobTracer:
             complete = len(operation.sent) + len(operation.unsent) >= len(track.local)
             if complete or now - operation.unsent_since >= SETTLE_SECONDS:
                 self._flush(operation)
+        # A group leaves the snapshot when it is reset or made again.
+        idle = (track for track in self._tracks.values() if now - track.used_at >= _GONE_SECONDS)
+        if gone := [track for track in idle if track.group.key not in snapshot.groups]:
+            self._drop(gone)
         if snapshot.ended and now - self.used_at >= SETTLE_SECONDS:
             self._recent.clear()
             self._age_arrivals()
@@ -274,11 +279,12 @@ class JobTracer:
         if self._group_counts.get(rank) == len(groups):
             return
         self._group_counts[rank] = len(groups)
-        joined = Counter(
-            group.generation
+        whatever_epoch = {
+            (group.generation, group.recorder, group.name)
             for group in groups.values()
             if group.recorder != SETUP_RECORDER and rank in group.ranks
-        )
+        }
+        joined = Counter(generation for generation, _, _ in whatever_epoch)
         # A power of two, so that nodes whose ranks are in a group more or less mostly agree.
         count = 1 << (max(joined.values(), default=1) - 1).bit_length()
         if count > self._groups_per_rank:
@@ -302,7 +308,8 @@ class JobTracer:
         name, members = _sequence(rank, record, group)
         if name not in self._tracks:
             if len(self._tracks) >= MAX_TRACKS:
-                self._drop_idle_tracks()
+                idle_first = sorted(self._tracks.values(), key=lambda track: track.used_at)
+                self._drop(idle_first[: MAX_TRACKS // 2])
             share = len(members) / max(world_size, len(members))
             share /= 1 if record.call.kind == "collective" else _TRANSFERS_PER_RANK
             salt = int(collective_trace_id(self._job, self._attempt, name, 0), 16)
@@ -315,10 +322,13 @@ class JobTracer:
         lanes[key] = track.lanes[rank] = Lane(track, key)
         return lanes[key]
 
-    def _drop_idle_tracks(self) -> None:
-        for track in sorted(self._tracks.values(), key=lambda t: t.used_at)[: MAX_TRACKS // 2]:
+    def _drop(self, tracks: Sequence[Track]) -> None:
+        for track in tracks:
             del self._tracks[track.name]
-            track.arrivals, track.older_arrivals = {}, {}
+            for operation in track.traced.values():
+                self._flush(operation)
+            track.lanes, track.traced = {}, {}
+        self._operations = deque(pair for pair in self._operations if pair[0].traced)
         for lanes in self._lanes.values():
             for key in [key for key, lane in lanes.items() if lane.track.name not in self._tracks]:
                 del lanes[key]
