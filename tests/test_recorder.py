@@ -3,10 +3,13 @@
 import re
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from fr_agent.hook import Recorder
+from fr_agent.server.ingest import SERVICE
 from fr_agent.wire.v1 import ingest_pb2 as pb
 from tests.harness import script
 from tests.support import ROOT, wait_for
@@ -112,6 +115,31 @@ wait("end")
     finding = start(lab, code)[0].critical()
     assert (finding["kind"], finding["culprit_ranks"]) == ("missing_rank", [1])
     assert "all_reduce #4" in finding["summary"]
+
+
+def test_the_end_of_an_idle_spell_is_told_before_the_record_that_ends_it(lab):
+    """Otherwise the record would seem, for one diagnosis, to have been pending all that time."""
+    heard = []
+
+    def report(messages, _):
+        yield b""
+        for message in messages:
+            heard.append(pb.ReportRequest.FromString(message))
+
+    path, server = lab.path / "agent.sock", grpc.server(ThreadPoolExecutor(2))
+    methods = {"Report": grpc.stream_stream_rpc_method_handler(report)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
+    server.add_insecure_port(f"unix:{path}")
+    server.start()
+    try:
+        code = PREAMBLE + 'wait("go"); world.record("all_reduce"); wait("never")'
+        lab.ranks(script(code), path, only=[0])
+        wait_for(lambda: any(message.pulse.still_seconds > 0.5 for message in heard))
+        lab.touch("go")
+        (first, *_) = wait_for(lambda: [n for n, m in enumerate(heard) if m.records.records])
+    finally:
+        server.stop(0).wait()
+    assert [m.pulse.still_seconds for m in heard[:first] if m.HasField("pulse")][-1] == 0
 
 
 def test_threads_never_share_an_id_or_a_position(monkeypatch):

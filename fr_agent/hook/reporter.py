@@ -247,10 +247,11 @@ class Reporter:
             return
         self._stall_after = channel.stall_after_seconds or self._stall_after
         native.variable("fr_stall_ms").value = int(min(self._stall_after, 3600) * 500)
-        self._send([request for log in self.logs for request in log.drain()])
         still = self._still >= _STILL_SECONDS
-        if self._is_due("pulse", now, _PULSE_SECONDS) or (moved and self._was_still):
+        # First, or a new record would seem to have been pending for as long as the rank was idle.
+        if self._is_due("pulse", now, _PULSE_SECONDS) or (self._was_still and (moved or not still)):
             self._send([self._pulse()])
+        self._send([request for log in self.logs for request in log.drain()])
         self.reader.request(now, self._stall_after, urgent)
         watched = still and self._still < self._stall_after + 2
         if still and not self._was_still:
@@ -283,8 +284,7 @@ class Reporter:
         last: list[bytes] = []
         with contained:
             if any([self.reader.observe(time.monotonic()), *(log.observe() for log in self.logs)]):
-                # First, or its newest records would seem to have stood as long as the old ones.
-                self._still = 0.0
+                self._still = 0.0  # told before the records, as in a tick
                 self._send([self._pulse()])
             self.reader.request(time.monotonic(), 0, urgent=True)
             while self.reader.in_flight and time.monotonic() < deadline - 0.4:
