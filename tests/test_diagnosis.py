@@ -216,6 +216,36 @@ def test_a_finding_is_revised_in_place_resolves_and_stays_in_the_report():
     assert [finding.resolved_at for finding in tracker.report().findings] == [NOW + 4]
 
 
+@pytest.mark.parametrize(("waiters_move", "severity"), [(True, "critical"), (False, "warning")])
+def test_a_hang_that_ends_is_not_rewritten_before_the_waiters_report(waiters_move, severity):
+    tracker, world = Tracker(), hang()
+
+    def update(now):
+        return tracker.update(world.snapshot(), world.diagnosis(), now)[0]
+
+    assert len(update(NOW)) == 1
+    assert world.set([2], still_seconds=0).verdict() == missing(2, severity="warning")
+    assert update(NOW + 0.25) == []
+    if waiters_move:
+        world.set(range(4), still_seconds=0)
+    update(NOW + 3)
+    (finding,) = tracker.findings
+    assert (finding.severity, bool(finding.resolved_at)) == (severity, waiters_move)
+
+
+def test_an_error_that_explains_a_wait_takes_the_place_of_both_warnings():
+    dead_thread = replace(error("no such shard", "KeyError"), source="thread")
+    tracker, world = Tracker(), hang().set([2], errors=(dead_thread,), working="its stack moves")
+
+    def kinds(now):
+        tracker.update(world.snapshot(), world.diagnosis(), now)
+        return sorted((finding.kind, finding.severity) for finding in tracker.findings)
+
+    assert kinds(NOW) == [("exception", "warning"), ("missing_rank", "warning")]
+    world.set([2], working="")
+    assert kinds(NOW + 1) == [("exception", "critical")]
+
+
 def test_a_mismatch_waits_a_moment_for_its_culprits_stack():
     def verdict(age):
         world = World(3).wait([0, 1], at=NOW - age).wait([2], "barrier", at=NOW - age)

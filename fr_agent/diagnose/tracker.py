@@ -9,6 +9,7 @@ from fr_agent.model import Finding, Report, Snapshot
 
 MAX_FINDINGS = 100
 _REVISABLE_SECONDS = 10.0
+_RESUMING_SECONDS = 2.0  # by then, those who waited for a rank that moved have reported moving too
 _STRAGGLER_SECONDS = 3.0  # it has to last this long, in its window or across diagnoses
 _STRAGGLER_GONE_SECONDS = 10.0
 
@@ -17,6 +18,8 @@ _STRAGGLER_GONE_SECONDS = 10.0
 class _Tracked:
     finding: Finding
     seen_at: float
+    revised_at: float
+    culprits_still: dict[int, float]  # at that time
 
 
 def _gist(finding: Finding) -> tuple[object, ...]:
@@ -25,6 +28,27 @@ def _gist(finding: Finding) -> tuple[object, ...]:
 
 def _named(finding: Finding) -> set[int]:
     return {*finding.culprit_ranks, *finding.suspect_ranks}
+
+
+def _culprits_still(finding: Finding, snapshot: Snapshot) -> dict[int, float]:
+    ranks = snapshot.ranks
+    return {n: ranks[n].still_seconds for n in finding.culprit_ranks if n in ranks}
+
+
+def _is_resuming(tracked: _Tracked, finding: Finding, snapshot: Snapshot, now: float) -> bool:
+    """A hang that is ending looks, for a moment, like a wait for a rank that is busy elsewhere."""
+    old, before = tracked.finding, tracked.culprits_still
+    worse = (old.severity, finding.severity) == ("warning", "critical")
+    if worse or not old.kind == finding.kind == "missing_rank":
+        return False
+    moved = any(still < before.get(n, 0) for n, still in _culprits_still(old, snapshot).items())
+    return moved and now - tracked.revised_at < _RESUMING_SECONDS
+
+
+def _explains(finding: Finding, warning: Finding) -> bool:
+    lesser = (finding.severity, warning.severity) == ("critical", "warning")
+    theirs = set() < set(warning.culprit_ranks) <= set(finding.culprit_ranks)
+    return lesser and theirs and warning.kind != "straggler"
 
 
 class Tracker:
@@ -69,6 +93,9 @@ class Tracker:
                 continue  # the fallout of what is already known
             if self._revise(earlier, finding, snapshot, now):
                 news.append(finding)
+                for tracked in [each for each in left if _explains(finding, each.finding)]:
+                    left.remove(tracked)
+                    self._tracked.remove(tracked)
         for tracked in resolved:
             tracked.finding = replace(tracked.finding, resolved_at=now)
         while len(self._tracked) > MAX_FINDINGS:
@@ -117,7 +144,7 @@ class Tracker:
         self, tracked: _Tracked | None, finding: Finding, snapshot: Snapshot, now: float
     ) -> bool:
         if tracked is None:
-            self._tracked.append(_Tracked(finding, now))
+            self._tracked.append(_Tracked(finding, now, now, _culprits_still(finding, snapshot)))
             return True
         old, tracked.seen_at = tracked.finding, now
         changed = _gist(old) != _gist(finding)
@@ -126,6 +153,8 @@ class Tracker:
         hang = old.kind in ("missing_rank", "deadlock", "stuck_collective")
         if hang and ending and old.kind == finding.kind and old.severity == "critical":
             return False  # what the job looks like while it is torn down adds nothing
+        if _is_resuming(tracked, finding, snapshot, now):
+            return False
         if old.severity == finding.severity:
             finding.detected_at = old.detected_at
         finding.incident, finding.trace_id = old.incident, old.trace_id
@@ -134,7 +163,8 @@ class Tracker:
             finding.evidence.figures["earlier_incidents"] = old.evidence.figures[
                 "earlier_incidents"
             ]
-        tracked.finding = finding
+        tracked.finding, tracked.revised_at = finding, now
+        tracked.culprits_still = _culprits_still(finding, snapshot)
         return changed
 
     @staticmethod
