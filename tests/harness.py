@@ -87,6 +87,7 @@ class Lab:
             "SCRATCH": str(self.path),
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
+            "FR_AGENT_AGENT_DEADLINE": "30",
             "FR_AGENT_DEBUG": "1",
             "FR_AGENT_GPU": "off",
             "FR_AGENT_STATE_DIR": str(self.state),

@@ -136,7 +136,8 @@ def test_a_daemon_that_never_answers_is_named(lab):
     server = lab.serve()
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = f"127.0.0.1:{mute.getsockname()[1]}"
-        done = lab.cli("status", "--json", "--agents", f"unix:{server.socket},{address}")
+        agents = f"unix:{server.socket},{address}"
+        done = lab.cli("status", "--json", "--agents", agents, "--agent-deadline", 5)
     assert [(n["address"], n["reason"]) for n in json.loads(done.stdout)["unreachable"]] == [
         (address, "no answer in time")
     ]

@@ -85,21 +85,32 @@ def test_exit_codes_and_next_steps(lab, arguments, code, text):
     assert text in done.stderr if text else not done.stderr
 
 
-def test_serve_notifies_systemd_logs_json_and_keeps_its_socket(lab):
+def test_serve_notifies_systemd_and_logs_json(lab):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(f"\0fr-agent-test-{os.getpid()}")
         manager.settimeout(60)
         env = {"NOTIFY_SOCKET": f"@fr-agent-test-{os.getpid()}", "WATCHDOG_USEC": "300000"}
         server = lab.serve(env=env, flags=["--log-format", "json"])
-        heard = [manager.recv(100) for _ in range(4)]
-        assert (heard.count(b"READY=1"), heard.count(b"WATCHDOG=1")) == (1, 3)
-        assert "another daemon is serving" in lab.cli("serve", "--socket", server.socket).stderr
-        assert server.socket.stat().st_mode & 0o777 == 0o660
-        assert server.get("/healthz") == "ok\n"
+        heard = []
+
+        def hears(message, times=1):
+            heard.append(manager.recv(100))
+            return heard.count(message) >= times
+
+        wait_for(lambda: hears(b"READY=1"))
+        wait_for(lambda: hears(b"WATCHDOG=1", 3))
         server.process.terminate()
-        wait_for(lambda: manager.recv(100) == b"STOPPING=1")
+        wait_for(lambda: hears(b"STOPPING=1"))
+    assert heard.count(b"READY=1") == 1
     assert server.process.wait(60) == 0
     assert json.loads(server.process.output.splitlines()[0])["level"] == "info"
+
+
+def test_serve_keeps_its_socket(lab):
+    server = lab.serve()
+    assert "another daemon is serving" in lab.cli("serve", "--socket", server.socket).stderr
+    assert server.socket.stat().st_mode & 0o777 == 0o660
+    assert server.get("/healthz") == "ok\n"
 
 
 def test_an_unusable_state_folder_stops_serve_but_not_a_job(lab):
@@ -112,8 +123,10 @@ def test_an_unusable_state_folder_stops_serve_but_not_a_job(lab):
 
 def test_an_ended_jobs_series_expire(lab):
     server = lab.serve(flags=["--job-expiry", 2])
-    lab.ranks(script("raise KeyError"), server.socket, world=1, env={"FR_AGENT_JOB": "brief"})
+    job = script("import signal; signal.pause()")
+    (rank,) = lab.ranks(job, server.socket, world=1, env={"FR_AGENT_JOB": "brief"})
     wait_for(lambda: "brief" in server.get("/metrics"))
+    rank.end()
     wait_for(lambda: "brief" not in server.get("/metrics"))
 
 

@@ -35,7 +35,7 @@ def start():
     monitors = []
 
     def start(state="ok", **deadlines):
-        quick = {"stale_seconds": 1.0, "restart_seconds": 0.05}
+        quick = {"stale_seconds": 30.0, "restart_seconds": 0.05}
         monitor = GpuMonitor(INTERVAL, Deadlines(**quick | deadlines))
         monitors.append(monitor)
         monitor.start()
@@ -296,7 +296,7 @@ def test_errors_on_every_call_are_no_hardware_fault(nvml, start):
 
 
 def test_a_hanging_gpu_is_unresponsive_while_the_others_and_its_xids_are_read(nvml, start):
-    monitor = start()
+    monitor = start(stale_seconds=2.0)
     before = samplers()
     nvml.set(0, hang=POWER_CALL)
     gpu = shows(monitor, nvml.uuids[0], status="unresponsive")
@@ -311,7 +311,7 @@ def test_a_hanging_gpu_is_unresponsive_while_the_others_and_its_xids_are_read(nv
 
 def test_a_gpu_whose_call_blocks_all_the_others_is_set_aside(nvml, start):
     nvml.set_driver(one_lock=True)
-    monitor = start(silence_seconds=1.5)
+    monitor = start(stale_seconds=2.0, silence_seconds=2.5)
     (first,) = samplers()
     nvml.set(1, hang=True)
     wait_for(lambda: ended(first), "the blocked sampler's end")

@@ -59,7 +59,7 @@ def test_a_long_transfer_is_slow_until_the_gpus_spin_and_one_differs(rig):
     rig.nvml.set_all(**SPINNING)
     rig.nvml.set(rig.gpu_of(1), **IDLE)
     rig.says("Suspected, not blamed: rank 1.")
-    assert 'state="spinning"' in rig.metrics()
+    wait_for(lambda: 'state="spinning"' in rig.metrics())
     outcome = rig.end()
     assert outcome.verdict == [("stuck_collective", "critical", [])]
     assert outcome.finding["evidence"]["streams"] == {"0": "spinning", "1": "idle", "2": "spinning"}
@@ -68,6 +68,8 @@ def test_a_long_transfer_is_slow_until_the_gpus_spin_and_one_differs(rig):
 def test_a_throttled_straggler_says_so(rig):
     rig.nvml.set(rig.gpu_of(3), throttle=THERMAL)
     rig.start("lags_in_a_pair", 4, stall=30)
+    rig.says("WARNING straggler")
+    rig.lab.touch("stop")
     outcome = rig.lab.outcome(rig.run)
     assert outcome.verdict == [("straggler", "warning", [3])]
     assert "throttled" in outcome.finding["summary"]
@@ -86,10 +88,10 @@ def test_hardware_faults_outrank_the_hang_and_a_repeat_offender_is_named(rig):
         rig.says("CRITICAL missing_rank")
         cause()
         rig.says("CRITICAL gpu_fault")
+        assert rig.job()["findings"][0]["waiting_ranks"] == [0]
         outcome = rig.end()
         assert outcome.verdict == [("gpu_fault", "critical", [1])]
         assert text in outcome.finding["summary"]
-        assert outcome.finding["waiting_ranks"] == [0]
         assert outcome.finding["advice"].startswith("Machine, not code: drain")
         repeat = f"GPU {rig.nvml.uuids[gpu]} was also the culprit in {earlier} earlier"
         assert (repeat in outcome.finding["advice"]) == bool(earlier)

@@ -58,6 +58,6 @@ def test_two_processes_are_one_job_with_one_origin(lab):
         groups = [group for _, report in server.jobs() for group in report["errors"]]
         return groups if sum(group["count"] for group in groups) >= 4 else None
 
+    assert server.critical()["culprit_ranks"] == [1]
     found = [(group["role"], group["ranks"], group["count"]) for group in wait_for(errors)]
     assert found == [("origin", [1], 1), ("consequence", [0, 1], 3)]
-    assert server.critical()["culprit_ranks"] == [1]

@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -41,11 +42,12 @@ def test_a_rank_that_holds_the_gil_shows_its_stack(lab):
 
 
 def test_a_stopped_rank_is_named_and_abort_ends_it(lab):
-    run = lab.start_run(torchrun("is_stopped", 2))
+    run = lab.start_run(torchrun("is_stopped", 2), stall=5)  # py-spy has to start within that
 
     def stopped():
-        below = psutil.Process(run.pid).children(recursive=True)
-        return [process for process in below if process.status() == psutil.STATUS_STOPPED]
+        with suppress(psutil.NoSuchProcess):
+            below = psutil.Process(run.pid).children(recursive=True)
+            return [process for process in below if process.status() == psutil.STATUS_STOPPED]
 
     (rank,) = wait_for(stopped)
     outcome = lab.outcome(run)

@@ -24,7 +24,10 @@ def test_a_working_rank_only_warns_and_is_not_aborted(lab):
 
 
 def test_lateness_is_followed_to_its_source(lab):
-    outcome = lab.run(torchrun("lags_in_a_pair", 4), stall=30)
+    run = lab.start_run(torchrun("lags_in_a_pair", 4), stall=30)
+    wait_for(lambda: "WARNING straggler" in run.output)
+    lab.touch("stop")
+    outcome = lab.outcome(run)
     assert outcome.verdict == [("straggler", "warning", [3])]
     assert outcome.finding["evidence"]["figures"]["rank_seconds"] > 0
 

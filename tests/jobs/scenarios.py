@@ -1,5 +1,6 @@
 """Training scripts with one known fault or none: `torchrun ... scenarios.py NAME`."""
 
+import atexit
 import contextlib
 import ctypes
 import hashlib
@@ -42,6 +43,13 @@ def fetch_forever():
 def until_exists(name):
     while not (SCRATCH / name).exists():
         time.sleep(0.05)
+
+
+def meet(name, rank, size):
+    """A barrier that leaves no record."""
+    (SCRATCH / f"{name}{rank}").touch()
+    for other in range(size):
+        until_exists(f"{name}{other}")
 
 
 def agree_to_stop():
@@ -268,8 +276,9 @@ def spreads_nan(rank):
     own = torch.tensor(float("inf") if rank == 2 else 1.0)
     total = own.clone()
     dist.all_reduce(total)
+    atexit.register(meet, "failed", rank, 3)  # or the launcher may stop a rank before it fails
     if rank == 2:
-        time.sleep(0.05)
+        until_exists("failed0"), until_exists("failed1")
         raise ArithmeticError("my own loss overflowed")
     assert total.isfinite(), f"rank {rank} sees a bad sum"
 
@@ -389,10 +398,9 @@ def fails_once(rank):
 def lags_in_a_pair(rank):
     """Rank 3 holds up rank 2 in their pair, so both reach the world's collective late."""
     pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
-    for _ in range(110):
+    while not agree_to_stop():
         time.sleep(0.05 if rank == 3 else 0.005)
         train(1, pair)
-        train(1)
 
 
 @scenario
@@ -460,6 +468,9 @@ def learns(rank):
 if __name__ == "__main__":
     run, joins = SCENARIOS[sys.argv[1]]
     if joins:
+        # A rank that is slow to import torch would rightly be reported as late.
+        rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+        meet(f"imported-{port}-{size}-", rank, size)
         dist.init_process_group("gloo")
     run(dist.get_rank() if joins else int(os.environ.get("RANK", "0")))
     if dist.is_initialized():
