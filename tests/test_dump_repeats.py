@@ -30,6 +30,14 @@ def loop(**last):
     return torch_pickle(dump(listed))
 
 
+def varying(sizes):
+    listed = [
+        entry(n, n + 1) | {"input_sizes": inputs, "output_sizes": outputs}
+        for n, (inputs, outputs) in enumerate(zip(sizes, reversed(sizes), strict=True), 300)
+    ]
+    return torch_pickle(dump(listed))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_simulated_dumps(seed):
     for raw in list(faulty(seed).dumps.values())[:3]:
@@ -50,6 +58,15 @@ def test_a_loop_is_read_the_short_way():
 def test_any_number_in_any_field(field, value):
     data = loop(**{field: value})
     assert entries(decode_quickly, data) == entries(decode, data)
+
+
+DIMENSIONS = st.sampled_from([-2, 0, 1, 101, 256, 0x7D75, 70_000, 0x287D75, 1 << 40])
+
+
+@given(st.lists(st.lists(st.lists(DIMENSIONS, max_size=2), max_size=2), min_size=8, max_size=40))
+def test_any_sizes(sizes):
+    data = varying(sizes)
+    assert entries(decode_quickly, data) == entries(decode, data) != "refused"
 
 
 @given(st.integers(0, len(loop()) - 1), st.integers(0, 255))

@@ -37,7 +37,6 @@ _DTYPES = {
 _MAX_BYTES = 1 << 62
 
 
-@lru_cache(maxsize=1024)
 def _family(name: str) -> str:
     plain = name.rpartition(":")[2].partition(" ")[0]
     squeezed = plain.replace("_", "").lower()
@@ -46,31 +45,19 @@ def _family(name: str) -> str:
     return _FAMILIES.get(stem, stem if known else plain)
 
 
+@lru_cache(maxsize=4096)
+def _apart_from_sizes(name: str, recorded_dtype: str) -> tuple[str, CallKind, int, str, int]:
+    """The operation, its kind, its peer, its element type, and the bytes of an element."""
+    op = _family(name)
+    kind: CallKind = "send" if op == "send" else "recv" if op == "recv" else "collective"
+    peer = int(found[1]) if (found := _PEER.search(name)) else ANY_PEER
+    dtype = _DTYPES.get(recorded_dtype, recorded_dtype.lower())
+    width = max(int(bits[0][:3]) // 8, 1) if (bits := _BITS.search(dtype)) else 1
+    return op, kind, peer, dtype, width
+
+
 def _elements(sizes: Sizes) -> int:
     return min(sum(map(math.prod, sizes)), _MAX_BYTES)
-
-
-def _dtype(dtypes: tuple[str, ...]) -> str:
-    return _DTYPES.get(dtypes[0], dtypes[0].lower()) if dtypes else ""
-
-
-@lru_cache(maxsize=1024)
-def _width(dtype: str) -> int:
-    return max(int(bits[0][:3]) // 8, 1) if (bits := _BITS.search(dtype)) else 1
-
-
-def _signature(op: str, inputs: Sizes, outputs: Sizes, dtype: str) -> str:
-    if op == "coalesced":
-        return ""  # a rank that was read in the middle of the batch shows a member instead
-    if op in ("all_reduce", "reduce", "reduce_scatter", "broadcast"):
-        sizes = inputs or outputs
-    elif op == "all_gather":
-        sizes = outputs  # contributions may be uneven, but every rank receives them all
-    else:
-        # The sizes of an all_to_all differ by rank, and only the root of a gather or scatter has
-        # the whole. An empty share may be of any type, so the type proves nothing either.
-        return op
-    return f"{op} of {_elements(sizes)} {dtype}".rstrip() if sizes else op
 
 
 def make_call(
@@ -81,20 +68,29 @@ def make_call(
     output_dtypes: tuple[str, ...],
     peer: int | None = None,
 ) -> Call:
-    op = _family(name)
-    kind: CallKind = "send" if op == "send" else "recv" if op == "recv" else "collective"
-    if peer is None:
-        peer = int(found[1]) if (found := _PEER.search(name)) else ANY_PEER
-    dtype = _dtype(input_dtypes or output_dtypes)
+    dtypes = input_dtypes or output_dtypes
+    op, kind, named_peer, dtype, width = _apart_from_sizes(name, dtypes[0] if dtypes else "")
+    elements = _elements(inputs or outputs)
+    if op in ("all_reduce", "reduce", "reduce_scatter", "broadcast") and (inputs or outputs):
+        signature = f"{op} of {elements} {dtype}"
+    elif op == "all_gather" and outputs:
+        # Contributions may be uneven, but every rank receives them all.
+        signature = f"{op} of {_elements(outputs)} {dtype}"
+    elif op == "coalesced":
+        signature = ""  # a rank that was read in the middle of the batch shows a member instead
+    else:
+        # The sizes of an all_to_all differ by rank, and only the root of a gather or scatter has
+        # the whole. An empty share may be of any type, so the type proves nothing either.
+        signature = op
     return Call(
-        op=op,
-        name=name,
-        kind=kind,
-        signature=sys.intern(_signature(op, inputs, outputs, dtype)),
-        peer=peer,
-        nbytes=min(_elements(inputs or outputs) * _width(dtype), _MAX_BYTES),
-        input_sizes=inputs,
-        output_sizes=outputs,
-        input_dtypes=input_dtypes,
-        output_dtypes=output_dtypes,
+        op,
+        name,
+        kind,
+        sys.intern(signature.rstrip()),
+        named_peer if peer is None else peer,
+        min(elements * width, _MAX_BYTES),
+        inputs,
+        outputs,
+        input_dtypes,
+        output_dtypes,
     )
