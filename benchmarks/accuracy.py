@@ -50,6 +50,7 @@ def live_findings(run: LiveRun) -> Iterator[Finding]:
         for rank, reading in readings.items():
             view = snapshot.ranks[rank]
             view.working = "it uses a core" if reading.working else ""
+            view.exerting = bool(reading.working)
             # As `watch` measures it: off by up to a millisecond.
             view.clock_offset_ns = reading.clock_offset_ns // 10**6 * 10**6
             view.clock_error_ns = 10**6

@@ -228,6 +228,7 @@ class Rank(Struct, omit_defaults=True):
     recording: bool = True  # false when Flight Recorder is switched off
     whole: bool = False  # no record is missing, so a group without any has never been used
     working: str = ""  # what shows that it is working; empty when nothing does
+    exerting: bool = False  # that is CPU or I/O, and not a moving stack alone, as in polling
     pending: list[Record] = []  # unfinished or failed, in the order of issue
     last: Record | None = None
     progress: dict[str, Progress] = {}  # by Group.key

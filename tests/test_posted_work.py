@@ -23,7 +23,12 @@ def ring_of_early_receives():
 
 def test_a_working_rank_closes_no_cycle():
     world = ring_of_early_receives().wait([1, 2, 3]).set([1, 2, 3], at=inside("all_reduce"))
-    world.set([0], at=(Frame("forward", f"{TORCH}/nn/modules/linear.py", 1),), working="it uses")
+    world.set(
+        [0],
+        at=(Frame("forward", f"{TORCH}/nn/modules/linear.py", 1),),
+        working="it uses",
+        exerting=True,
+    )
     assert world.verdict() == [("missing_rank", "warning", [0])]
 
 
@@ -61,7 +66,7 @@ def test_a_listening_thread_is_not_its_ranks_wait():
 def test_ranks_that_poll_are_blocked_and_ranks_that_work_are_not():
     world = World(3).wait([0, 1]).set(range(3), at=on_line("sleep(0.01)"))
     assert world.verdict() == [("missing_rank", "critical", [2])]
-    world.set([0, 1], working="it uses 90% of a core")
+    world.set([0, 1], working="it uses 90% of a core", exerting=True)
     assert world.verdict() == [("missing_rank", "warning", [2])]
 
 
@@ -71,5 +76,5 @@ def test_a_checkpoint_thread_that_works_may_yet_end_a_cycle():
     world.wait([0], group="checkpoint").wait([1]).set([0, 1], at=inside("all_reduce"))
     assert world.verdict() == [("deadlock", "critical", [0, 1])]
     saving = (*world.ranks[1].threads, Thread("saver", on_line("file.write(shard)")))
-    world.set([1], threads=saving, working="it reads or writes data")
+    world.set([1], threads=saving, working="it reads or writes data", exerting=True)
     assert world.verdict() == [("missing_rank", "warning", [1])]

@@ -114,7 +114,7 @@ def _shortfall(job: Job, graph: Graph, culprits: list[int], operation: Operation
 def _is_blocked(job: Job, graph: Graph, number: int) -> bool:
     rank, first = job.ranks[number], graph.operations[number][0].record
     # One that polls for a collective, or leaves it to a thread, has nothing else to do either.
-    idle = job.stalled(number) and not rank.working.startswith(("it uses", "it reads"))
+    idle = job.stalled(number) and not rank.exerting
     polls = first.call.kind == "collective" and idle and not frames.in_loader(rank)
     return polls or graph.stance(number) > frames.Stance.ELSEWHERE
 

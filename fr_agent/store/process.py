@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fr_agent.model import Error, Exit, Frame, Gpu, GpuHint, Rank, RankStatus, Thread
 from fr_agent.store.books import Books
-from fr_agent.store.effort import GIL_CPU_SHARE, Effort
+from fr_agent.store.effort import GIL_CPU_SHARE, Effort, Sign
 from fr_agent.wire.convert import Hello
 
 MAX_ERRORS = 128
@@ -117,6 +117,7 @@ class Process:
         if unchanging or (status == "running" and not self.times_itself):
             still += max(min(now, ending.at or now) - self.still_at, 0.0)
         effort = self.frozen_effort if status == "gil" else self.effort
+        sign = Sign() if status == "stopped" else effort.sign(stall_after)
         main = next((thread.frames for thread in self.threads if thread.main), ())
         errors = [
             replace(error, frames=main) if error.source == "native" else error
@@ -132,7 +133,8 @@ class Process:
             still_seconds=still,
             current=ending.goodbye or ending.flushed or (status == "running" and not self.behind),
             recording=self.recording,
-            working="" if status == "stopped" else effort.sign(stall_after),
+            working=sign.text,
+            exerting=sign.exerting,
             threads=self.threads,
             workers=self.workers,
             samples=tuple(self.samples),
