@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parent.parent
 FR_AGENT = (sys.executable, "-m", "fr_agent")
 _INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "LD_LIBRARY_PATH")
 
+Process = subprocess.Popen[str]
+
 
 class BenchmarkError(Exception):
     """What was measured did not do its work, so its figures mean nothing."""
@@ -36,7 +38,7 @@ def scratch() -> Iterator[Path]:
 
 
 @contextmanager
-def started(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[str]"]:
+def started(command: Sequence[str], **options: Any) -> Iterator[Process]:
     with subprocess.Popen(command, cwd=ROOT, text=True, **options) as process:
         try:
             yield process
@@ -69,7 +71,7 @@ class Daemon:
     """A running `fr-agent serve`. Its costs include those of its children."""
 
     def __init__(self, pid: int, socket_path: str, port: int) -> None:
-        self.socket = socket_path
+        self.pid, self.socket = pid, socket_path
         self._process, self._port = psutil.Process(pid), port
 
     def scrape(self) -> str:
@@ -133,8 +135,11 @@ def serve(variables: Mapping[str, str] | None = None, **settings: object) -> Ite
             yield daemon
 
 
-def workload(name: str, daemon: Daemon | None, ranks: int = 1, **options: float) -> dict[str, Any]:
-    """Run a module of benchmarks.workloads, hooked if there is a daemon. Gives rank 0's result."""
+@contextmanager
+def running(
+    name: str, daemon: Daemon | None, ranks: int = 1, **options: float
+) -> Iterator[list[Process]]:
+    """The ranks of a module of benchmarks.workloads, hooked if there is a daemon."""
     before = daemon.count("records_received") if daemon else 0
     with scratch() as folder, ExitStack() as stack:
         env = environment(
@@ -146,16 +151,28 @@ def workload(name: str, daemon: Daemon | None, ranks: int = 1, **options: float)
         )
         arguments = json.dumps({"store": f"file://{folder}/store", **options})
         command = [sys.executable, "-m", f"benchmarks.workloads.{name}", arguments]
-        processes = [
-            stack.enter_context(
-                started(command, env=env | {"RANK": str(n)}, stdout=subprocess.PIPE)
-            )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        yield [
+            stack.enter_context(started(command, env=env | {"RANK": str(n)}, **pipes))
             for n in range(ranks)
         ]
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
-        if any(process.returncode for process in processes):
-            raise BenchmarkError(f"the {name} workload failed")
     if daemon and daemon.count("records_received") == before:
         raise BenchmarkError(f"the hook in the {name} workload reported nothing")
+
+
+def result_of(processes: Sequence[Process]) -> dict[str, Any]:
+    """Let a workload finish, and give rank 0's result."""
+    for process in processes:
+        if process.stdin:
+            process.stdin.close()
+            process.stdin = None
+    outputs = [process.communicate(timeout=300)[0] for process in processes]
+    if any(process.returncode for process in processes):
+        raise BenchmarkError("a workload failed")
     result: dict[str, Any] = json.loads(outputs[0].splitlines()[-1])
     return result
+
+
+def workload(name: str, daemon: Daemon | None, ranks: int = 1, **options: float) -> dict[str, Any]:
+    with running(name, daemon, ranks, **options) as processes:
+        return result_of(processes)

@@ -2,53 +2,102 @@
 
 Up to two Gloo ranks train with a full Flight Recorder ring, each on a core of its own and with one
 core left free. So a two-core machine runs one rank: two would hide each other's pauses. A first
-run, which is not counted, sizes the batch for steps of about 70 ms. A run's figure is its mean
-step, so the hook's rare dumps count in full. Runs alternate, and each is compared with the other
-run of its round.
+run, which is not counted, sizes the batch for steps of about 70 ms.
 
-A shared machine's speed drifts by more than the target. The time for which the training thread is
-held up does not drift with it, so it is given too.
+A shared machine's speed drifts by far more than the target from one second to the next. So a
+hooked job and a bare one take turns of one step, and whichever waits is stopped, its daemon too.
+A turn is timed from outside, from the signal that wakes the job. The method errs against the hook:
+waking its threads and the daemon's counts, and their clocks run on while they are stopped, so they
+do up to twice their usual work for each step. A round compares the sums of the turns, so the rare
+dumps count in full, and each round has new processes. Two bare jobs, compared in the same way, show
+what the method can resolve.
 """
 
 import os
-from contextlib import nullcontext
+import signal
+import time
+from contextlib import ExitStack, suppress
 from statistics import median
+from typing import NamedTuple
 
-from benchmarks.rig import serve, workload
-from benchmarks.table import Row, alternate, excess, spread
+from benchmarks.rig import BenchmarkError, Process, result_of, running, serve, workload
+from benchmarks.table import Row, alternate, spread
 from fr_agent.text import count
 
 
-def run(quick: bool) -> list[Row]:
-    rounds, steps = (1, 15) if quick else (8, 85)
-    ranks = 2 if len(os.sched_getaffinity(0)) > 2 else 1
-    batch = 128 if quick else workload("ddp", None, ranks=ranks, steps=1)["batch"]
+class Timing(NamedTuple):
+    seconds: float
+    off_cpu_seconds: float  # of rank 0's training thread
 
-    def measure(hooked: bool) -> tuple[float, float]:
-        with serve() if hooked else nullcontext() as daemon:
-            result = workload("ddp", daemon, ranks=ranks, steps=steps, batch=batch)
-        return result["step_seconds"] * 1e3, 100 * result["off_cpu_seconds"] / result[
-            "step_seconds"
-        ]
 
-    both = alternate([False, True], rounds, measure)
-    runs, off = (
-        {hooked: [run[at] for run in its] for hooked, its in both.items()} for at in (0, 1)
+class Job:
+    """Runs only during its turns."""
+
+    def __init__(self, stack: ExitStack, hooked: bool, ranks: int, batch: int) -> None:
+        daemon = stack.enter_context(serve()) if hooked else None
+        self.ranks = stack.enter_context(running("ddp", daemon, ranks, batch=batch))
+        self._pids = [rank.pid for rank in self.ranks] + ([daemon.pid] if daemon else [])
+        stack.callback(self.signal, signal.SIGCONT)
+        self.turn()
+
+    def signal(self, number: int) -> None:
+        for pid in self._pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def turn(self) -> Timing:
+        began = time.perf_counter()
+        self.signal(signal.SIGCONT)
+        for rank in self.ranks:
+            print(1, file=rank.stdin, flush=True)
+        on_cpu, *_ = map(_answer, self.ranks)
+        seconds = time.perf_counter() - began
+        self.signal(signal.SIGSTOP)
+        return Timing(seconds, seconds - on_cpu)
+
+
+def _answer(rank: Process) -> float:
+    if not (line := rank.stdout and rank.stdout.readline()):
+        raise BenchmarkError("the ddp workload failed")
+    return float(line)
+
+
+def _round(hooked: bool, ranks: int, batch: int, turns: int) -> tuple[Timing, Timing]:
+    """The mean step of a bare job, and of the one that took turns with it."""
+    with ExitStack() as stack:
+        jobs = Job(stack, False, ranks, batch), Job(stack, hooked, ranks, batch)
+        timings = [[job.turn() for job in jobs] for _ in range(turns)]
+        for job in jobs:
+            job.signal(signal.SIGCONT)
+            result_of(job.ranks)
+    bare, other = (
+        Timing(*(sum(column) / turns for column in zip(*its, strict=True)))
+        for its in zip(*timings, strict=True)
     )
-    added = [
-        (hooked / bare - 1) * 100 for bare, hooked in zip(runs[False], runs[True], strict=True)
+    return bare, other
+
+
+def run(quick: bool) -> list[Row]:
+    rounds, turns = (1, 15) if quick else (7, 150)
+    ranks = 2 if len(os.sched_getaffinity(0)) > 2 else 1
+    batch = 128 if quick else workload("ddp", None, ranks=ranks)["batch"]
+    pairs = alternate([True, False], rounds, lambda hooked: _round(hooked, ranks, batch, turns))
+    added, control = (
+        [(other.seconds / bare.seconds - 1) * 100 for bare, other in pairs[hooked]]
+        for hooked in (True, False)
+    )
+    held_up = [
+        (hooked.off_cpu_seconds - bare.off_cpu_seconds) / bare.seconds * 100
+        for bare, hooked in pairs[True]
     ]
     return [
         Row(
             f"Step time of a DDP job of {count(ranks, 'rank')}",
-            f"{spread(added, '%', '+.1f')}: {spread(runs[True], ' ms')}",
-            f"no hook: {spread(runs[False], ' ms')}",
+            spread(added, "%", "+.1f"),
+            f"no hook: {spread([bare.seconds * 1e3 for bare, _ in pairs[True]], ' ms')}",
             "at most +1%",
             median(added) <= 1,
         ),
-        Row(
-            "Share of a step in which its thread does not run",
-            spread(excess(off[True], off[False]), "%", "+.2f"),
-            f"no hook: {spread(off[False], '%', '.2f')}",
-        ),
+        Row("The same between two jobs without the hook", spread(control, "%", "+.1f")),
+        Row("Share of a step in which its thread does not run", spread(held_up, "%", "+.2f")),
     ]

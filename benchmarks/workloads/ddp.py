@@ -1,4 +1,4 @@
-"""Trains a small network with DistributedDataParallel on Gloo, and times its steps."""
+"""Trains a small network with DistributedDataParallel on Gloo, as many steps as each line asks."""
 
 import json
 import os
@@ -13,7 +13,7 @@ STEP_SECONDS = 0.07
 RING = 2000
 
 
-def main(store: str, steps: int, batch: int = 0) -> dict[str, float]:
+def main(store: str, batch: int = 0) -> dict[str, float]:
     """Without a `batch`, it first finds the one that makes a step take STEP_SECONDS."""
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=world_size)
@@ -29,8 +29,7 @@ def main(store: str, steps: int, batch: int = 0) -> dict[str, float]:
     cores = cores[:-1] or cores
     os.sched_setaffinity(0, {cores[rank % len(cores)]})
 
-    def step_seconds(size: int, count: int) -> float:
-        data = torch.randn(size, WIDTH)
+    def step_seconds(data: torch.Tensor, count: int) -> float:
         began = time.perf_counter()
         for _ in range(count):
             optimizer.zero_grad()
@@ -38,19 +37,22 @@ def main(store: str, steps: int, batch: int = 0) -> dict[str, float]:
             optimizer.step()
         return (time.perf_counter() - began) / count
 
-    step_seconds(batch or 128, 5)
+    step_seconds(torch.randn(batch or 128, WIDTH), 5)
     if not batch:
         batch = 128
         for _ in range(4):
-            scaled = torch.tensor(max(int(batch * STEP_SECONDS / step_seconds(batch, 4)), 1))
+            seconds = step_seconds(torch.randn(batch, WIDTH), 4)
+            scaled = torch.tensor(max(int(batch * STEP_SECONDS / seconds), 1))
             dist.broadcast(scaled, 0)
             batch = int(scaled)
-    began = time.thread_time()
-    seconds = step_seconds(batch, steps)
-    running = (time.thread_time() - began) / steps
+    data = torch.randn(batch, WIDTH)
+    for line in sys.stdin:
+        began = time.thread_time()
+        step_seconds(data, int(line))
+        print(time.thread_time() - began, flush=True)
     dist.barrier()
     dist.destroy_process_group()
-    return {"batch": batch, "step_seconds": seconds, "off_cpu_seconds": seconds - running}
+    return {"batch": batch}
 
 
 if __name__ == "__main__":
