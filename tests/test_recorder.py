@@ -4,6 +4,7 @@ import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
 import pytest
@@ -117,8 +118,9 @@ wait("end")
     assert "all_reduce #4" in finding["summary"]
 
 
-def test_the_end_of_an_idle_spell_is_told_before_the_record_that_ends_it(lab):
-    """Otherwise the record would seem, for one diagnosis, to have been pending all that time."""
+@contextmanager
+def listening(path):
+    """What a daemon would hear, in order."""
     heard = []
 
     def report(messages, _):
@@ -126,20 +128,37 @@ def test_the_end_of_an_idle_spell_is_told_before_the_record_that_ends_it(lab):
         for message in messages:
             heard.append(pb.ReportRequest.FromString(message))
 
-    path, server = lab.path / "agent.sock", grpc.server(ThreadPoolExecutor(2))
+    server = grpc.server(ThreadPoolExecutor(2))
     methods = {"Report": grpc.stream_stream_rpc_method_handler(report)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
     server.add_insecure_port(f"unix:{path}")
     server.start()
     try:
-        code = PREAMBLE + 'wait("go"); world.record("all_reduce"); wait("never")'
-        lab.ranks(script(code), path, only=[0])
-        wait_for(lambda: any(message.pulse.still_seconds > 0.5 for message in heard))
-        lab.touch("go")
-        (first, *_) = wait_for(lambda: [n for n, m in enumerate(heard) if m.records.records])
+        yield heard
     finally:
         server.stop(0).wait()
-    assert [m.pulse.still_seconds for m in heard[:first] if m.HasField("pulse")][-1] == 0
+
+
+def stillness_before_the_first_record(heard):
+    first, *_ = wait_for(lambda: [n for n, message in enumerate(heard) if message.records.records])
+    return [message.pulse.still_seconds for message in heard[:first] if message.HasField("pulse")]
+
+
+def test_a_rank_never_seems_stalled_on_records_that_are_new_or_still_to_come(lab):
+    def stands_still():
+        return any(message.pulse.still_seconds > 0.5 for message in heard[since:])
+
+    path, since = lab.path / "agent.sock", 0
+    with listening(path) as heard:
+        code = PREAMBLE + 'wait("go"); world.record("all_reduce"); wait("never")'
+        lab.ranks(script(code), path, only=[0])
+        wait_for(stands_still)
+        lab.touch("go")
+        assert stillness_before_the_first_record(heard)[-1] == 0
+        since = len(heard)
+        wait_for(stands_still)
+    with listening(path) as heard:  # a restarted daemon, which knows nothing
+        assert stillness_before_the_first_record(heard) == []
 
 
 def test_threads_never_share_an_id_or_a_position(monkeypatch):

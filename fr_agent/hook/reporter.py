@@ -248,10 +248,11 @@ class Reporter:
         self._stall_after = channel.stall_after_seconds or self._stall_after
         native.variable("fr_stall_ms").value = int(min(self._stall_after, 3600) * 500)
         still = self._still >= _STILL_SECONDS
-        # First, or a new record would seem to have been pending for as long as the rank was idle.
-        if self._is_due("pulse", now, _PULSE_SECONDS) or (self._was_still and (moved or not still)):
-            self._send([self._pulse()])
-        self._send([request for log in self.logs for request in log.drain()])
+        due = self._is_due("pulse", now, _PULSE_SECONDS) or (self._was_still and not still)
+        pulse = [self._pulse()] if due else []
+        records = [request for log in self.logs for request in log.drain()]
+        # A diagnosis may fall between the two. Only with all its records may the rank seem stalled.
+        self._send(records + pulse if still else pulse + records)
         self.reader.request(now, self._stall_after, urgent)
         watched = still and self._still < self._stall_after + 2
         if still and not self._was_still:
