@@ -228,6 +228,7 @@ innocent()
     assert (finding["kind"], finding["culprit_ranks"]) == ("rank_died", [0])
     assert finding["summary"].endswith(f"was killed by {number.name}.")
     assert "innocent" not in finding["advice"]
+    assert [stack["title"] for stack in finding["evidence"]["stacks"]] == ["main thread, last seen"]
 
 
 def test_the_hook_keeps_no_frame_alive(lab):

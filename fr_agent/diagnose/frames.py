@@ -138,6 +138,8 @@ def stacks(ranks: Sequence[Rank], limit: int = 8) -> list[Stack]:
             mine = user_frame(thread.frames)
             if not thread.main and mine and not _LIBRARY.search(mine.file):
                 shown.append((thread.name, thread.frames))
+        if rank.exit and not rank.exit.stacks_written:
+            shown = [(f"{title}, last seen", frames) for title, frames in shown]
         for title, frames in shown:
             first = user_frame(frames)
             ordered = [first, *frames] if first and first is not frames[0] else frames

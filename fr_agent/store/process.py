@@ -118,7 +118,8 @@ class Process:
             still += max(min(now, ending.at or now) - self.still_at, 0.0)
         effort = self.frozen_effort if status == "gil" else self.effort
         sign = Sign() if status == "stopped" else effort.sign(stall_after)
-        main = next((thread.frames for thread in self.threads if thread.main), ())
+        threads = self.threads if status != "ended" or ending.stacks_written else ()
+        main = next((thread.frames for thread in threads if thread.main), ())
         errors = [
             replace(error, frames=main) if error.source == "native" else error
             for error in self.errors.values()

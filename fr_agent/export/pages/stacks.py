@@ -25,7 +25,7 @@ def stacks(snapshot: Snapshot, roles: Roles) -> Html | None:
         _card(roles.chip(s.ranks), s.title, s.frames[0], s.frames[1:], opened=index < 3)
         for index, s in enumerate(list(named.values())[:MAX_GROUPS])
     ]
-    shown = {rank for ranks, title in named if title == "main thread" for rank in ranks}
+    shown = {rank for ranks, title in named if title.startswith("main thread") for rank in ranks}
     groups: dict[tuple[str, tuple[Frame, ...]], set[int]] = defaultdict(set)
     for number, rank in snapshot.ranks.items():
         for thread in rank.threads:
