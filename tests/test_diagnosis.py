@@ -199,6 +199,18 @@ def test_a_hardware_fault_outranks_the_timeouts_but_an_old_one_does_not():
     assert world.set([2], gpu=old).verdict() == missing(2)
 
 
+def test_a_gpu_fault_keeps_its_waiting_ranks_while_the_job_is_torn_down():
+    fault = Gpu("GPU-1", events=(GpuEvent("hardware", "Xid 48", NOW - 50, 48),))
+    tracker, ended = Tracker(), World(4).issue(range(4))
+    ended.set(
+        [0, 1, 3], status="ended", exit=Exit(NOW - 5, signal=signal.SIGTERM, by_launcher=True)
+    )
+    for world in (hang(), ended):
+        assert world.set([2], gpu=fault).verdict() == [("gpu_fault", "critical", [2])]
+        tracker.update(world.snapshot(), world.diagnosis(), NOW)
+    assert [finding.waiting_ranks for finding in tracker.findings] == [[0, 1, 3]]
+
+
 def test_a_finding_is_revised_in_place_resolves_and_stays_in_the_report():
     tracker, world = Tracker(), hang().set([2], working="it works")
 

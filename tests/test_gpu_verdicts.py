@@ -88,10 +88,10 @@ def test_hardware_faults_outrank_the_hang_and_a_repeat_offender_is_named(rig):
         rig.says("CRITICAL missing_rank")
         cause()
         rig.says("CRITICAL gpu_fault")
-        assert rig.job()["findings"][0]["waiting_ranks"] == [0]
         outcome = rig.end()
         assert outcome.verdict == [("gpu_fault", "critical", [1])]
         assert text in outcome.finding["summary"]
+        assert outcome.finding["waiting_ranks"] == [0]
         assert outcome.finding["advice"].startswith("Machine, not code: drain")
         repeat = f"GPU {rig.nvml.uuids[gpu]} was also the culprit in {earlier} earlier"
         assert (repeat in outcome.finding["advice"]) == bool(earlier)

@@ -14,6 +14,11 @@ from tests.support import FR_AGENT, program, unavailable, wait_for
 TOKEN = "0123456789abcdef0123"
 
 
+def is_brief_lateness(finding):
+    figures = finding["evidence"].get("figures", {})
+    return finding["kind"] == "straggler" and figures["late_until"] - figures["late_since"] < 3
+
+
 class Cluster:
     """Two nodes joined by two links: `job` carries the training, `ops` the agents."""
 
@@ -81,7 +86,7 @@ class Cluster:
         done = self.lab.cli("status", "--json", *self.remote, *flags, prefix=self.inside(0))
         jobs = json.loads(done.stdout)["jobs"]
         for job in jobs:  # `status` takes a core, which can make a rank late for a moment
-            job["findings"] = [f for f in job["findings"] if f["kind"] != "straggler"]
+            job["findings"] = [f for f in job["findings"] if not is_brief_lateness(f)]
         return jobs
 
     def verdict(self):

@@ -46,9 +46,10 @@ def _is_resuming(tracked: _Tracked, finding: Finding, snapshot: Snapshot, now: f
 
 
 def _explains(finding: Finding, warning: Finding) -> bool:
+    """Whether a verdict says all that the warning did. A death ends a story without telling it."""
     lesser = (finding.severity, warning.severity) == ("critical", "warning")
     theirs = set() < set(warning.culprit_ranks) <= set(finding.culprit_ranks)
-    return lesser and theirs and warning.kind != "straggler"
+    return lesser and theirs and finding.kind != "rank_died" and warning.kind != "straggler"
 
 
 class Tracker:
@@ -155,6 +156,8 @@ class Tracker:
             return False  # what the job looks like while it is torn down adds nothing
         if _is_resuming(tracked, finding, snapshot, now):
             return False
+        if ending and not changed and old.kind == "gpu_fault":
+            finding.waiting_ranks = finding.waiting_ranks or old.waiting_ranks
         if old.severity == finding.severity:
             finding.detected_at = old.detected_at
         finding.incident, finding.trace_id = old.incident, old.trace_id
