@@ -21,6 +21,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.rig import BenchmarkError, Process, result_of, running, serve, workload
+from benchmarks.sender import RING
 from benchmarks.table import Row, alternate, spread
 from fr_agent.text import count
 
@@ -34,7 +35,7 @@ class Job:
     """Runs only during its turns."""
 
     def __init__(self, stack: ExitStack, hooked: bool, ranks: int, batch: int) -> None:
-        daemon = stack.enter_context(serve()) if hooked else None
+        daemon = self.daemon = stack.enter_context(serve()) if hooked else None
         self.ranks = stack.enter_context(running("ddp", daemon, ranks, batch=batch))
         self._pids = [rank.pid for rank in self.ranks] + ([daemon.pid] if daemon else [])
         stack.callback(self.signal, signal.SIGCONT)
@@ -53,6 +54,8 @@ class Job:
         on_cpu, *_ = map(_answer, self.ranks)
         seconds = time.perf_counter() - began
         self.signal(signal.SIGSTOP)
+        for pid in self._pids:  # or stopping would run on into the other job's turn
+            os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         return Timing(seconds, seconds - on_cpu)
 
 
@@ -70,6 +73,8 @@ def _round(hooked: bool, ranks: int, batch: int, turns: int) -> tuple[Timing, Ti
         for job in jobs:
             job.signal(signal.SIGCONT)
             result_of(job.ranks)
+            if job.daemon and job.daemon.count("records_received") < (RING + turns) * ranks:
+                raise BenchmarkError("the hook did not report the timed steps")
     bare, other = (
         Timing(*(sum(column) / turns for column in zip(*its, strict=True)))
         for its in zip(*timings, strict=True)
