@@ -225,6 +225,7 @@ class Rank(Struct, omit_defaults=True):
     status: RankStatus = "running"
     still_seconds: float = 0.0  # since it last issued or finished an operation
     current: bool = True  # false when its records may be behind, and so are only lower bounds
+    leaving: bool = False  # its interpreter has shut down, so its records will not change
     recording: bool = True  # false when Flight Recorder is switched off
     whole: bool = False  # no record is missing, so a group without any has never been used
     working: str = ""  # what shows that it is working; empty when nothing does

@@ -258,6 +258,16 @@ def test_an_error_that_explains_a_wait_takes_the_place_of_both_warnings():
     assert kinds(NOW + 1) == [("exception", "critical")]
 
 
+def test_a_rank_that_is_leaving_waits_only_for_what_a_member_never_issued():
+    """NCCL's watchdog retires the job's last operation only after the last dump is taken."""
+    gone = {"status": "ended", "exit": Exit(NOW - 30, code=0, orderly=True), "leaving": True}
+    everyone = World(2, streamed=True).issue([0, 1]).wait([0, 1]).set([0], **gone)
+    assert everyone.verdict() == [("rank_died", "critical", [0])]
+    assert everyone.set([1], leaving=True).verdict() == []
+    alone = World(2, streamed=True).issue([0, 1]).wait([1]).set([0], **gone)
+    assert alone.set([1], leaving=True).verdict() == [("rank_died", "critical", [0])]
+
+
 def test_a_mismatch_waits_a_moment_for_its_culprits_stack():
     def verdict(age):
         world = World(3).wait([0, 1], at=NOW - age).wait([2], "barrier", at=NOW - age)

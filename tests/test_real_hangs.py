@@ -104,6 +104,12 @@ def test_positions_are_not_compared_across_a_new_init(lab):
     assert outcome.report["coverage"]["records_lost"] > 0
 
 
+def test_a_wait_inside_destroy_process_group_is_still_a_wait(lab, python):
+    outcome = lab.run(torchrun("hangs_in_destroy", python=python))
+    assert outcome.verdict == MISSING_1
+    assert "never reached all_reduce #6 " in outcome.finding["summary"]
+
+
 def test_a_timeout_shorter_than_the_stall_still_blames_the_absent_rank(lab):
     outcome = lab.run(torchrun("times_out"), stall=60)
     assert outcome.verdict == MISSING_1

@@ -16,6 +16,20 @@ def test_healthy_patterns_raise_no_finding(lab, python):
     assert outcome.report["coverage"]["reporting"] == 3
 
 
+def test_a_destroyed_groups_last_operation_is_no_wait(lab, python):
+    server = lab.serve(stall=3)
+    lab.ranks(scenario("outlives_its_groups", python), server.socket, world=3)
+
+    def long_after():
+        for snapshot, report in server.jobs():
+            if [rank.status for rank in snapshot.ranks.values()] == ["ended", "ended", "running"]:
+                return snapshot.ranks[2].still_seconds > 4 and (snapshot, report)
+
+    snapshot, report = wait_for(long_after)
+    assert [f for f in report["findings"] if f["severity"] == "critical"] == []
+    assert snapshot.ranks[2].pending == []
+
+
 def test_a_working_rank_only_warns_and_is_not_aborted(lab):
     outcome = lab.run(torchrun("works_alone", 2))
     assert outcome.code == 0

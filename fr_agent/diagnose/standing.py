@@ -31,6 +31,7 @@ class Job:
         self.snapshot, self.now, self.thresholds = snapshot, now, thresholds
         self.ranks = snapshot.ranks
         self._members: dict[str, Sequence[int]] = {}
+        self._least_issued: dict[str, float] = {}
 
     def members(self, group: str) -> Sequence[int]:
         if group not in self._members:
@@ -57,11 +58,26 @@ class Job:
             failed = last and last.state == "retired" and not rank.pending
             in_store = any(map(symptoms.is_store_timeout, rank.errors))
             return [last] if last and failed and not in_store else rank.pending
+        if rank.status == "running" and rank.leaving:
+            # The job's last operations may have ended just after its last dump.
+            return [record for record in rank.pending if self._lacks_a_member(record)]
         if rank.status == "running":
             return rank.pending if rank.current else []
         if rank.status == "gil":  # a blocking wait would have let go of the GIL
             return [record for record in rank.pending if record.streamed and rank.current]
         return rank.pending if rank.status == "ended" and symptoms.was_stopped(rank) else []
+
+    def _lacks_a_member(self, record: Record) -> bool:
+        group = record.group
+        if group not in self._least_issued:
+            known = (self.ranks[n] for n in self.members(group) if n in self.ranks)
+            issued = (
+                rank.progress[group].issued if group in rank.progress else 0 if rank.whole else -1
+                for rank in known
+                if rank.current
+            )
+            self._least_issued[group] = min((n for n in issued if n >= 0), default=math.inf)
+        return record.call.kind == "collective" and self._least_issued[group] < record.seq
 
     def label(self, group: str) -> str:
         known = self.snapshot.groups.get(group)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import time
@@ -10,7 +11,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
-from fr_agent.hook import flight, identity, p2p, process
+from fr_agent.hook import flight, identity, p2p, process, proto
 from fr_agent.hook.guard import contained, hide_frame
 from fr_agent.hook.operations import Log, Operation, Series, group_request
 from fr_agent.hook.reporter import Reporter
@@ -78,6 +79,11 @@ class World:
         wanted = flight.recorder_names(torch, {backend.name().lower() for backend in backends})
         for recorder in sorted(wanted - reader.names()):
             reader.add(flight.FlightRecorder(torch, recorder))
+
+    def destroyed(self, names: set[str]) -> None:
+        listed = (proto.text(2, name) for name in sorted(names))
+        parts = proto.number(1, self.generation), *listed, proto.number(3, time.time_ns())
+        self.reporter.add_group(proto.nested(proto.DESTROYED, *parts))
 
     def discover(self) -> None:
         """Find groups that were made before the hook came, or in ways that it does not wrap."""
@@ -179,9 +185,34 @@ def _wrap_group_maker(module: Any) -> None:
     module._new_process_group_helper = _new_process_group_helper
 
 
+def _wrap_destroyer(module: Any) -> None:
+    original = module.destroy_process_group
+
+    @functools.wraps(original)
+    def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
+        names: set[str] = set()
+        with contained:
+            names.update(module._world.pg_names.values())
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        # Only now: until it returns, it may be waiting for an operation.
+        with contained:
+            if (known := world()) and known.generation >= 0:
+                known.destroyed(names.difference(module._world.pg_names.values()))
+        return result
+
+    for owner in (module, sys.modules["torch.distributed"]):
+        if vars(owner).get("destroy_process_group") is original:
+            vars(owner)["destroy_process_group"] = destroy_process_group
+
+
 def attach(module: Any) -> None:
     _wrap_rendezvous(module)
     _wrap_group_maker(module)
+    _wrap_destroyer(module)
     p2p.attach(module, lambda: (w.reporter, w.generation) if (w := world()) else None)
     if module.is_initialized():
         _confirm(module, module.get_rank(), module.get_world_size(), "").discover()

@@ -6,7 +6,7 @@ import struct
 
 # Field numbers of ReportRequest.
 HELLO, GROUP, PULSE, RECORDS, RAW_DUMP, ACTIVITY, ERROR, GOODBYE = range(1, 9)
-THROWN, LAUNCHER_NOTE = 11, 12
+THROWN, LAUNCHER_NOTE, DESTROYED = range(11, 14)
 
 _SMALL = [bytes([value]) for value in range(128)]
 

@@ -166,6 +166,10 @@ class Intake:
                 message = request.group
                 local_id = message.local_id if message.HasField("local_id") else None
                 process.books.declare(convert.group(message), message.created_unix_ns, local_id)
+            case "destroyed":
+                gone = request.destroyed
+                for name in gone.names[:MAX_GROUPS]:
+                    process.books.destroy(gone.generation, convert.name(name), gone.unix_ns)
             case "pulse":
                 self._pulse(process, request.pulse, now)
             case "activity":

@@ -32,6 +32,7 @@ class Books:
         self._followers: dict[str, Follower] = {}
         self._declared: dict[tuple[str, int, str], Group] = {}
         self._born: dict[tuple[int, str], int] = {}  # of PyTorch's groups
+        self._destroyed: dict[tuple[int, str], int] = {}
         self._local_ids: dict[int, tuple[int, str]] = {}
         self._keys: dict[tuple[str, int, str, int], str] = {}
         self._config: dict[str, object] = {}  # of the dump being read
@@ -48,6 +49,16 @@ class Books:
         for table in (self._declared, self._born, self._local_ids):
             if len(table) > MAX_GROUPS:
                 del table[next(iter(table))]  # type: ignore[arg-type]
+
+    def destroy(self, generation: int, name: str, at_ns: int) -> None:
+        self._destroyed[generation, name] = at_ns
+        if len(self._destroyed) > MAX_GROUPS:
+            del self._destroyed[next(iter(self._destroyed))]
+
+    def outlives_its_group(self, record: Record) -> bool:
+        group = self.groups.get(record.group)
+        at_ns = self._destroyed.get((group.generation, group.name), 0) if group else 0
+        return record.created_ns < at_ns
 
     def key(self, recorder: str, generation: int, name: str, epoch: int = 0) -> str:
         """The key of a declared group as this recorder uses it."""

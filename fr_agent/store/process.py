@@ -14,6 +14,7 @@ from fr_agent.wire.convert import Hello
 MAX_ERRORS = 128
 MAX_THROWS = 129
 SILENT_AFTER_SECONDS = 3.0
+_BESIDE_THE_POINT = ("thread", "child")  # errors that are not about an operation
 
 
 @dataclass
@@ -133,6 +134,7 @@ class Process:
             status=status,
             still_seconds=still,
             current=ending.goodbye or ending.flushed or (status == "running" and not self.behind),
+            leaving=ending.goodbye,
             recording=self.recording,
             working=sign.text,
             exerting=sign.exerting,
@@ -146,6 +148,9 @@ class Process:
             gpu=self.gpu,
         )
         self.books.fill(rank)
+        # A destroyed group's last entry may never retire. After a failure it shows what went wrong.
+        if all(error.source in _BESIDE_THE_POINT for error in errors):
+            rank.pending = [r for r in rank.pending if not self.books.outlives_its_group(r)]
         if status == "running" and self.behind:
             rank.progress |= self.books.positions(self.counters)
         if active_at := self.books.active_at(self.main_thread):

@@ -433,6 +433,32 @@ def looks_ill(rank):
 
 
 @scenario
+def outlives_its_groups(rank):
+    """From PyTorch 2.15, an operation that ends as its group is destroyed never retires."""
+    for group in (dist.new_group(), dist.group.WORLD):
+        train(2, group)
+        if rank == 0:
+            until_exists(f"destroyed-{group.group_name}-1")
+            until_exists(f"destroyed-{group.group_name}-2")
+        work = dist.all_reduce(torch.ones(64), group=group, async_op=True)
+        dist.destroy_process_group(group)
+        (SCRATCH / f"destroyed-{group.group_name}-{rank}").touch()
+        work.wait()
+    if rank == 2:
+        until_exists("stop")
+
+
+@scenario
+def hangs_in_destroy(rank):
+    train()
+    if rank == 1:
+        fetch_forever()
+    dist.all_reduce(torch.ones(64), async_op=True)
+    dist.destroy_process_group()
+    fetch_forever()
+
+
+@scenario
 def works_alone(rank):
     train()
     if rank == 0:

@@ -39,7 +39,7 @@ ERROR_SOURCE_TRAPPED: ErrorSource
 ERROR_SOURCE_HANDLED: ErrorSource
 
 class ReportRequest(_message.Message):
-    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note")
+    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PULSE_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class ReportRequest(_message.Message):
     TERMINATE_FIELD_NUMBER: _ClassVar[int]
     THROWN_FIELD_NUMBER: _ClassVar[int]
     LAUNCHER_NOTE_FIELD_NUMBER: _ClassVar[int]
+    DESTROYED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     group: Group
     pulse: Pulse
@@ -64,7 +65,8 @@ class ReportRequest(_message.Message):
     terminate: Throw
     thrown: Throw
     launcher_note: LauncherNote
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ...) -> None: ...
+    destroyed: Destroyed
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ("stall_after_seconds",)
@@ -123,6 +125,16 @@ class Group(_message.Message):
     created_unix_ns: int
     local_id: int
     def __init__(self, recorder: _Optional[str] = ..., generation: _Optional[int] = ..., name: _Optional[str] = ..., description: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., created_unix_ns: _Optional[int] = ..., local_id: _Optional[int] = ...) -> None: ...
+
+class Destroyed(_message.Message):
+    __slots__ = ("generation", "names", "unix_ns")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    names: _containers.RepeatedScalarFieldContainer[str]
+    unix_ns: int
+    def __init__(self, generation: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., unix_ns: _Optional[int] = ...) -> None: ...
 
 class Pulse(_message.Message):
     __slots__ = ("still_seconds", "records_behind", "counters", "recorder_off", "internal_errors", "errors_hidden")
