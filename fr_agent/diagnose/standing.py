@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fr_agent.diagnose import frames, symptoms
-from fr_agent.model import SETUP_RECORDER, Finding, Position, Rank, Record, Snapshot
+from fr_agent.model import SETUP_RECORDER, Finding, Position, Progress, Rank, Record, Snapshot
 from fr_agent.text import name_ranks
 
 # No member can finish one of these until every member has begun it.
 SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
+_UNUSED = Progress(0, 0)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Thresholds:
 
 def is_symmetric(signature: str) -> bool:
     return signature.partition(" ")[0] in SYMMETRIC
+
+
+def progress_in(rank: Rank, group: str) -> Progress:
+    """A rank with no record of a group has never used it, unless records are missing."""
+    return rank.progress.get(group) or (_UNUSED if rank.whole else Progress())
 
 
 class Job:
@@ -71,11 +77,7 @@ class Job:
         group = record.group
         if group not in self._least_issued:
             known = (self.ranks[n] for n in self.members(group) if n in self.ranks)
-            issued = (
-                rank.progress[group].issued if group in rank.progress else 0 if rank.whole else -1
-                for rank in known
-                if rank.current
-            )
+            issued = (progress_in(rank, group).issued for rank in known if rank.current)
             self._least_issued[group] = min((n for n in issued if n >= 0), default=math.inf)
         return record.call.kind == "collective" and self._least_issued[group] < record.seq
 

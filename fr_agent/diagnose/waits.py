@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from fr_agent.diagnose import frames
-from fr_agent.diagnose.standing import SYMMETRIC, Job, is_symmetric
+from fr_agent.diagnose.standing import SYMMETRIC, Job, is_symmetric, progress_in
 from fr_agent.model import ANY_PEER, SETUP_RECORDER, Progress, Rank, Record
 
 # A peer may finish this many operations of unknown kind without a rank: a root can run ahead.
 _ROOTED_LEAD = 8
-_UNUSED = Progress(0, 0)
 
 
 @dataclass(eq=False)
@@ -149,7 +148,7 @@ class Graph:
     def _place(self, operation: Operation, rank: Rank) -> None:
         """For a member that is not waiting in the operation."""
         record = operation.record
-        progress = rank.progress.get(record.group) or (_UNUSED if rank.whole else Progress())
+        progress = progress_in(rank, record.group)
         if progress.finished >= record.seq:
             operation.finished.append(rank.rank)
         elif progress.issued >= record.seq and rank.rank in self._heads:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 from fr_agent.dumps.dialects import Config, Dump, Entry, checked
 from fr_agent.errors import ProtocolError
@@ -21,6 +22,11 @@ Shed = Callable[[list[Record]], list[Record]]
 def _qualified(name: str, members: str) -> str:
     """Ranks may give one name to different groups, by design or by a skipped new_group."""
     return f"{name} [{members if len(members) <= 24 else f'{zlib.crc32(members.encode()):08x}'}]"
+
+
+def _bound(table: dict[Any, Any]) -> None:
+    if len(table) > MAX_GROUPS:
+        del table[next(iter(table))]
 
 
 class Books:
@@ -47,13 +53,11 @@ class Books:
         if local_id is not None:
             self._local_ids[local_id] = (group.generation, group.name)
         for table in (self._declared, self._born, self._local_ids):
-            if len(table) > MAX_GROUPS:
-                del table[next(iter(table))]  # type: ignore[arg-type]
+            _bound(table)
 
     def destroy(self, generation: int, name: str, at_ns: int) -> None:
         self._destroyed[generation, name] = at_ns
-        if len(self._destroyed) > MAX_GROUPS:
-            del self._destroyed[next(iter(self._destroyed))]
+        _bound(self._destroyed)
 
     def outlives_its_group(self, record: Record) -> bool:
         group = self.groups.get(record.group)
