@@ -21,7 +21,6 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.rig import BenchmarkError, Process, result_of, running, serve, workload
-from benchmarks.sender import RING
 from benchmarks.table import Row, alternate, spread
 from fr_agent.text import count
 
@@ -72,8 +71,8 @@ def _round(hooked: bool, ranks: int, batch: int, turns: int) -> tuple[Timing, Ti
         timings = [[job.turn() for job in jobs] for _ in range(turns)]
         for job in jobs:
             job.signal(signal.SIGCONT)
-            result_of(job.ranks)
-            if job.daemon and job.daemon.count("records_received") < (RING + turns) * ranks:
+            filled = result_of(job.ranks)["ring"]
+            if job.daemon and job.daemon.count("records_received") < (filled + turns) * ranks:
                 raise BenchmarkError("the hook did not report the timed steps")
     bare, other = (
         Timing(*(sum(column) / turns for column in zip(*its, strict=True)))

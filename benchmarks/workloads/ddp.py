@@ -52,7 +52,7 @@ def main(store: str, batch: int = 0) -> dict[str, float]:
         print(time.thread_time() - began, flush=True)
     dist.barrier()
     dist.destroy_process_group()
-    return {"batch": batch}
+    return {"batch": batch, "ring": RING}
 
 
 if __name__ == "__main__":

@@ -434,7 +434,7 @@ def looks_ill(rank):
 
 @scenario
 def outlives_its_groups(rank):
-    """From PyTorch 2.15, an operation that ends as its group is destroyed never retires."""
+    """On PyTorch 2.16, an operation that ends as its group is destroyed never retires."""
     for group in (dist.new_group(), dist.group.WORLD):
         train(2, group)
         if rank == 0:
