@@ -177,4 +177,7 @@ class Ranks:
                 return
             if time.monotonic() > deadline:
                 raise BenchmarkError("the daemon has stopped reading")
-            select.select(self._channels, [c for c in self._channels if c.wants_to_write], [], 0.1)
+            poll = select.poll()
+            for channel in self._channels:
+                poll.register(channel, select.POLLIN | select.POLLOUT * channel.wants_to_write)
+            poll.poll(100)

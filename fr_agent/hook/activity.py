@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any
 
-from fr_agent.hook import describe, identity, proto, spool, threads
+from fr_agent.hook import describe, descriptors, identity, proto, spool, threads
 from fr_agent.hook.guard import contained
 
 MAX_THREADS = 32
@@ -22,33 +22,17 @@ _libc = ctypes.PyDLL(None)
 _CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
 
 
-def _read(path: str) -> bytes:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        return os.read(descriptor, 65536)
-    except OSError:
-        return b""
-    finally:
-        os.close(descriptor)
-
-
 def _io_bytes(directory: str) -> int:
-    return sum(map(int, _read(f"{directory}/io").split()[1:4:2]))  # rchar and wchar
+    return sum(map(int, descriptors.read(f"{directory}/io").split()[1:4:2]))  # rchar and wchar
 
 
 def _stat(directory: str) -> list[bytes]:
     """The fields from the state on."""
-    return _read(f"{directory}/stat").rpartition(b")")[2].split()
+    return descriptors.read(f"{directory}/stat").rpartition(b")")[2].split()
 
 
 def _numbers(directory: str) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(directory)[:_MAX_LISTED]]
-    except OSError:
-        return []
+    return descriptors.numbered_entries(directory)[:_MAX_LISTED]
 
 
 def _tcp_bytes() -> int:
@@ -63,7 +47,11 @@ def _tcp_bytes() -> int:
 
 
 def _children(pid: int, tasks: list[int]) -> list[int]:
-    return [int(c) for task in tasks for c in _read(f"/proc/{pid}/task/{task}/children").split()]
+    return [
+        int(c)
+        for task in tasks
+        for c in descriptors.read(f"/proc/{pid}/task/{task}/children").split()
+    ]
 
 
 def _descendants() -> list[int]:
@@ -83,7 +71,7 @@ _parents: dict[int, int] = {}
 
 def _descendants_by_search() -> list[int]:
     """For kernels that do not list children. Each process is read only once."""
-    alive = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+    alive = set(descriptors.numbered_entries("/proc"))
     for pid in _parents.keys() - alive:
         del _parents[pid]
     for pid in alive - _parents.keys():
@@ -113,7 +101,7 @@ def _usage(token: str) -> bytes:
     for pid in _descendants():
         cpu += sum(map(int, _stat(f"/proc/{pid}")[11:15])) / _CLOCK_TICKS
         io += _io_bytes(f"/proc/{pid}")
-        if text := _read(spool.path(token, pid)):
+        if text := descriptors.read(spool.path(token, pid)):
             stacks = proto.text(2, text.decode(errors="replace"))
             workers.append(proto.nested(4, proto.number(1, pid), stacks))
     return proto.double(2, cpu) + proto.number(3, max(io, 0)) + b"".join(workers)

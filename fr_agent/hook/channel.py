@@ -9,6 +9,8 @@ import socket
 import struct
 from collections import deque
 
+from fr_agent.hook import descriptors
+
 _PATH = b"/fr_agent.wire.v1.IngestService/Report"
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
@@ -37,17 +39,27 @@ def _headers() -> bytes:
     return b"".join(bytes([0, len(name)]) + name + bytes([len(v)]) + v for name, v in pairs)
 
 
+class _Borrowed(socket.socket):
+    """A socket that does not close its descriptor when it is collected."""
+
+    def __del__(self) -> None:
+        self.detach()
+
+
 class Channel:
     """Any method raises OSError once the stream is of no more use."""
 
     def __init__(self, path: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        self._descriptor = descriptors.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         try:
-            self._socket.setblocking(False)
+            self._borrowed = _Borrowed(
+                socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, self.fileno()
+            )
+            self._socket.setblocking(False)  # whatever default timeout the job has set
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
             self._socket.connect(path)
         except OSError:
-            self._socket.close()
+            self.close()
             raise
         self._out = bytearray(_PREFACE + _frame(_SETTINGS, 0, 0))
         self._out += _frame(_HEADERS, _END_HEADERS, _STREAM, _headers())
@@ -61,10 +73,19 @@ class Channel:
         self.delivered = False  # the daemon has taken everything up to finish()
 
     def fileno(self) -> int:
-        return self._socket.fileno()
+        return self._descriptor.fileno()
 
     def close(self) -> None:
-        self._socket.close()
+        self._descriptor.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor.ours
+
+    @property
+    def _socket(self) -> socket.socket:
+        self.fileno()  # raises if the job has closed it
+        return self._borrowed
 
     @property
     def wants_to_write(self) -> bool:

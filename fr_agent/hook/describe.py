@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import linecache
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 
-from fr_agent.hook import native, proto
+from fr_agent.hook import descriptors, native, proto
 
 # ErrorSource in ingest.proto.
 MAIN, THREAD, CHILD, OPERATION, DEVICE, TRAPPED, HANDLED = range(1, 8)
@@ -18,6 +19,7 @@ MAIN, THREAD, CHILD, OPERATION, DEVICE, TRAPPED, HANDLED = range(1, 8)
 MAX_FRAMES = 100
 MAX_MESSAGE = 8000
 MAX_CAUSES = 32
+MAX_SOURCE_BYTES = 4 << 20
 _HOOK = os.path.dirname(__file__) + os.sep
 _ENDS_THE_JOB = re.compile(r"\braise\b|destroy_process_group|\b_?exit\(|\babort\(")
 _ids = itertools.count()
@@ -42,6 +44,20 @@ def _traceback(traceback: TracebackType | None) -> list[Place]:
     return places[::-1]
 
 
+@functools.lru_cache(maxsize=256)
+def _source(file: str) -> list[str]:
+    """A file's lines. linecache would read them through a descriptor that nobody checks."""
+    known = getattr(sys.modules.get("linecache"), "cache", {}).get(file, ())
+    if len(known) == 4:  # such as a notebook's cell, which is in no file
+        return list(known[2])
+    text = descriptors.read(file, MAX_SOURCE_BYTES) if os.path.isfile(file) else b""
+    return [line.decode(errors="replace") for line in text.splitlines()]
+
+
+def _line(file: str, number: int) -> str:
+    return "".join(_source(file)[number - 1 : number]).strip()[:200] if number > 0 else ""
+
+
 def frames(field: int, places: Iterable[Place], with_source: int) -> bytes:
     """Frame messages; the first `with_source` of them carry their line of code."""
     kept = [place for place in places if not place[1].startswith(_HOOK)]
@@ -53,7 +69,7 @@ def frames(field: int, places: Iterable[Place], with_source: int) -> bytes:
             proto.text(1, function),
             proto.text(2, file),
             proto.number(3, max(line, 0)),
-            proto.text(4, linecache.getline(file, line).strip()[:200] if i < with_source else None),
+            proto.text(4, _line(file, line) if i < with_source else None),
         )
         for i, (function, file, line) in enumerate(kept)
     )
@@ -141,7 +157,7 @@ def is_handled(error: BaseException, without_source: bool = False) -> bool:
     if traceback is None:
         return True
     frame = traceback.tb_frame
-    lines = linecache.getlines(frame.f_code.co_filename)
+    lines = _source(frame.f_code.co_filename)
     at = (frame.f_lineno or 0) - 1
     if not 0 <= at < len(lines):
         return without_source

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from fr_agent.hook import native, threads
 from fr_agent.hook.guard import contained
+from fr_agent.hook.spool_files import File, Spool
 
 STACK_SIGNAL = signal.SIGRTMAX - 3  # its handler writes the stacks; only a dying thread is sent it
 _BEAT_SECONDS = 0.25
@@ -22,15 +23,41 @@ _BEAT_SECONDS = 0.25
 class Heartbeat:
     def __init__(
         self,
-        stacks: int,
+        stacks: File,
+        spool: Spool | None = None,
         each_second: Callable[[], None] | None = None,
         when_dying: Callable[[], None] | None = None,
     ) -> None:
+        """`spool` is a rank's, whose fatal signals are then caught. Its children have none."""
+        self._files = (spool.journal, spool.dump, spool.lock) if spool else (None, None, None)
+        self._lent: list[int] = []
+        self._library = native.load()
+        self._owns_faulthandler = bool(
+            spool and not self._library and not faulthandler.is_enabled()
+        )
         self._stacks, self._each_second, self._when_dying = stacks, each_second, when_dying
         self._beat, self._asked = native.variable("fr_beat"), native.variable("fr_asked")
         self._stopped = False
-        faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
+        self._lend_descriptors()
         threads.start(self._run)
+
+    def _lend_descriptors(self) -> None:
+        """Tell the signal handlers where to write, and again whenever a file was reopened."""
+        numbers = [file.fileno() if file else -1 for file in (self._stacks, *self._files)]
+        if numbers == self._lent:
+            return
+        stacks, journal, dump, lock = self._lent = numbers
+        faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
+        if self._library:
+            self._library.fr_start(journal, stacks, dump, lock, STACK_SIGNAL)
+        elif self._owns_faulthandler:
+            faulthandler.enable(stacks)
+
+    def abandon(self) -> None:
+        """In a forked child, whose copies of the descriptors are about to be closed."""
+        faulthandler.unregister(STACK_SIGNAL)
+        if self._owns_faulthandler:
+            faulthandler.disable()
 
     def stop(self) -> None:
         self._stopped = True
@@ -48,7 +75,9 @@ class Heartbeat:
                     self._when_dying()
                 self._asked.value = 0
             with contained:
+                if not self._stopped:
+                    self._lend_descriptors()
                 if time.monotonic() - before > 3 * _BEAT_SECONDS and not self._stopped:
-                    os.ftruncate(self._stacks, 0)  # whoever held the GIL has let go
+                    os.ftruncate(self._stacks.fileno(), 0)  # whoever held the GIL has let go
                 if self._each_second and beats % 4 == 0:
                     self._each_second()

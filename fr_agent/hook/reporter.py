@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import faulthandler
 import os
 import select
 import time
 from collections import deque
 from collections.abc import Callable
 
-from fr_agent.hook import describe, identity, native, proto, startup, threads
+from fr_agent.hook import describe, descriptors, identity, native, proto, startup, threads
 from fr_agent.hook.activity import Observer, in_flight
 from fr_agent.hook.channel import Channel
 from fr_agent.hook.guard import contained
-from fr_agent.hook.heartbeat import STACK_SIGNAL, Heartbeat
+from fr_agent.hook.heartbeat import Heartbeat
 from fr_agent.hook.operations import Log
 from fr_agent.hook.reader import Reader
-from fr_agent.hook.spool import Spool
+from fr_agent.hook.spool_files import Spool
 
 EXIT_SECONDS = 1.2
 MAX_ERRORS = 100
@@ -52,17 +51,20 @@ class Reporter:
         self._still = 0.0
         self._ticked_at = time.monotonic()
         self._due = dict.fromkeys(("tick", "connect", "pulse", "activity", "second", "throws"), 0.0)
-        self._urgent = self._was_still = self._owns_faulthandler = False
+        self._urgent = self._was_still = False
         self._deadline: float | None = None
         self._goodbye = b""
-        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wakeup = descriptors.eventfd()
         self._open_spool()
         self._running = threads.start(self._run)
 
     # Called from the job's threads.
 
     def wake(self) -> None:
-        os.eventfd_write(self._wakeup, 1)
+        try:
+            os.eventfd_write(self._wakeup.fileno(), 1)
+        except OSError:
+            pass  # the job closed it; the thread makes another when its wait ends
 
     def _tell(self, request: bytes, reserve: int = 0) -> None:
         self._outbox.append(request)
@@ -107,13 +109,13 @@ class Reporter:
     def abandon(self) -> None:
         """In a forked child: let go of the parent's descriptors without a word."""
         self._deadline = 0.0
-        if self._owns_faulthandler:
-            faulthandler.disable()  # its descriptor is about to be free for the job's own files
+        if self._heartbeat:
+            self._heartbeat.abandon()
         if self._channel:
             self._channel.close()
         if self._spool:
             self._spool.close()
-        os.close(self._wakeup)
+        self._wakeup.close()
 
     # The reporter's own thread.
 
@@ -150,12 +152,7 @@ class Reporter:
         with contained:
             for request in self._story():
                 spool.note(request)
-            if library := native.load():
-                library.fr_start(spool.journal, spool.stacks, spool.dump, spool.lock, STACK_SIGNAL)
-            elif not faulthandler.is_enabled():
-                faulthandler.enable(spool.stacks)
-                self._owns_faulthandler = True
-            self._heartbeat = Heartbeat(spool.stacks, when_dying=self._note_trapped)
+            self._heartbeat = Heartbeat(spool.stacks, spool, when_dying=self._note_trapped)
 
     def _note_trapped(self) -> None:
         """A fatal signal has come, and an exception that is held up in cleanup would go with it."""
@@ -198,8 +195,11 @@ class Reporter:
                 tick = _IDLE_TICK_SECONDS if self._still > 2 else self.reader.tick_seconds(now)
                 if self._is_due("tick", now, tick) or self._urgent:
                     self._tick(now)
+            failures = contained.failures
             with contained:
                 self._exchange(self._due["tick"])
+            if contained.failures > failures:
+                time.sleep(_RETRY_SECONDS)  # the job may have used up its descriptors
         self._finish(self._deadline)
 
     def _send(self, requests: list[bytes]) -> None:
@@ -211,18 +211,17 @@ class Reporter:
 
     def _exchange(self, until: float) -> None:
         """Write what can be written, then wait for the daemon, a wake-up or `until`."""
-        poll = select.poll()
-        poll.register(self._wakeup, select.POLLIN)
-        channel = self._channel
+        if not self._wakeup.ours:
+            self._wakeup = descriptors.eventfd()
+        poll, wakeup, channel = select.poll(), self._wakeup.fileno(), self._channel
+        poll.register(wakeup, select.POLLIN)
         try:
             if channel:
                 channel.write()
                 poll.register(channel, select.POLLIN | select.POLLOUT * channel.wants_to_write)
             for descriptor, events in poll.poll(max(until - time.monotonic(), 0) * 1000):
-                if descriptor == self._wakeup and events & select.POLLIN:
-                    os.eventfd_read(self._wakeup)
-                elif descriptor == self._wakeup:
-                    time.sleep(0.2)  # the job closed our descriptor; do not spin
+                if descriptor == wakeup:
+                    os.eventfd_read(self._wakeup.fileno())
                 elif channel and events & ~select.POLLOUT:
                     channel.read()
         except OSError:
@@ -284,6 +283,9 @@ class Reporter:
         """Hand over the last records: to the daemon if it answers in time, else to the spool."""
         last: list[bytes] = []
         with contained:
+            if self._channel and not self._channel.is_open:
+                self._channel = None
+                self._connect()
             if any([self.reader.observe(time.monotonic()), *(log.observe() for log in self.logs)]):
                 self._still = 0.0  # told before the records, as in a tick
                 self._send([self._pulse()])

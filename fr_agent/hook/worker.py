@@ -7,8 +7,9 @@ import os
 import sys
 import threading
 
-from fr_agent.hook import describe, native, process, spool
-from fr_agent.hook.heartbeat import STACK_SIGNAL, Heartbeat
+from fr_agent.hook import describe, descriptors, process, spool
+from fr_agent.hook.heartbeat import Heartbeat
+from fr_agent.hook.spool_files import File
 
 
 class Worker:
@@ -20,12 +21,10 @@ class Worker:
         self._written = False
         self._heartbeat: Heartbeat | None = None
         try:
-            self._file = spool.create(self._path)
+            self._file = File(self._path, descriptors.STACKS)
         except OSError:
             return  # there is no spool to write to
-        if library := native.load():
-            library.fr_start(-1, self._file, -1, -1, STACK_SIGNAL)
-        self._heartbeat = Heartbeat(self._file, self._sample)
+        self._heartbeat = Heartbeat(self._file, each_second=self._sample)
 
     def stop(self) -> None:
         if self._heartbeat:
@@ -41,6 +40,6 @@ class Worker:
         still, self._last = stack == self._last, stack
         if still != self._written:
             self._written = still
-            os.ftruncate(self._file, 0)
+            os.ftruncate(self._file.fileno(), 0)
             if still:
-                faulthandler.dump_traceback(self._file, all_threads=True)
+                faulthandler.dump_traceback(self._file.fileno(), all_threads=True)

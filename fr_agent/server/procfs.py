@@ -46,6 +46,7 @@ class Watched:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._oom_file = _oom_counter(pid)
+        self._image = self._read_image()
         self._oom_kills: deque[int] = deque(maxlen=8)
         self._pidfd: int | None
         try:
@@ -60,6 +61,14 @@ class Watched:
 
     def _stat(self) -> list[str]:
         return _read(f"/proc/{self.pid}/stat").rpartition(")")[2].split()
+
+    def _read_image(self) -> list[str]:
+        """Its start time and the addresses of its code and stack, which an exec changes."""
+        fields = self._stat()
+        return [*fields[19:20], *fields[23:26], _read(f"/proc/{self.pid}/cmdline")]
+
+    def runs_the_same_program(self) -> bool:
+        return bool(self._image[-1]) and self._read_image() == self._image
 
     def is_stopped(self) -> bool:
         return self._stat()[:1] in (["T"], ["t"])

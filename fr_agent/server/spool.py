@@ -163,6 +163,9 @@ class Spool:
         # The lock comes first: once it is free, the files are complete.
         with self._open(token, "lock") as lock:
             holder = None if lock is None else procfs.lock_holder(lock)
+        # A job that closes inherited descriptors frees the lock too, until the hook takes it again.
+        if holder is None and trail.watched and self._still_runs(trail.watched):
+            holder = trail.watched.pid
         trail.offset += self._apply(token, trail, self._read(token, "journal", trail.offset))
         process = trail.process
         trail.gone_at = (trail.gone_at or now) if holder is None else None
@@ -173,6 +176,10 @@ class Spool:
         done = not process or process.ending.at is not None
         if done and trail.gone_at is not None and now - trail.gone_at > _KEEP_SECONDS:
             self._remove(token)
+
+    def _still_runs(self, watched: procfs.Watched) -> bool:
+        """False once it has ended, or has executed a program that reports under its PID."""
+        return watched.runs_the_same_program() and self.pids().count(watched.pid) == 1
 
     def _stacks(self, token: str) -> tuple[Thread, ...]:
         return faulthandler_threads(self._read(token, "stacks").decode(errors="replace"))

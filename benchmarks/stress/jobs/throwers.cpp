@@ -126,6 +126,7 @@ int main(int, char **arguments) {
   std::string folder = arguments[1];
   size_t threads = std::stoul(arguments[2]), count = std::stoul(arguments[3]);
   int journal = open((folder + "/journal").c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
+  fcntl(journal, F_SETSIG, 1);  // the tag by which the library knows its journal
   if (fr_start(journal, -1, -1, -1, SIGUSR2) || !fr_catch_terminate()) return 2;
   fr_every_throw = 1;
   if (!threads) {

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
@@ -51,6 +52,11 @@ static const char *(*dump_threads)(int fd, void *interpreter, void *current);  /
 
 static pid_t this_thread(void) { return (pid_t)syscall(SYS_gettid); }
 
+// The job may have closed a descriptor, and opened a file of its own under that number. Ours carry
+// the tags of descriptors.py. This gives -1 for any other, on which every call fails.
+enum { JOURNAL = 1, STACKS, DUMP, LOCK };
+static int checked(int fd, int tag) { return fcntl(fd, F_GETSIG) == tag ? fd : -1; }
+
 static bool write_request(int fd, int field, const message *body, const char *tail, size_t extra) {
   char buffer[32];
   message head = {buffer, 4, sizeof buffer};
@@ -64,7 +70,7 @@ static bool write_request(int fd, int field, const message *body, const char *ta
 int has_journal(void) { return journal_fd >= 0 && owner == getpid(); }
 
 void write_journal(int field, const message *body) {
-  if (has_journal()) write_request(journal_fd, field, body, "", 0);
+  if (has_journal()) write_request(checked(journal_fd, JOURNAL), field, body, "", 0);
 }
 
 static bool dump_source(const source *from) {
@@ -76,13 +82,13 @@ static bool dump_source(const source *from) {
   cxx_string backend = {(char *)from->name, strlen(from->name), {0}};
   cxx_string dump = from->dump(true, false, false, &backend);
   put_length(&body, 2, dump.size);
-  bool written = write_request(dump_fd, RAW_DUMP, &body, dump.data, dump.size);
+  bool written = write_request(checked(dump_fd, DUMP), RAW_DUMP, &body, dump.data, dump.size);
   from->release(dump.data);
   return written;
 }
 
 static bool dump_all(void) {
-  if (dump_fd < 0 || ftruncate(dump_fd, 0)) return false;
+  if (ftruncate(checked(dump_fd, DUMP), 0)) return false;
   bool whole = true;
   dumping++;
   for (int i = 0; i < source_count; i++)
@@ -98,8 +104,10 @@ static sighandler_t stack_writer(void) {
   return current.sa_handler;
 }
 
+static bool clear_stacks(void) { return !ftruncate(checked(stacks_fd, STACKS), 0); }
+
 static void write_stacks_of_dying(void) {
-  if (stack_writer() != SIG_DFL && !ftruncate(stacks_fd, 0))
+  if (stack_writer() != SIG_DFL && clear_stacks())
     syscall(SYS_tgkill, owner, this_thread(), stack_signal);
 }
 
@@ -109,6 +117,7 @@ static int walk(void *writer) {
   int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
   for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
     sigaction(faults[i], &(struct sigaction){.sa_handler = give_up}, NULL);
+  if (checked(stacks_fd, STACKS) < 0) return 0;
   // The handler stays silent for good once it has been left half-way, so it is the second choice.
   if (dump_threads) dump_threads(stacks_fd, NULL, NULL);
   else ((sighandler_t)writer)(stack_signal);
@@ -120,11 +129,11 @@ static int walk(void *writer) {
 static bool write_stacks_of_living(void) {
   static _Alignas(16) char stack[1 << 17];
   sighandler_t writer = stack_writer();
-  if (writer == SIG_DFL || ftruncate(stacks_fd, 0)) return true;
+  if (writer == SIG_DFL || !clear_stacks()) return true;
   int status = 0, flags = CLONE_VM | CLONE_FILES | CLONE_VFORK;
   pid_t reader = clone(walk, stack + sizeof stack, flags, (void *)writer);
   if (reader > 0 && waitpid(reader, &status, __WCLONE) == reader && !status) return true;
-  return ftruncate(stacks_fd, 0) != 0;
+  return !clear_stacks();
 }
 
 static bool any_sampled(void) {
@@ -148,7 +157,7 @@ static void *watch(void *unused) {
     }
     if (++ticks < TICKS_UNTIL_STARVED) continue;
     int64_t cpu = now_ns(CLOCK_PROCESS_CPUTIME_ID);
-    if (lock_fd >= 0 && pwrite(lock_fd, &cpu, sizeof cpu, 0) < 0) continue;
+    if (lock_fd >= 0 && pwrite(checked(lock_fd, LOCK), &cpu, sizeof cpu, 0) < 0) continue;
     if (!written && ticks % TICKS_UNTIL_STARVED == 0) written = write_stacks_of_living();
     if (!dumped && (!any_sampled() || ticks * TICK_MS >= fr_stall_ms)) dumped = true, dump_all();
   }
@@ -227,8 +236,10 @@ static void catch_signal(int number) {
   sigaction(number, &ours, NULL);
 }
 
-// Begins to watch this process. A child that is not a rank passes -1 for all but `stacks`.
+// Begins to watch this process, or takes its reopened files. A child that is not a rank passes -1
+// for all but `stacks`.
 EXPORT int fr_start(int journal, int stacks, int dump, int lock, int signal_number) {
+  bool catching = has_journal();
   journal_fd = journal, stacks_fd = stacks, dump_fd = dump, lock_fd = lock;
   stack_signal = signal_number;
   int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
@@ -249,7 +260,7 @@ EXPORT int fr_start(int journal, int stacks, int dump, int lock, int signal_numb
     pthread_setname_np(thread, "fr-agent-native");
     pthread_detach(thread);
   }
-  if (journal < 0) return 0;
+  if (journal < 0 || catching) return 0;
   for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) catch_signal(faults[i]);
   catch_signal(SIGTERM);
   return 0;

@@ -1,0 +1,110 @@
+"""A process's own files in the spool. They are opened again if the job closes them."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import threading
+
+from fr_agent.hook import descriptors, proto, spool, startup
+
+
+class File:
+    """Raises OSError when it cannot be made."""
+
+    def __init__(self, path: str, tag: int) -> None:
+        self._path, self._tag = path, tag
+        self._reopening = threading.RLock()
+        self._closed = False
+        self._descriptor = self._open(create=True)
+        os.fchmod(self.fileno(), 0o640)  # whatever the umask, the daemon reads it through the group
+        self.share()
+
+    def _open(self, create: bool) -> descriptors.Descriptor:
+        descriptor = descriptors.open_to_write(self._path, self._tag, create)
+        try:
+            if self._tag == descriptors.LOCK:
+                # Forked children do not inherit this kind of lock, and the kernel tells the daemon
+                # who holds it, in the daemon's own PID namespace.
+                fcntl.lockf(descriptor.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            descriptor.close()
+            raise
+        return descriptor
+
+    def fileno(self) -> int:
+        """Its descriptor, for one use."""
+        if not self._descriptor.ours and not self._closed:
+            with self._reopening:
+                if not self._descriptor.ours:
+                    self._descriptor = self._open(create=False)
+        return self._descriptor.fileno()
+
+    def share(self) -> None:
+        """Give it the socket's group, which it lacks in a spool that a rank had to make."""
+        try:
+            group = os.stat(startup.socket_path).st_gid
+            os.fchown(self.fileno(), -1, group)
+        except OSError:
+            pass  # tried again when the daemon answers
+
+    def close(self) -> None:
+        self._closed = True
+        self._descriptor.close()
+
+
+class Spool:
+    """A rank's files. Raises OSError when they cannot be made."""
+
+    def __init__(self, token: str) -> None:
+        directory = spool.directory()
+        if not os.path.isdir(directory):
+            os.makedirs(directory, exist_ok=True)
+            os.chmod(directory, os.stat(os.path.dirname(directory)).st_mode | 0o1000)
+        self._token = token
+        self._files: list[File] = []
+        self._written: list[int] = []  # any thread may add to it
+        try:
+            self.lock = self._create("lock", descriptors.LOCK)
+            self.stacks = self._create("stacks", descriptors.STACKS)
+            self.dump = self._create("dump", descriptors.DUMP)
+            self.journal = self._create("journal", descriptors.JOURNAL)
+        except OSError:
+            self.delete()
+            self.close()
+            raise
+        spool.remove(spool.alias(os.getpid()))
+        try:
+            os.link(spool.path(token, "journal"), spool.alias(os.getpid()))
+        except OSError:
+            pass  # only the parent's notes are lost
+
+    def _create(self, suffix: str, tag: int) -> File:
+        self._files.append(File(spool.path(self._token, suffix), tag))
+        return self._files[-1]
+
+    def share(self) -> None:
+        for file in self._files:
+            file.share()
+
+    def note(self, request: bytes, reserve: int = 0) -> None:
+        if os.fstat(self.journal.fileno()).st_size < spool.MAX_JOURNAL_BYTES - reserve:
+            self._written.append(os.write(self.journal.fileno(), proto.framed(request)))
+
+    def others_wrote(self) -> bool:
+        """Whether the journal has a child's error, or the parent's note."""
+        return os.fstat(self.journal.fileno()).st_size > sum(self._written)
+
+    def keep_last(self, requests: list[bytes]) -> None:
+        data = b"".join(map(proto.framed, requests))
+        os.ftruncate(self.dump.fileno(), 0)
+        os.write(self.dump.fileno(), data)
+
+    def delete(self) -> None:
+        spool.remove(spool.alias(os.getpid()))
+        for suffix in ("journal", "stacks", "dump", "lock"):
+            spool.remove(spool.path(self._token, suffix))
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
