@@ -14,7 +14,7 @@ from fr_agent.dumps.dialects import Dump, checked
 from fr_agent.model import Finding
 from fr_agent.offline.assemble import assemble
 from fr_agent.offline.rank_dump import reduce_dump
-from fr_agent.store.jobs import Jobs
+from fr_agent.store.registry import Registry
 from fr_agent.wire.convert import Hello
 from tests.simulator import Case, LiveRun, ambiguous, faulty, healthy
 
@@ -38,15 +38,15 @@ def judge(case: Case) -> str:
 
 
 def live_findings(run: LiveRun) -> Iterator[Finding]:
-    jobs, thresholds = Jobs(0.0), Thresholds()
+    jobs, thresholds = Registry(0.0), Thresholds()
     for now, readings in run:
         for rank, reading in readings.items():
             hello = Hello(f"t{rank}", "simulated", rank, run.world_size, host=reading.host)
             process = jobs.greet(hello, now)
-            process.books.add_dump("nccl", checked(reading.dump, Dump), 0, False, True, list)
+            process.records.add_dump("nccl", checked(reading.dump, Dump), 0, False, True, list)
             process.heard_at, process.times_itself = now, True
             process.still_seconds = reading.read_at - reading.changed_at
-        snapshot = jobs.runs[0].snapshot(now, thresholds.stall_after)
+        snapshot = jobs.attempts[0].snapshot(now, thresholds.stall_after)
         for rank, reading in readings.items():
             view = snapshot.ranks[rank]
             view.working = "it uses a core" if reading.working else ""

@@ -25,8 +25,11 @@ FINISHED: frozenset[State] = frozenset({"completed", "retired"})
 CallKind = Literal["collective", "send", "recv", "part"]
 ANY_PEER = -1
 
-# The recorder in which the hook notes init_process_group and new_group.
+# The recorders in which the hook notes the making of groups: init_process_group and new_group over
+# the new group's members, and a split over every rank of the group that is split.
 SETUP_RECORDER = "setup"
+SPLIT_RECORDER = "comm_split"
+UNKNOWN_BATCH = -1  # as a Record.batch
 
 
 class Frame(Struct, frozen=True, omit_defaults=True):
@@ -74,6 +77,8 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     ordinal: int = 0  # a send's or receive's position between its two ranks, from 1
     error: str = ""
     frames: tuple[Frame, ...] = ()
+    # Transfers with the same value advance together. 0: those with the same `p2p_seq` do.
+    batch: int = 0
 
 
 class Group(Struct, frozen=True):
@@ -117,6 +122,8 @@ class History(Struct, omit_defaults=True):
     created_ns: list[int] = []
     elapsed_ns: list[int] = []  # device time if `device_timed`, else issue to end; 0 if not known
     device_timed: bool = False
+    # From its issue until the GPU got to it; 0 if not known. Empty when none is known.
+    queued_ns: list[int] = []
 
 
 class Progress(Struct, omit_defaults=True):
@@ -128,6 +135,27 @@ class Progress(Struct, omit_defaults=True):
     # Sends and receives issued, by group-local peer. None when records were lost.
     sent: dict[int, int] | None = None
     received: dict[int, int] | None = None
+    stalled_seconds: float = 0.0  # for which it has had work pending here and completed none
+
+
+class BlockedCall(Struct, frozen=True, omit_defaults=True):
+    """A torch.distributed call that a thread stays in, for which there may be no record."""
+
+    group: str  # a Group.key
+    op: str
+    seq: int = 0  # 0 for a send or receive
+    peer: int = ANY_PEER
+    seconds: float = 0.0
+
+
+class StreamProbe(Struct, frozen=True, omit_defaults=True):
+    """What the hook's own CUDA events show of the streams that the rank's code uses."""
+
+    oldest_event_ns: int = 0  # when the oldest that the GPU has not reached was recorded
+    held_seconds: float = 0.0  # for which that event's stream has not advanced
+    busy: bool = False  # the default stream has work queued
+    busy_share: float | None = None  # of the last 30 s
+    graphs: bool = False  # the rank has captured CUDA graphs, whose collectives leave no record
 
 
 class Thread(Struct, frozen=True, omit_defaults=True):
@@ -248,6 +276,16 @@ class Rank(Struct, omit_defaults=True):
     # Subtract the offset from its record times to reach the snapshot's clock. None: not known.
     clock_offset_ns: int = 0
     clock_error_ns: int | None = 0
+    pending_hidden: int = 0  # left out of `pending`, which keeps the oldest and newest of each kind
+    since_completion_seconds: float = 0.0  # since it last finished an operation
+    main_idle_seconds: float = 0.0  # for which its main thread has hardly run
+    main_still_seconds: float = 0.0  # since that thread issued or finished a blocking operation
+    blocking_wait: bool = False  # TORCH_NCCL_BLOCKING_WAIT: it waits in the call, as with Gloo
+    call: BlockedCall | None = None
+    probe: StreamProbe | None = None
+    # Flight Recorder's counters while its records are behind. They mix in the numbers of sends and
+    # receives, so they are shown and never judged.
+    counters: dict[str, Progress] = {}
 
 
 class Node(Struct, frozen=True):
@@ -334,6 +372,13 @@ class Evidence(Struct, omit_defaults=True):
     figures: dict[str, float] = {}
 
 
+class Remedy(Struct, frozen=True):
+    """What to do about a finding, in a form that a program can act on."""
+
+    action: str  # "drain" or "fix_code"
+    hosts: list[str] = []
+
+
 class Finding(Struct):
     kind: Kind
     severity: Severity
@@ -350,6 +395,21 @@ class Finding(Struct):
     attempt: str = "0"
     incident: str = ""  # the id under which it is saved
     trace_id: str = ""
+    reason: str = ""  # a stable code for what is wrong, finer than the kind
+    key: str = ""  # the same on every node and after a restart
+    remedy: Remedy | None = None
+
+
+class FindingEvent(Struct, frozen=True):
+    """A step in a finding's life. Every finding that is opened is closed once.
+
+    `changed`: its kind, severity or ranks did. `confirmed`: it is critical, and has stood for long
+    enough that no later evidence is expected to overturn it. `closed`: it is resolved, another
+    finding has taken its place, or its job is forgotten; only the first sets `resolved_at`.
+    """
+
+    type: Literal["opened", "changed", "confirmed", "closed"]
+    finding: Finding
 
 
 class ErrorGroup(Struct):

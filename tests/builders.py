@@ -3,7 +3,7 @@
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.dumps.calls import make_call
 from fr_agent.model import Error, Frame, Group, Rank, Record, Snapshot, Thread
-from fr_agent.store.books import Books
+from fr_agent.store.rank_records import RankRecords
 from fr_agent.text import pack_ranks
 
 NOW = 1000.0
@@ -58,14 +58,14 @@ class World:
 
     def __init__(self, size, streamed=False):
         self.size, self._streamed = size, streamed
-        self._books = [Books(late=False) for _ in range(size)]
+        self._records = [RankRecords(late=False) for _ in range(size)]
         self._ids, self._seqs = [0] * size, {}
         self.ranks = {n: Rank(n, host="node", still_seconds=60) for n in range(size)}
         self.group("world", range(size))
 
     def group(self, name, ranks):
         for rank in ranks:
-            self._books[rank].declare(Group("lib", 0, name, "", pack_ranks(list(ranks))), 0, None)
+            self._records[rank].declare(Group("lib", 0, name, "", pack_ranks(list(ranks))), 0, None)
 
     def issue(
         self,
@@ -81,14 +81,14 @@ class World:
         for rank in ranks:
             call = make_call(op, ((size,),), ((size,),), ("float32",), (), peer)
             seq = self._seqs[rank, group] = self._seqs.get((rank, group), 0) + (peer is None)
-            books, number = self._books[rank], self._ids[rank]
+            rank_records, number = self._records[rank], self._ids[rank]
             self._ids[rank] += 1
             created = number + 1 if at is None else int(at * 1e9)
-            key = books.key("lib", 0, group)
+            key = rank_records.key("lib", 0, group)
             record = Record(
                 number, 0, key, seq, call, state, created, streamed=self._streamed, **more
             )
-            books.add_records("lib", 0, [record], list)
+            rank_records.add_records("lib", 0, [record], list)
         return self
 
     def wait(self, ranks, *args, **options):
@@ -105,8 +105,12 @@ class World:
     def snapshot(self):
         for number, rank in self.ranks.items():
             rank.progress = {}
-            self._books[number].fill(rank)
-        groups = {key: group for books in self._books for key, group in books.groups.items()}
+            self._records[number].fill(rank)
+        groups = {
+            key: group
+            for rank_records in self._records
+            for key, group in rank_records.groups.items()
+        }
         return Snapshot("job", self.size, NOW, groups=groups, ranks=dict(self.ranks))
 
     def diagnosis(self):

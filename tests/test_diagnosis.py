@@ -215,8 +215,9 @@ def test_a_finding_is_revised_in_place_resolves_and_stays_in_the_report():
     tracker, world = Tracker(), hang().set([2], working="it works")
 
     def update(now):
-        news, resolved = tracker.update(world.snapshot(), world.diagnosis(), now)
-        return [finding.severity for finding in news], len(resolved)
+        events = tracker.update(world.snapshot(), world.diagnosis(), now)
+        news = [e.finding.severity for e in events if e.type in ("opened", "changed")]
+        return news, sum(event.type == "closed" for event in events)
 
     assert [update(NOW), update(NOW + 1)] == [(["warning"], 0), ([], 0)]
     world.set([2], working="")
@@ -233,7 +234,8 @@ def test_a_hang_that_ends_is_not_rewritten_before_the_waiters_report(waiters_mov
     tracker, world = Tracker(), hang()
 
     def update(now):
-        return tracker.update(world.snapshot(), world.diagnosis(), now)[0]
+        events = tracker.update(world.snapshot(), world.diagnosis(), now)
+        return [event for event in events if event.type in ("opened", "changed")]
 
     assert len(update(NOW)) == 1
     assert world.set([2], still_seconds=0).verdict() == missing(2, severity="warning")

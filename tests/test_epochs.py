@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fr_agent.dumps.dialects import Dump, checked
 from fr_agent.model import Call, Group, Rank, Record
-from fr_agent.store.books import Books
+from fr_agent.store.rank_records import RankRecords
 from fr_agent.store.ring import Ring
 from tests.builders import dump, entry
 
@@ -51,7 +51,7 @@ class Torch:
 
     def __init__(self, size):
         self.size, self.entries, self.seq, self.taken = size, [], 0, 0
-        self.books = Books(late=False)
+        self.records = RankRecords(late=False)
 
     def issue(self, count=1, **more):
         for _ in range(count):
@@ -66,7 +66,7 @@ class Torch:
     def read(self, taken=None):
         self.taken += 1
         seen = checked(dump(self.entries[-self.size :]), Dump)
-        return self.books.add_dump("nccl", seen, taken or self.taken, False, True, list)
+        return self.records.add_dump("nccl", seen, taken or self.taken, False, True, list)
 
 
 @given(st.integers(1, 12), st.lists(st.tuples(st.booleans(), st.integers(0, 30)), max_size=12))
@@ -80,13 +80,13 @@ def test_resets_are_inferred_and_wraps_are_not_taken_for_them(size, rounds):
         torch.issue(count)
         received += torch.read()
         received += torch.read()  # as after a reconnect
-        current = [(record.id, record.seq) for record in torch.books.records()]
+        current = [(record.id, record.seq) for record in torch.records.ordered()]
         truth = [(e["record_id"], e["collective_seq_id"]) for e in torch.entries]
         assert set(current) <= set(truth)
         assert current[-size:] == truth[-size:]
     assert len({record.seq for record in received}) == len(received)
-    assert len(received) + torch.books.lost == torch.seq
-    assert len(torch.books.records(all_epochs=True)) == len(received)
+    assert len(received) + torch.records.lost == torch.seq
+    assert len(torch.records.ordered(all_epochs=True)) == len(received)
 
 
 def test_a_record_is_updated_when_it_finishes_and_exported_once():
@@ -103,30 +103,30 @@ def test_a_dump_that_arrives_late_is_not_a_reset():
     torch.read(taken=9)
     del torch.entries[2:]
     torch.read(taken=3)
-    assert [(record.epoch, record.id) for record in torch.books.records()] == [
+    assert [(record.epoch, record.id) for record in torch.records.ordered()] == [
         (0, n) for n in range(5)
     ]
 
 
 def test_a_group_made_again_under_its_old_name_is_new_and_no_reset():
     torch = Torch(8)
-    torch.books.declare(Group("", 0, "0", "default_pg", "0-2"), 0, None)
+    torch.records.declare(Group("", 0, "0", "default_pg", "0-2"), 0, None)
     torch.issue(3, done=False)
-    torch.books.declare(Group("", 1, "0", "default_pg", "0-2"), 50, None)
+    torch.records.declare(Group("", 1, "0", "default_pg", "0-2"), 50, None)
     torch.entries.append(entry(3, 1, pg_id=7, time_created_ns=60))
     torch.read()
-    torch.books.fill(rank := Rank(0))
+    torch.records.fill(rank := Rank(0))
     assert {key: progress.issued for key, progress in rank.progress.items()} == {"nccl/1/0": 1}
-    assert (rank.pending, len(torch.books.records())) == ([], 4)
+    assert (rank.pending, len(torch.records.ordered())) == ([], 4)
 
 
 def test_a_librarys_groups_last_as_long_as_their_records():
-    books = Books(late=False)
-    books.declare(Group("custom", 0, "world", "", "0-1"), 0, None)
+    rank_records = RankRecords(late=False)
+    rank_records.declare(Group("custom", 0, "world", "", "0-1"), 0, None)
     for epoch in range(50):
-        key = books.key("custom", 0, "world", epoch)
+        key = rank_records.key("custom", 0, "world", epoch)
         records = [Record(n, epoch, key, n + 1, CALL, "completed") for n in range(1000)]
-        books.add_records("custom", epoch, records, list)
-        needed = {record.group for record in books.records(all_epochs=True)}
-        assert needed <= books.groups.keys()
-    assert len(books.groups) <= len(needed) + 2
+        rank_records.add_records("custom", epoch, records, list)
+        needed = {record.group for record in rank_records.ordered(all_epochs=True)}
+        assert needed <= rank_records.groups.keys()
+    assert len(rank_records.groups) <= len(needed) + 2

@@ -32,14 +32,14 @@ def test_an_expired_jobs_rings_are_freed(lab, monkeypatch, no_automatic_collecti
     )
     with Daemon(settings, Health(), None, lambda *_: None) as daemon:
 
-        def books():
+        def rank_records():
             with daemon.jobs.lock:
-                every = [process.books for process in daemon.jobs.processes.values()]
-                read = [b for b in every if any(r.call.op == "all_reduce" for r in b.records())]
+                every = [process.records for process in daemon.jobs.processes.values()]
+                read = [b for b in every if any(r.call.op == "all_reduce" for r in b.ordered())]
             return len(read) == 2 and list(map(weakref.ref, read))
 
         ranks = lab.ranks(scenario("stalls"), settings.socket)
-        kept = wait_for(books)
+        kept = wait_for(rank_records)
         for rank in ranks:
             rank.end()
         wait_for(lambda: not daemon.jobs.processes)

@@ -27,8 +27,8 @@ from fr_agent.export.page import render_incident
 from fr_agent.health import Health
 from fr_agent.model import Incident, JobState
 from fr_agent.server.intake import Intake, parse
-from fr_agent.store.jobs import Jobs, Run
 from fr_agent.store.process import Process
+from fr_agent.store.registry import Attempt, Registry
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 Fields = dict[str, Any]
@@ -141,7 +141,7 @@ def _take(tree: Tree, intake: Intake) -> None:
             process.ending.at = process.ending.caught_at or time.time()
 
 
-def _state(run: Run, tracker: Tracker, now: float) -> JobState:
+def _state(run: Attempt, tracker: Tracker, now: float) -> JobState:
     snapshot = run.snapshot(now, _STALL_SECONDS)
     diagnosis = diagnose(snapshot, now, Thresholds(_STALL_SECONDS))
     tracker.update(snapshot, diagnosis, now)
@@ -150,7 +150,7 @@ def _state(run: Run, tracker: Tracker, now: float) -> JobState:
     return JobState(snapshot, diagnosis.report, diagnosis.wait_caused)
 
 
-def _save(run: Run, state: JobState) -> None:
+def _save(run: Attempt, state: JobState) -> None:
     incident = Incident(
         format=1,
         id="id",
@@ -164,13 +164,13 @@ def _save(run: Run, state: JobState) -> None:
 
 
 def check(tree: Tree) -> None:
-    health, jobs = Health(), Jobs(0.0)
+    health, jobs = Health(), Registry(0.0)
     metrics = Metrics(health)
     _take(tree, Intake(jobs, health, 100_000, metrics.records))
     now = time.time() + 2
-    jobs.place_strays(now)
+    jobs.place_unassigned(now)
     states = []
-    for run in jobs.runs:
+    for run in jobs.attempts:
         tracker = Tracker()
         states.append(_state(run, tracker, now))
         _save(run, states[-1])

@@ -61,14 +61,16 @@ class Desk:
                 f for f in state.report.findings if not f.resolved_at and now - f.detected_at > 60
             ]
             if old and state.snapshot.ended and state.snapshot.job in going:
-                case.tracker.resolve_all(now)
+                case.tracker.close_all(now)
                 case.state = replace(state, report=case.tracker.report())
         return [case.state for case in self._cases.values() if case.state]
 
     def take(self, round: Round, now: float) -> None:
         case = self._cases.setdefault(round.key, _Case())
         open_before = any(f.incident and not f.resolved_at for f in case.tracker.findings)
-        news, resolved = case.tracker.update(round.snapshot, round.diagnosis, now)
+        events = case.tracker.update(round.snapshot, round.diagnosis, now)
+        news = [event.finding for event in events if event.type in ("opened", "changed")]
+        resolved = [e.finding for e in events if e.type == "closed" and e.finding.resolved_at]
         critical = [finding for finding in news if finding.severity == "critical"]
         id = case.incident.id if case.incident and open_before else incidents.new_id(now)
         for finding in critical:

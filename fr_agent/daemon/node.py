@@ -19,7 +19,7 @@ from fr_agent.server.ingest import Ingest
 from fr_agent.server.intake import Intake
 from fr_agent.server.query import Query
 from fr_agent.server.spool import Spool
-from fr_agent.store.jobs import Jobs, Run
+from fr_agent.store.registry import Attempt, Registry
 
 _AFTERMATH_SECONDS = 6.0  # for which an ended job is still diagnosed, as late evidence comes in
 
@@ -29,11 +29,11 @@ class Daemon(Service):
         self, settings: Settings, health: Health, traces: Traces | None, announce: Announce
     ) -> None:
         super().__init__(settings, health, traces, announce)
-        self.jobs = Jobs(time.time())
+        self.jobs = Registry(time.time())
         self._intake = Intake(self.jobs, health, settings.max_records_per_second, self._export)
         self.spool = Spool(f"{settings.socket}.spool", self.jobs, self._intake, health)
         self._gpus = GpuMonitor(settings.gpu_interval) if settings.gpu else None
-        self._seen_ended: dict[Run, float] = {}
+        self._seen_ended: dict[Attempt, float] = {}
 
     def start_sources(self, stack: ExitStack) -> None:
         settings = self.settings
@@ -67,7 +67,7 @@ class Daemon(Service):
             if process.gpu_hint and now - (process.ending.at or now) < 2:
                 process.gpu = gpus.get(self._gpus.resolve(process.gpu_hint) or "")
 
-    def _records(self, run: Run) -> dict[int, list[Record]]:
+    def _records(self, run: Attempt) -> dict[int, list[Record]]:
         with self.jobs.lock:
             return run.records()
 
@@ -75,10 +75,10 @@ class Daemon(Service):
         self.spool.scan(time.time())
         stall_after, now = self.settings.stall_after, time.time()
         with self.jobs.lock:
-            self.jobs.place_strays(now)
+            self.jobs.place_unassigned(now)
             self.jobs.expire(now, self.settings.job_expiry)
             self._read_gpus(now)
-            runs = list(self.jobs.runs)
+            runs = list(self.jobs.attempts)
             self._seen_ended = {
                 r: self._seen_ended.get(r, now) for r in runs if r.ended_at is not None
             }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from fr_agent.diagnose import Diagnosis, root_cause_first
-from fr_agent.model import Finding, Report, Snapshot
+from fr_agent.model import Finding, FindingEvent, Report, Snapshot
 
 MAX_FINDINGS = 100
 _REVISABLE_SECONDS = 10.0
@@ -65,12 +65,10 @@ class Tracker:
     def _open(self) -> list[_Tracked]:
         return [tracked for tracked in self._tracked if tracked.finding.resolved_at is None]
 
-    def update(
-        self, snapshot: Snapshot, diagnosis: Diagnosis, now: float
-    ) -> tuple[list[Finding], list[Finding]]:
-        """Returns the findings that opened or changed their verdict, and those that resolved."""
+    def update(self, snapshot: Snapshot, diagnosis: Diagnosis, now: float) -> list[FindingEvent]:
+        """What this diagnosis changes, closed findings first."""
         if diagnosis.settling and self._report:
-            return [], []
+            return []
         self._report = diagnosis.report
         current = [finding for finding in diagnosis.report.findings if self._has_lasted(finding)]
         causes = {finding.cause for finding in diagnosis.report.findings}
@@ -93,7 +91,7 @@ class Tracker:
             if earlier is None and not finding.culprit_ranks and self._has_verdict():
                 continue  # the fallout of what is already known
             if self._revise(earlier, finding, snapshot, now):
-                news.append(finding)
+                news.append(FindingEvent("changed" if earlier else "opened", finding))
                 for tracked in [each for each in left if _explains(finding, each.finding)]:
                     left.remove(tracked)
                     self._tracked.remove(tracked)
@@ -101,7 +99,7 @@ class Tracker:
             tracked.finding = replace(tracked.finding, resolved_at=now)
         while len(self._tracked) > MAX_FINDINGS:
             self._tracked.remove(max(self._tracked, key=lambda t: root_cause_first(t.finding)[:2]))
-        return news, [tracked.finding for tracked in resolved]
+        return [FindingEvent("closed", tracked.finding) for tracked in resolved] + news
 
     def _has_verdict(self) -> bool:
         return any(tracked.finding.severity == "critical" for tracked in self._open())
@@ -187,10 +185,12 @@ class Tracker:
             for rank in ranks
         )
 
-    def resolve_all(self, now: float) -> None:
-        """A later attempt has taken this one's place."""
-        for tracked in self._open():
-            tracked.finding = replace(tracked.finding, resolved_at=now)
+    def close_all(self, resolved_at: float | None) -> list[FindingEvent]:
+        """A later attempt replaced this one at that time. None: the job is being forgotten."""
+        closing = self._open()
+        for tracked in closing:
+            tracked.finding = replace(tracked.finding, resolved_at=resolved_at)
+        return [FindingEvent("closed", tracked.finding) for tracked in closing]
 
     def report(self) -> Report:
         """A copy that later updates do not change."""

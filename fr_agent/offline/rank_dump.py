@@ -12,8 +12,8 @@ from fr_agent.dumps import dialects
 from fr_agent.dumps.dialects import Config, Dump, Entry, Status, checked
 from fr_agent.dumps.files import read_dump, version_note
 from fr_agent.model import FINISHED, Rank, group_key
-from fr_agent.store.books import MAX_PENDING_SHOWN
-from fr_agent.store.ledger import Ledger
+from fr_agent.store.rank_records import MAX_PENDING_SHOWN
+from fr_agent.store.recorder_log import RecorderLog
 from fr_agent.store.ring import Ring
 from fr_agent.text import pack_ranks
 
@@ -91,17 +91,17 @@ def reduce_dump(number: int, raw: dict[str, Any]) -> RankDump:
     complete = any(record.state in FINISHED for record in records)
     if not complete:
         records = dialects.settle_orphans(records, statuses)
-    ledger = Ledger(Ring(1), history=len(records) + 1)
-    ledger.apply(records)
-    by_id = {entry.record_id: entry for entry in entries} if ledger.pending else {}
-    pending = list(ledger.pending.values())[:MAX_PENDING_SHOWN]
+    log = RecorderLog(Ring(1), history=len(records) + 1)
+    log.apply(records)
+    by_id = {entry.record_id: entry for entry in entries} if log.pending else {}
+    pending = list(log.pending.values())[:MAX_PENDING_SHOWN]
     rank = Rank(
         rank=number,
         whole=whole,
         pending=[replace(r, frames=dialects.frames_of(by_id[r.id])) for r in pending],
-        last=ledger.last and replace(ledger.last, frames=dialects.frames_of(entries[-1])),
-        progress=ledger.view(),
-        p2p_wait_share=ledger.p2p_wait_share(),
+        last=log.last and replace(log.last, frames=dialects.frames_of(entries[-1])),
+        progress=log.view(),
+        p2p_wait_share=log.p2p_wait_share(),
         clock_error_ns=None,
     )
     for progress in rank.progress.values():

@@ -10,8 +10,8 @@ import grpc
 from fr_agent.errors import DumpError, ProtocolError
 from fr_agent.health import Health
 from fr_agent.server.intake import Intake, parse
-from fr_agent.store.jobs import Jobs
 from fr_agent.store.process import Process
+from fr_agent.store.registry import Registry
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["IngestService"].full_name
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Ingest:
-    def __init__(self, jobs: Jobs, intake: Intake, health: Health, stall_after: float) -> None:
+    def __init__(self, jobs: Registry, intake: Intake, health: Health, stall_after: float) -> None:
         self._jobs, self._intake, self._health = jobs, intake, health
         self._welcome = pb.ReportResponse(stall_after_seconds=stall_after).SerializeToString()
         self._slots = threading.BoundedSemaphore(MAX_STREAMS)

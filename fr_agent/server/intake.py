@@ -14,9 +14,9 @@ from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import ProtocolError
 from fr_agent.health import Health
 from fr_agent.model import Call, Record, Source, State
-from fr_agent.store.books import MAX_GROUPS, essential
-from fr_agent.store.jobs import Jobs
 from fr_agent.store.process import Process
+from fr_agent.store.rank_records import MAX_GROUPS, essential
+from fr_agent.store.registry import Registry
 from fr_agent.wire import convert
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
@@ -40,7 +40,7 @@ def parse(data: bytes) -> pb.ReportRequest:
 class Intake:
     def __init__(
         self,
-        jobs: Jobs,
+        jobs: Registry,
         health: Health,
         records_per_second: int,
         export: Callable[[Source, Sequence[Record]], None],
@@ -90,12 +90,12 @@ class Intake:
                 process = self._jobs.greet(hello, now)
             elif process is None:
                 raise ProtocolError("the first message must be a Hello")
-            lost = process.books.lost
+            lost = process.records.lost
             process.read_at = now if live and kind in ("raw_dump", "records") else process.read_at
             if dump is not None:
                 raw = request.raw_dump
                 recorder, taken = convert.name(raw.recorder), raw.taken_monotonic_ns
-                ended = process.books.add_dump(
+                ended = process.records.add_dump(
                     recorder, dump, taken, raw.sampled, raw.resettable, self._shed
                 )
             elif kind == "records":
@@ -104,7 +104,7 @@ class Intake:
                 self._note(process, request, now)
             if live:
                 process.heard_at = now
-            self._health.add("records_lost", process.books.lost - lost)
+            self._health.add("records_lost", process.records.lost - lost)
             source = self._jobs.source(process) if ended else None
         if source:
             self._export(source, ended)
@@ -129,7 +129,7 @@ class Intake:
         recorder, streamed, key = (
             convert.name(message.recorder),
             not message.blocking,
-            process.books.key,
+            process.records.key,
         )
         records = []
         for r in message.records:
@@ -156,7 +156,7 @@ class Intake:
             )
         if not process.times_itself:
             process.moved(now)
-        return process.books.add_records(recorder, message.epoch, records, self._shed)
+        return process.records.add_records(recorder, message.epoch, records, self._shed)
 
     def _note(self, process: Process, request: pb.ReportRequest, now: float) -> None:
         """A body from a later version of the protocol is ignored."""
@@ -165,11 +165,11 @@ class Intake:
             case "group":
                 message = request.group
                 local_id = message.local_id if message.HasField("local_id") else None
-                process.books.declare(convert.group(message), message.created_unix_ns, local_id)
+                process.records.declare(convert.group(message), message.created_unix_ns, local_id)
             case "destroyed":
                 gone = request.destroyed
                 for name in gone.names[:MAX_GROUPS]:
-                    process.books.destroy(gone.generation, convert.name(name), gone.unix_ns)
+                    process.records.destroy(gone.generation, convert.name(name), gone.unix_ns)
             case "pulse":
                 self._pulse(process, request.pulse, now)
             case "activity":
@@ -227,9 +227,9 @@ class Intake:
         main = next((thread.frames for thread in process.threads if thread.main), ())
         process.main_thread = next((t.id[:64] for t in activity.threads if t.main), "")
         if process.main_idle and not activity.HasField("cpu_seconds"):
-            process.effort.clear()
+            process.usage.clear()
         process.main_idle = activity.main_idle
         if activity.HasField("cpu_seconds") and math.isfinite(activity.cpu_seconds):
-            process.effort.add(now, activity.cpu_seconds, activity.io_bytes, main)
+            process.usage.add(now, activity.cpu_seconds, activity.io_bytes, main)
         else:
             process.samples.append(main)

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from fr_agent.health import Health
 from fr_agent.model import JobState, Rank, Snapshot
-from fr_agent.store.jobs import Jobs
-from fr_agent.store.ledger import shorten
+from fr_agent.store.recorder_log import shorten
+from fr_agent.store.registry import Registry
 from fr_agent.wire.packing import pack
 from fr_agent.wire.v1 import query_pb2 as pb
 
@@ -40,7 +40,7 @@ def compact(snapshot: Snapshot, request: pb.GetJobsRequest) -> Snapshot:
 class Query:
     def __init__(
         self,
-        jobs: Jobs,
+        jobs: Registry,
         states: Callable[[], Sequence[JobState]],
         gpu_status: Callable[[], str],
         health: Health,
@@ -92,13 +92,13 @@ class Query:
         self, request: pb.GetRecordsRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.GetRecordsResponse]:
         with self._jobs.lock:
-            latest = {run.name: run for run in self._jobs.runs}
+            latest = {run.name: run for run in self._jobs.attempts}
             running = {name: run for name, run in latest.items() if run.ended_at is None} or latest
             run = latest.get(request.job) if request.job else None
             if not request.job and len(running) == 1:
                 (run,) = running.values()
             records = run.records(request.all_epochs) if run else {}
-            groups = {rank: p.books.groups for rank, p in run.slots.items()} if run else {}
+            groups = {rank: p.records.groups for rank, p in run.processes.items()} if run else {}
         if run is None:
             known = f"name one of {', '.join(latest)}" if latest else "this daemon has no job"
             context.abort(grpc.StatusCode.NOT_FOUND, known)

@@ -18,8 +18,8 @@ from fr_agent.health import Health
 from fr_agent.model import Thread
 from fr_agent.server import procfs, spy
 from fr_agent.server.intake import Intake, parse
-from fr_agent.store.jobs import Jobs
 from fr_agent.store.process import Process
+from fr_agent.store.registry import Registry
 from fr_agent.wire.convert import TOKEN, faulthandler_threads
 
 MAX_FILE_BYTES = 64 << 20
@@ -57,7 +57,7 @@ def _requests(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 class Spool:
-    def __init__(self, directory: str, jobs: Jobs, intake: Intake, health: Health) -> None:
+    def __init__(self, directory: str, jobs: Registry, intake: Intake, health: Health) -> None:
         self._directory, self._jobs, self._intake, self._health = directory, jobs, intake, health
         self._trails: dict[str, _Trail] = {}
         self._spies = ThreadPoolExecutor(1, "py-spy")
@@ -195,7 +195,7 @@ class Spool:
             watched.oom_killed()
         if process.streams and now - process.heard_at < _QUIET_SECONDS:
             process.frozen = trail.spying = None
-            process.frozen_effort.clear()
+            process.frozen_usage.clear()
             ending.at = None
             return
         self._read_dump(token, trail)
@@ -217,7 +217,7 @@ class Spool:
                 process.frozen = "gil"
                 used = watched.cpu_seconds() if watched else 0.0
                 used = used or (struct.unpack("q", cpu)[0] / 1e9 if len(cpu) == 8 else 0.0)
-                process.frozen_effort.add(now, used, 0, ())
+                process.frozen_usage.add(now, used, 0, ())
             else:
                 process.frozen = None
 

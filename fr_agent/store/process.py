@@ -7,8 +7,8 @@ from signal import SIGKILL
 from msgspec.structs import replace
 
 from fr_agent.model import Error, Exit, Frame, Gpu, GpuHint, Rank, RankStatus, Thread
-from fr_agent.store.books import Books
-from fr_agent.store.effort import GIL_CPU_SHARE, Effort, Sign
+from fr_agent.store.rank_records import RankRecords
+from fr_agent.store.usage import GIL_CPU_SHARE, Sign, Usage
 from fr_agent.wire.convert import Hello
 
 MAX_ERRORS = 128
@@ -57,7 +57,7 @@ class Ending:
 @dataclass
 class Process:
     hello: Hello
-    books: Books
+    records: RankRecords
     heard_at: float
     streams: int = 0
     disconnected_at: float = 0.0
@@ -78,8 +78,8 @@ class Process:
     workers: tuple[Thread, ...] = ()
     in_flight: tuple[Error, ...] = ()
     samples: deque[tuple[Frame, ...]] = field(default_factory=lambda: deque(maxlen=20))
-    effort: Effort = field(default_factory=Effort)
-    frozen_effort: Effort = field(default_factory=lambda: Effort(GIL_CPU_SHARE))
+    usage: Usage = field(default_factory=Usage)
+    frozen_usage: Usage = field(default_factory=lambda: Usage(GIL_CPU_SHARE))
     errors: dict[str, Error] = field(default_factory=dict)
     throws: dict[object, Error] = field(default_factory=dict)
     errors_hidden: int = 0  # by the process itself
@@ -90,7 +90,7 @@ class Process:
     def moved(self, now: float) -> None:
         self.still_seconds, self.still_at = 0.0, now
         if not self.main_idle:
-            self.effort.clear()
+            self.usage.clear()
 
     def add_error(self, id: str, error: Error) -> None:
         fatal = error.source in ("main", "native", "trapped")
@@ -117,8 +117,8 @@ class Process:
         still = self.still_seconds
         if unchanging or (status == "running" and not self.times_itself):
             still += max(min(now, ending.at or now) - self.still_at, 0.0)
-        effort = self.frozen_effort if status == "gil" else self.effort
-        sign = Sign() if status == "stopped" else effort.sign(stall_after)
+        usage = self.frozen_usage if status == "gil" else self.usage
+        sign = Sign() if status == "stopped" else usage.sign(stall_after)
         threads = self.threads if status != "ended" or ending.stacks_written else ()
         main = next((thread.frames for thread in threads if thread.main), ())
         errors = [
@@ -147,13 +147,13 @@ class Process:
             stopping_at=ending.stopping_at,
             gpu=self.gpu,
         )
-        self.books.fill(rank)
+        self.records.fill(rank)
         # A destroyed group's last entry may never retire. After a failure it shows what went wrong.
         if all(error.source in _BESIDE_THE_POINT for error in errors):
-            rank.pending = [r for r in rank.pending if not self.books.outlives_its_group(r)]
+            rank.pending = [r for r in rank.pending if not self.records.outlives_its_group(r)]
         if status == "running" and self.behind:
-            rank.progress |= self.books.positions(self.counters)
-        if active_at := self.books.active_at(self.main_thread):
+            rank.progress |= self.records.positions(self.counters)
+        if active_at := self.records.active_at(self.main_thread):
             rank.main_thread = self.main_thread
             if status == "running" and self.main_idle:
                 self._look_past_side_threads(rank, active_at, now, stall_after)

@@ -25,7 +25,7 @@ class Sign(NamedTuple):
     exerting: bool = False
 
 
-class Effort:
+class Usage:
     """Samples taken since the rank's last operation."""
 
     def __init__(self, cpu_share: float = CPU_SHARE) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 from fr_agent.dumps.dialects import Config, Dump, Entry, checked
 from fr_agent.errors import ProtocolError
 from fr_agent.model import FINISHED, SETUP_RECORDER, Group, Progress, Rank, Record
-from fr_agent.store.follower import Follower
-from fr_agent.store.ledger import Ledger
+from fr_agent.store.dump_diff import DumpDiff
+from fr_agent.store.recorder_log import RecorderLog
 from fr_agent.store.ring import Ring
 from fr_agent.text import pack_ranks
 
@@ -29,13 +29,13 @@ def _bound(table: dict[Any, Any]) -> None:
         del table[next(iter(table))]
 
 
-class Books:
+class RankRecords:
     def __init__(self, late: bool) -> None:
         self.groups: dict[str, Group] = {}  # replaced, never changed, so that it can be shared
         self.lost = 0
         self._late = late  # the process is older than the daemon, so its first gap is no loss
-        self._ledgers: dict[str, Ledger] = {}
-        self._followers: dict[str, Follower] = {}
+        self._logs: dict[str, RecorderLog] = {}
+        self._diffs: dict[str, DumpDiff] = {}
         self._declared: dict[tuple[str, int, str], Group] = {}
         self._born: dict[tuple[int, str], int] = {}  # of PyTorch's groups
         self._destroyed: dict[tuple[int, str], int] = {}
@@ -83,25 +83,25 @@ class Books:
         self.groups = {**self.groups, group.key: group}
         return self._keys.setdefault((recorder, generation, name, epoch), group.key)
 
-    def _ledger(self, recorder: str) -> Ledger:
-        if recorder not in self._ledgers:
-            if len(self._ledgers) >= MAX_RECORDERS:
+    def _log(self, recorder: str) -> RecorderLog:
+        if recorder not in self._logs:
+            if len(self._logs) >= MAX_RECORDERS:
                 raise ProtocolError(f"a process may have at most {MAX_RECORDERS} recorders")
-            self._ledgers[recorder] = Ledger(Ring())
-        return self._ledgers[recorder]
+            self._logs[recorder] = RecorderLog(Ring())
+        return self._logs[recorder]
 
     def _apply(
-        self, ledger: Ledger, records: list[Record], shed: Shed, count: bool
+        self, log: RecorderLog, records: list[Record], shed: Shed, count: bool
     ) -> list[Record]:
-        count = count and not (self._late and ledger.last is None)
-        missed, highest = ledger.missed, ledger.highest_id
+        count = count and not (self._late and log.last is None)
+        missed, highest = log.missed, log.highest_id
         fresh = [record for record in records if record.id > highest]
         kept = shed(fresh)
         if len(kept) < len(fresh):
             records = [record for record in records if record.id <= highest] + kept
-        ended = ledger.apply(records)
+        ended = log.apply(records)
         if count:
-            self.lost += max(ledger.missed - missed - len(fresh) + len(kept), 0)
+            self.lost += max(log.missed - missed - len(fresh) + len(kept), 0)
         self._shed += len(fresh) - len(kept)
         return ended
 
@@ -109,16 +109,16 @@ class Books:
         self, recorder: str, epoch: int, records: list[Record], shed: Shed
     ) -> list[Record]:
         """Take typed records, and return those that have just ended."""
-        ledger, ended = self._ledger(recorder), []
+        log, ended = self._log(recorder), []
         epochs = sorted({record.epoch for record in records} | {epoch})
-        if epochs[-1] > ledger.ring.epoch:
-            self._forget_epochs(recorder, before=min(epochs[0], ledger.ring.oldest_epoch))
+        if epochs[-1] > log.ring.epoch:
+            self._forget_epochs(recorder, before=min(epochs[0], log.ring.oldest_epoch))
         for current in epochs:
-            if current > ledger.ring.epoch:
-                ledger.reset(current)
-                ledger.forget_groups([key for key in ledger.progress if not self._is_current(key)])
-            ended += self._apply(ledger, [r for r in records if r.epoch == current], shed, True)
-        return ended + ledger.abandon_behind_failure()
+            if current > log.ring.epoch:
+                log.reset(current)
+                log.forget_groups([key for key in log.progress if not self._is_current(key)])
+            ended += self._apply(log, [r for r in records if r.epoch == current], shed, True)
+        return ended + log.abandon_behind_failure()
 
     def _forget_epochs(self, recorder: str, before: int) -> None:
         """Each reset makes a library's groups anew. Epoch 0's may be PyTorch's, and stay."""
@@ -135,14 +135,14 @@ class Books:
         self, recorder: str, dump: Dump, taken_ns: int, sampled: bool, resettable: bool, shed: Shed
     ) -> list[Record]:
         """Take a Flight Recorder dump, and return the records that have just ended."""
-        ledger = self._ledger(recorder)
-        if recorder not in self._followers:
-            self._followers[recorder] = Follower(ledger, lambda e: self._group_of(recorder, e))
-        self._config, missed = dump.pg_config, ledger.missed
-        records = self._followers[recorder].take(dump, taken_ns, resettable)
+        log = self._log(recorder)
+        if recorder not in self._diffs:
+            self._diffs[recorder] = DumpDiff(log, lambda e: self._group_of(recorder, e))
+        self._config, missed = dump.pg_config, log.missed
+        records = self._diffs[recorder].take(dump, taken_ns, resettable)
         self._config = {}
-        self.lost += 0 if sampled else ledger.missed - missed
-        return self._apply(ledger, records, shed, not sampled)
+        self.lost += 0 if sampled else log.missed - missed
+        return self._apply(log, records, shed, not sampled)
 
     def _group_of(self, recorder: str, entry: Entry) -> str:
         """A name returns after destroy and init, so an entry's time says which group it means."""
@@ -171,41 +171,39 @@ class Books:
         name = group.name.rpartition(" [")[0]
         if (group.recorder, group.generation, name) in self._declared:
             replaced = (group.recorder, group.generation + 1, name) in self._declared
-            return not replaced and group.epoch == self._ledger(group.recorder).ring.epoch
+            return not replaced and group.epoch == self._log(group.recorder).ring.epoch
         return group.generation == self._generation
 
     def fill(self, rank: Rank) -> None:
         """Write what the records say into a rank's view."""
-        ledgers = self._ledgers.values()
-        current = {key for ledger in ledgers for key in ledger.progress if self._is_current(key)}
+        logs = self._logs.values()
+        current = {key for log in logs for key in log.progress if self._is_current(key)}
         # A failure is a wait only until the rank has finished something later.
-        recovered_ns = max((ledger.last_finished_ns for ledger in ledgers), default=0)
+        recovered_ns = max((log.last_finished_ns for log in logs), default=0)
         pending = [
             record
-            for ledger in ledgers
-            for record in ledger.pending.values()
+            for log in logs
+            for record in log.pending.values()
             if record.group in current
             and (record.state != "failed" or record.created_ns >= recovered_ns)
         ]
         pending.sort(key=lambda record: (record.created_ns, record.id))
         rank.pending = pending[:MAX_PENDING_SHOWN]
-        lasts = [ledger.last for ledger in ledgers if ledger.last and ledger.last.group in current]
+        lasts = [log.last for log in logs if log.last and log.last.group in current]
         rank.last = max(lasts, key=lambda record: record.created_ns, default=None)
-        for ledger in ledgers:
-            rank.progress |= {k: p for k, p in ledger.view().items() if k in current}
-        shares = [ledger.p2p_wait_share() for ledger in ledgers]
+        for log in logs:
+            rank.progress |= {k: p for k, p in log.view().items() if k in current}
+        shares = [log.p2p_wait_share() for log in logs]
         rank.p2p_wait_share = None if None in shares else sum(filter(None, shares))
-        rank.whole = not any(ledger.missed for ledger in ledgers)
+        rank.whole = not any(log.missed for log in logs)
         rank.records_lost = self.lost + self._shed
 
     def active_at(self, thread: str) -> float:
         """When a thread last issued or finished a blocking operation; 0 if it never has."""
-        return (
-            max((each.active_ns.get(thread, 0) for each in self._ledgers.values()), default=0) / 1e9
-        )
+        return max((each.active_ns.get(thread, 0) for each in self._logs.values()), default=0) / 1e9
 
-    def records(self, all_epochs: bool = False) -> list[Record]:
-        rings = [ledger.ring for ledger in self._ledgers.values()]
+    def ordered(self, all_epochs: bool = False) -> list[Record]:
+        rings = [log.ring for log in self._logs.values()]
         found = [r for ring in rings for r in (ring.everything() if all_epochs else ring.dump())]
         return sorted(found, key=lambda record: record.created_ns)
 

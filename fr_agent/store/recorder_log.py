@@ -30,7 +30,7 @@ def _waited_from(record: Record) -> int:
     return record.started_ns if known else record.created_ns
 
 
-class Ledger:
+class RecorderLog:
     def __init__(self, ring: Ring, history: int = HISTORY) -> None:
         self.ring = ring
         self.pending: dict[int, Record] = {}  # of the current epoch, by id

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fr_agent.dumps import dialects
 from fr_agent.dumps.dialects import Dump, Entry, Status, checked
 from fr_agent.model import FINISHED, PENDING, Record
-from fr_agent.store.ledger import MAX_GROUPS, Ledger
+from fr_agent.store.recorder_log import MAX_GROUPS, RecorderLog
 
 
 def _position(entry: Entry) -> int:
@@ -14,9 +14,9 @@ def _position(entry: Entry) -> int:
     return entry.collective_seq_id + entry.p2p_seq_id
 
 
-class Follower:
-    def __init__(self, ledger: Ledger, group_of: Callable[[Entry], str]) -> None:
-        self._ledger, self._name_group = ledger, group_of
+class DumpDiff:
+    def __init__(self, log: RecorderLog, group_of: Callable[[Entry], str]) -> None:
+        self._log, self._name_group = log, group_of
         self._translator = dialects.Translator()
         self._newest: Entry | None = None
         self._statuses: dict[int, Status] = {}
@@ -61,26 +61,24 @@ class Follower:
         return resettable and self._skipped(checked(raw, list[Entry])) > gap
 
     def take(self, dump: Dump, taken_ns: int, resettable: bool) -> list[Record]:
-        """The new and changed records of a dump, for `Ledger.apply`."""
+        """The new and changed records of a dump, for `RecorderLog.apply`."""
         if taken_ns and taken_ns < self._taken_ns:
             return []
-        ledger, raw = self._ledger, dump.entries
+        log, raw = self._log, dump.entries
         reset = self._was_reset(dump, resettable)
-        start = 0 if reset else bisect_right(raw, ledger.highest_id, key=_id_of)
+        start = 0 if reset else bisect_right(raw, log.highest_id, key=_id_of)
         # Back to the oldest unfinished entry, which brings every open batch along whole.
-        oldest = min(ledger.pending, default=None)
+        oldest = min(log.pending, default=None)
         again = start if reset or oldest is None else bisect_right(raw, oldest - 1, key=_id_of)
         entries = checked(raw[min(again, start) :], list[Entry])
         believe = dialects.without_watchdog(dump)
-        records = self._translator.records(
-            entries, ledger.ring.epoch + reset, self._group_of, believe
-        )
-        missed = ledger.missed
+        records = self._translator.records(entries, log.ring.epoch + reset, self._group_of, believe)
+        missed = log.missed
         if reset:
             first_id = entries[0].record_id if entries else 0
-            ledger.reset(missed=max(self._skipped(entries) - first_id, 0))
-        gap = bool(entries) and entries[0].record_id > ledger.highest_id + 1
-        if reset or gap or ledger.missed > missed:
+            log.reset(missed=max(self._skipped(entries) - first_id, 0))
+        gap = bool(entries) and entries[0].record_id > log.highest_id + 1
+        if reset or gap or log.missed > missed:
             self._doubt(dump, {entry.pg_id for entry in entries})
         self._close_overwritten(dump, records)
         self._positions.update((entry.pg_id, _position(entry)) for entry in entries)
@@ -93,13 +91,13 @@ class Follower:
         for local_id, key in self.groups.items():
             before, now = (s.get(local_id, Status()) for s in (self._statuses, dump.pg_status))
             moved = before.last_enqueued_collective != now.last_enqueued_collective
-            if moved and local_id not in present and key in self._ledger.progress:
-                self._ledger.progress[key].issued = -1
+            if moved and local_id not in present and key in self._log.progress:
+                self._log.progress[key].issued = -1
 
     def _close_overwritten(self, dump: Dump, records: list[Record]) -> None:
         """An unfinished entry that has left PyTorch's ring will not be heard of again."""
         first_id = _id_of(dump.entries[0]) if dump.entries else 0
-        gone = [r for r in self._ledger.pending.values() if r.id < first_id]
+        gone = [r for r in self._log.pending.values() if r.id < first_id]
         if not gone:
             return
         over = {key for i, key in self.groups.items() if dump.pg_status.get(i, Status()).idle}
@@ -108,7 +106,7 @@ class Follower:
             # A stream finishes its collectives in order, so it is open until a later one is not.
             in_order = record.streamed and record.call.kind == "collective"
             if not in_order or record.group in over:
-                self._ledger.close(record, "unknown" if record.state in PENDING else record.state)
+                self._log.close(record, "unknown" if record.state in PENDING else record.state)
 
 
 def _id_of(raw: object) -> int:

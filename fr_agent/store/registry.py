@@ -5,61 +5,65 @@ from dataclasses import dataclass, field, replace
 
 from fr_agent.errors import ProtocolError
 from fr_agent.model import Record, Snapshot, Source
-from fr_agent.store.books import Books
 from fr_agent.store.process import Process
+from fr_agent.store.rank_records import RankRecords
 from fr_agent.wire.convert import Hello
 
 MAX_PROCESSES = 1024
-MAX_ENDED_RUNS = 16
+MAX_ENDED_ATTEMPTS = 16
 _START_SKEW_SECONDS = 5.0
 
 
 @dataclass(eq=False)
-class Run:
+class Attempt:
     """One attempt of one job on this node."""
 
     name: str
     first: Hello
-    slots: dict[int, Process] = field(default_factory=dict)
+    processes: dict[int, Process] = field(default_factory=dict)
 
     @property
     def ended_at(self) -> float | None:
-        ends = [process.ending.at for process in self.slots.values()]
+        ends = [process.ending.at for process in self.processes.values()]
         return None if None in ends else max(filter(None, ends), default=0.0)
 
     def snapshot(self, now: float, stall_after: float) -> Snapshot:
-        processes = self.slots.values()
-        ranks = {rank: self.slots[rank].view(now, stall_after) for rank in sorted(self.slots)}
+        processes = self.processes.values()
+        ranks = {
+            rank: self.processes[rank].view(now, stall_after) for rank in sorted(self.processes)
+        }
         used = {key for rank in ranks.values() for key in rank.progress}
         return Snapshot(
             job=self.name,
-            world_size=self.first.world_size or max(self.slots, default=0) + 1,
+            world_size=self.first.world_size or max(self.processes, default=0) + 1,
             taken_at=now,
             attempt=self.first.attempt,
             rendezvous=self.first.rendezvous,
             started_at=min((p.hello.started_at for p in processes), default=now),
             local_world_size=self.first.local_world_size,
-            groups={k: g for p in processes for k, g in p.books.groups.items() if k in used},
+            groups={k: g for p in processes for k, g in p.records.groups.items() if k in used},
             ranks=ranks,
         )
 
     def records(self, all_epochs: bool = False) -> dict[int, list[Record]]:
-        return {rank: process.books.records(all_epochs) for rank, process in self.slots.items()}
+        return {
+            rank: process.records.ordered(all_epochs) for rank, process in self.processes.items()
+        }
 
 
 def _place(hello: Hello) -> tuple[object, ...]:
     return hello.job, hello.attempt, hello.rendezvous, hello.network, hello.world_size
 
 
-class Jobs:
+class Registry:
     """Hold `lock` while using anything here."""
 
     def __init__(self, started_at: float) -> None:
         self.lock = threading.Lock()
         self.processes: dict[str, Process] = {}
-        self.runs: list[Run] = []
+        self.attempts: list[Attempt] = []
         self._started_at = started_at
-        self._run_of: dict[str, Run] = {}
+        self._attempt_of: dict[str, Attempt] = {}
         self._wrappers: set[str] = set()
 
     def greet(self, hello: Hello, now: float) -> Process:
@@ -67,38 +71,42 @@ class Jobs:
         if process is None:
             if len(self.processes) >= MAX_PROCESSES and not self._drop_oldest_ended():
                 raise ProtocolError(f"this daemon already follows {MAX_PROCESSES} processes")
-            books = Books(late=hello.started_at < self._started_at)
-            process = self.processes[hello.token] = Process(hello, books, now, still_at=now)
+            rank_records = RankRecords(late=hello.started_at < self._started_at)
+            process = self.processes[hello.token] = Process(hello, rank_records, now, still_at=now)
         elif hello.provisional:
             return process  # a repeat, or the journal's copy of what is already out of date
         elif (_place(hello), hello.rank) != (_place(process.hello), process.hello.rank):
-            self._unseat(process)
+            self._unassign(process)
         process.hello = hello
         parent = self.processes.get(hello.parent_token)
         if parent and parent.hello.provisional and hello.job:
             self._wrappers.add(parent.hello.token)
-            self._unseat(parent)
-        if hello.job and hello.token not in self._run_of:
-            self._seat(process)
+            self._unassign(parent)
+        if hello.job and hello.token not in self._attempt_of:
+            self._assign(process)
         return process
 
     def source(self, process: Process) -> Source | None:
-        run, hello = self._run_of.get(process.hello.token), process.hello
-        if run is None:
+        attempt, hello = self._attempt_of.get(process.hello.token), process.hello
+        if attempt is None:
             return None
-        groups = process.books.groups
-        return Source(run.name, hello.attempt, hello.rank, hello.world_size, hello.host, groups)
+        groups = process.records.groups
+        return Source(attempt.name, hello.attempt, hello.rank, hello.world_size, hello.host, groups)
 
-    def _unseat(self, process: Process) -> None:
-        if run := self._run_of.pop(process.hello.token, None):
-            run.slots = {rank: other for rank, other in run.slots.items() if other is not process}
-            if not run.slots:
-                self.runs.remove(run)
+    def _unassign(self, process: Process) -> None:
+        if attempt := self._attempt_of.pop(process.hello.token, None):
+            attempt.processes = {
+                rank: other for rank, other in attempt.processes.items() if other is not process
+            }
+            if not attempt.processes:
+                self.attempts.remove(attempt)
 
-    def _seat(self, process: Process) -> None:
+    def _assign(self, process: Process) -> None:
         hello = process.hello
-        for run in [run for run in reversed(self.runs) if _place(run.first) == _place(hello)]:
-            ended_at, holder = run.ended_at, run.slots.get(hello.rank)
+        for attempt in [
+            attempt for attempt in reversed(self.attempts) if _place(attempt.first) == _place(hello)
+        ]:
+            ended_at, holder = attempt.ended_at, attempt.processes.get(hello.rank)
             if ended_at is not None and hello.started_at > ended_at + _START_SKEW_SECONDS:
                 continue
             if holder and holder.ending.at is None and hello.provisional:
@@ -106,36 +114,36 @@ class Jobs:
             # A program that ran before the trainer and ended well gives way to it.
             if not holder or (holder.hello.provisional and not _failed(holder)):
                 if holder:
-                    del self._run_of[holder.hello.token]
+                    del self._attempt_of[holder.hello.token]
                 break
         else:
-            run = Run(self._free_name(hello), hello)
-            self.runs.append(run)
-        run.slots[hello.rank] = process
-        self._run_of[hello.token] = run
+            attempt = Attempt(self._free_name(hello), hello)
+            self.attempts.append(attempt)
+        attempt.processes[hello.rank] = process
+        self._attempt_of[hello.token] = attempt
 
     def _free_name(self, hello: Hello) -> str:
-        running = [run for run in self.runs if run.ended_at is None]
-        taken = {run.name for run in running if run.first.attempt == hello.attempt}
+        running = [attempt for attempt in self.attempts if attempt.ended_at is None]
+        taken = {attempt.name for attempt in running if attempt.first.attempt == hello.attempt}
         names = (f"{hello.job}~{n}" if n > 1 else hello.job for n in range(1, len(taken) + 2))
         return next(name for name in names if name not in taken)
 
-    def place_strays(self, now: float) -> None:
-        """Seat processes that do not know their job, going by siblings that do."""
-        strays = [
+    def place_unassigned(self, now: float) -> None:
+        """Assign processes that do not know their job, going by siblings that do."""
+        unassigned = [
             p
             for token, p in self.processes.items()
             if not p.hello.job and p.hello.launch_index is not None and token not in self._wrappers
         ]
-        for stray in strays:
-            hello, index = stray.hello, stray.hello.launch_index or 0
+        for process in unassigned:
+            hello, index = process.hello, process.hello.launch_index or 0
             for other in self.processes.values():
                 known = other.hello
                 near = abs(known.started_at - hello.started_at) < 60 and other.ending.at is None
                 if known.launcher == hello.launcher and not known.provisional and near:
                     rank = known.rank - (known.launch_index or 0) + index
                     if known.launch_index is not None and 0 <= rank < known.world_size:
-                        stray.hello = replace(
+                        process.hello = replace(
                             hello,
                             job=known.job,
                             attempt=known.attempt,
@@ -147,33 +155,33 @@ class Jobs:
                         break
             else:
                 # It failed before any sibling joined a job. Its error is shown all the same.
-                if stray.errors and now - (stray.ending.at or now) > 0.5:
+                if process.errors and now - (process.ending.at or now) > 0.5:
                     job = f"{hello.host}-{hello.launcher.rpartition('-')[2]}"
-                    stray.hello = replace(hello, job=job, rank=index, rendezvous="")
-            if stray.hello.job:
-                self._seat(stray)
+                    process.hello = replace(hello, job=job, rank=index, rendezvous="")
+            if process.hello.job:
+                self._assign(process)
 
-    def _drop(self, run: Run) -> None:
-        self.runs.remove(run)
-        for process in run.slots.values():
-            del self.processes[process.hello.token], self._run_of[process.hello.token]
+    def _drop(self, attempt: Attempt) -> None:
+        self.attempts.remove(attempt)
+        for process in attempt.processes.values():
+            del self.processes[process.hello.token], self._attempt_of[process.hello.token]
 
     def _drop_oldest_ended(self) -> bool:
-        oldest = next((run for run in self.runs if run.ended_at is not None), None)
+        oldest = next((attempt for attempt in self.attempts if attempt.ended_at is not None), None)
         if oldest:
             self._drop(oldest)
         return oldest is not None
 
     def expire(self, now: float, after_seconds: float) -> None:
-        ended = [(run, at) for run in self.runs if (at := run.ended_at) is not None]
-        for count, (run, at) in enumerate(reversed(ended)):
+        ended = [(attempt, at) for attempt in self.attempts if (at := attempt.ended_at) is not None]
+        for count, (attempt, at) in enumerate(reversed(ended)):
             # Evidence from the spool may be old, and still has to be diagnosed and saved.
-            age = now - max(at, *(process.heard_at for process in run.slots.values()))
-            if age > after_seconds or (count >= MAX_ENDED_RUNS and age > 10):
-                self._drop(run)
+            age = now - max(at, *(process.heard_at for process in attempt.processes.values()))
+            if age > after_seconds or (count >= MAX_ENDED_ATTEMPTS and age > 10):
+                self._drop(attempt)
         for token, process in list(self.processes.items()):
             gone = process.ending.at is not None and now - process.heard_at > 10
-            if gone and token not in self._run_of:
+            if gone and token not in self._attempt_of:
                 del self.processes[token]
                 self._wrappers.discard(token)
 
