@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.dumps.dialects import Dump, checked
 from fr_agent.model import Finding
-from fr_agent.offline.assemble import assemble
-from fr_agent.offline.rank_dump import reduce_dump
+from fr_agent.sources.dump_files.assemble import assemble
+from fr_agent.sources.dump_files.rank_dump import reduce_dump
 from fr_agent.store.registry import Registry
 from fr_agent.wire.convert import Hello
 from tests.simulator import Case, LiveRun, ambiguous, faulty, healthy

@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 from fr_agent.cli import main
-from fr_agent.offline import analyze_dumps
+from fr_agent.sources.dump_files import analyze_dumps
 from tests.builders import dump, entry
 from tests.support import ROOT
 
@@ -50,7 +50,7 @@ def test_mixed_forms_give_the_report_and_the_page_without_torch(lab):
     assert (done.returncode, report["findings"][0]["culprit_ranks"]) == (1, [1])
     assert all(text in " ".join(report["notes"]) for text in ("at a stall", "2.11", "notes.txt"))
     assert "never reached" in (lab.path / "page.html").read_text()
-    assert "fr_agent.offline" in done.stderr
+    assert "fr_agent.sources.dump_files" in done.stderr
     assert "| torch" not in done.stderr
 
 

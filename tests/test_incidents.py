@@ -13,7 +13,7 @@ import pytest
 
 from fr_agent.errors import AgentError
 from fr_agent.model import Incident
-from fr_agent.offline import replay
+from fr_agent.sources.dump_files import replay
 from fr_agent.store.incidents import FORMAT, Incidents, load
 from tests.builders import World
 from tests.harness import script

@@ -23,8 +23,8 @@ from fr_agent.errors import DumpError
 from fr_agent.export import terminal
 from fr_agent.export.page import render_incident
 from fr_agent.model import Incident
-from fr_agent.offline.assemble import assemble
-from fr_agent.offline.rank_dump import reduce_dump
+from fr_agent.sources.dump_files.assemble import assemble
+from fr_agent.sources.dump_files.rank_dump import reduce_dump
 from tests.simulator import torch_pickle
 
 _NOW = 1_700_001_000.0

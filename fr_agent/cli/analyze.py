@@ -4,10 +4,10 @@ import sys
 import time
 from pathlib import Path
 
-from fr_agent import offline
 from fr_agent.cli import options as shared
 from fr_agent.errors import AgentError
 from fr_agent.export import terminal
+from fr_agent.sources import dump_files
 from fr_agent.store.incidents import is_incident
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the incident page")
 
 
-def _progress() -> offline.Progress:
+def _progress() -> dump_files.Progress:
     shown_at = time.monotonic()
 
     def show(done: int, total: int) -> None:
@@ -36,7 +36,9 @@ def main(options: argparse.Namespace) -> int:
     if saved and len(options.paths) > 1:
         raise AgentError(f"{saved[0]} is an incident, which is replayed alone")
     incident = (
-        offline.replay(saved[0]) if saved else offline.analyze_dumps(options.paths, _progress())
+        dump_files.replay(saved[0])
+        if saved
+        else dump_files.analyze_dumps(options.paths, _progress())
     )
     if options.json:
         shared.print_json(incident.report)

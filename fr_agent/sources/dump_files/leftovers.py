@@ -6,7 +6,7 @@ PyTorch overwrites its dumps rank by rank, so a rank that wrote none still has i
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from fr_agent.offline.rank_dump import RankDump
+from fr_agent.sources.dump_files.rank_dump import RankDump
 from fr_agent.text import unpack_ranks
 
 _APART_NS = 3600 * 10**9  # more than clocks differ, or than a collective is waited for

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fr_agent.model import Call, Group, Progress, Rank, Record, Snapshot
-from fr_agent.offline.rank_dump import RECORDER, RankDump
+from fr_agent.sources.dump_files.rank_dump import RECORDER, RankDump
 from fr_agent.text import name_ranks, pack_ranks, unpack_ranks
 
 _UNKNOWN_CALL = Call("collective", "collective")

@@ -11,9 +11,9 @@ from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.dumps.files import find_dumps
 from fr_agent.errors import DumpError
 from fr_agent.model import Incident
-from fr_agent.offline import leftovers
-from fr_agent.offline.assemble import assemble
-from fr_agent.offline.rank_dump import RankDump, read_rank
+from fr_agent.sources.dump_files import leftovers
+from fr_agent.sources.dump_files.assemble import assemble
+from fr_agent.sources.dump_files.rank_dump import RankDump, read_rank
 from fr_agent.store import incidents
 from fr_agent.text import count, name_ranks
 

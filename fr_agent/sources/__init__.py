@@ -1,0 +1,1 @@
+"""Where facts about ranks come from, besides the hook."""
