@@ -135,6 +135,7 @@ class Progress(Struct, omit_defaults=True):
     # Sends and receives issued, by group-local peer. None when records were lost.
     sent: dict[int, int] | None = None
     received: dict[int, int] | None = None
+    unrecorded: bool = False  # only counters show that the collective after `finished` is pending
     stalled_seconds: float = 0.0  # for which it has had work pending here and completed none
 
 

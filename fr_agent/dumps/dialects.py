@@ -5,7 +5,8 @@ Nothing beyond this package looks at a backend's name.
 
 import marshal
 import re
-from collections.abc import Callable, Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -14,12 +15,13 @@ from msgspec.structs import astuple, replace
 
 from fr_agent.dumps.calls import make_call
 from fr_agent.errors import DumpError
-from fr_agent.model import FINISHED, Call, Frame, Record, State
+from fr_agent.model import FINISHED, UNKNOWN_BATCH, Call, Frame, Record, State
 from fr_agent.text import MAX_WORLD_SIZE
 
 MAX_ENTRIES = 1_000_000
 MAX_SHAPE_WORK = 1 << 28  # bytes of sizes that one dump may make us walk, however it shares them
 _MAX_CACHED_BYTES = 1 << 20
+_TRANSFERS = ("send", "recv")
 
 T = TypeVar("T")
 Number = Annotated[int, Meta(ge=-1, le=(1 << 63) - 1)]
@@ -119,10 +121,47 @@ def frames_of(entry: Entry) -> tuple[Frame, ...]:
     )
 
 
+def _counts_nothing(dump: Dump) -> bool:
+    """Whether legacy NCCL has recorded several operations, and its counters have seen none."""
+    ends = checked([*dump.entries[:1], *dump.entries[-1:]], list[Entry])
+    places = {(e.pg_id, e.collective_seq_id, e.p2p_seq_id) for e in ends if is_legacy(e)}
+    counters = [status.last_enqueued_collective for status in dump.pg_status.values()]
+    return len(places) == 2 and max(counters, default=0) < 0
+
+
 def without_watchdog(dump: Dump) -> bool:
     """With TORCH_NCCL_BLOCKING_WAIT nothing ever retires, so `completed` has to be believed."""
     oldest = checked(dump.entries[:2], list[Entry])
-    return len(oldest) == 2 and all(e.state == "completed" and not e.retired for e in oldest)
+    unretired = len(oldest) == 2 and all(e.state == "completed" and not e.retired for e in oldest)
+    return unretired or _counts_nothing(dump)
+
+
+def settle_reused_events(dump: Dump, records: list[Record]) -> list[Record]:
+    """Without a watchdog, old entries show the state of whichever operation has their event now.
+
+    The caller then waits for each operation before the next, so only the newest can be pending.
+    """
+    if not records or not _counts_nothing(dump):
+        return records
+    newest = records[-1].group, records[-1].seq, records[-1].p2p_seq
+    return [
+        r if (r.group, r.seq, r.p2p_seq) == newest else replace(r, state="completed")
+        for r in records
+    ]
+
+
+def mark_batches(records: list[Record], began: Sequence[int], ended: Sequence[int]) -> list[Record]:
+    """Give each send and receive on a stream the call that issued it, as the hook timed those."""
+
+    def batch(created_ns: int) -> int:
+        at = bisect_right(began, created_ns) - 1
+        inside = at >= 0 and (not ended[at] or created_ns <= ended[at])
+        return began[at] if inside else UNKNOWN_BATCH
+
+    return [
+        replace(r, batch=batch(r.created_ns)) if r.streamed and r.call.kind in _TRANSFERS else r
+        for r in records
+    ]
 
 
 def _state(entry: Entry, believe: bool) -> State:
@@ -188,6 +227,8 @@ class Translator:
                 same[id(e.input_sizes)] = e, found
             call, streamed = found
             done = e.retired and e.state == "completed"
+            # nccl2 notices an end only when the next operation is issued, and marks no batch.
+            nccl2 = streamed and call.name.startswith("nccl2:")
             record = Record(
                 e.record_id,
                 epoch,
@@ -197,13 +238,14 @@ class Translator:
                 "completed" if done else _state(e, believe),
                 e.time_created_ns,
                 e.time_discovered_started_ns or 0,
-                e.time_discovered_completed_ns or 0,
+                0 if nccl2 else e.time_discovered_completed_ns or 0,
                 int(e.duration_ms * 1e6) if e.duration_ms else 0,
                 e.timeout_ms,
                 streamed,
                 e.p2p_seq_id,
                 e.op_id,
                 "" if streamed else str(e.thread_id),
+                batch=UNKNOWN_BATCH if nccl2 and call.kind in _TRANSFERS else 0,
             )
             if streamed and not call.input_sizes and call.name.endswith("coalesced"):
                 record = _close_batch(records, record)

@@ -13,9 +13,9 @@ from fr_agent.dumps.dialects import Dump, checked
 from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import ProtocolError
 from fr_agent.health import Health
-from fr_agent.model import Call, Record, Source, State
+from fr_agent.model import ANY_PEER, BlockedCall, Call, Record, Source, State
 from fr_agent.store.process import Process
-from fr_agent.store.rank_records import MAX_GROUPS, essential
+from fr_agent.store.rank_records import MAX_GROUPS, Counter, Stall, essential
 from fr_agent.store.registry import Registry
 from fr_agent.wire import convert
 from fr_agent.wire.v1 import ingest_pb2 as pb
@@ -96,7 +96,13 @@ class Intake:
                 raw = request.raw_dump
                 recorder, taken = convert.name(raw.recorder), raw.taken_monotonic_ns
                 ended = process.records.add_dump(
-                    recorder, dump, taken, raw.sampled, raw.resettable, self._shed
+                    recorder,
+                    dump,
+                    taken,
+                    raw.sampled,
+                    raw.resettable,
+                    self._shed,
+                    convert.batches(raw),
                 )
             elif kind == "records":
                 ended = self._records(process, request.records, now)
@@ -170,6 +176,11 @@ class Intake:
                 gone = request.destroyed
                 for name in gone.names[:MAX_GROUPS]:
                     process.records.destroy(gone.generation, convert.name(name), gone.unix_ns)
+            case "arrivals":
+                reached = request.arrivals
+                times = convert.times(reached.issued_unix_ns, reached.reached_unix_ns)
+                name = convert.name(reached.group)
+                process.records.add_arrivals(reached.generation, name, zip(*times, strict=True))
             case "pulse":
                 self._pulse(process, request.pulse, now)
             case "activity":
@@ -199,17 +210,36 @@ class Intake:
                     ending.set_return_code(note.return_code)
 
     def _pulse(self, process: Process, pulse: pb.Pulse, now: float) -> None:
-        if not 0 <= pulse.still_seconds < 1e9 or len(pulse.counters) > MAX_GROUPS:
-            raise ProtocolError(f"a Pulse needs a sane time, and at most {MAX_GROUPS} counters")
+        if max(len(pulse.counters), len(pulse.stalls)) > MAX_GROUPS:
+            raise ProtocolError(
+                f"a Pulse may have at most {MAX_GROUPS} counters, and as many stalls"
+            )
+        convert.seconds(pulse.still_seconds)
         if pulse.HasField("still_seconds"):
             if pulse.still_seconds < process.still_seconds or not pulse.still_seconds:
                 process.moved(now)
             process.still_seconds, process.still_at = pulse.still_seconds, now
             process.times_itself = True
         process.behind, process.recording = pulse.records_behind, not pulse.recorder_off
-        process.counters = [
-            (convert.name(c.recorder), c.local_id, c.enqueued, c.completed) for c in pulse.counters
-        ]
+        process.since_completion_seconds = convert.seconds(pulse.since_completion_seconds)
+        process.blocking_wait = pulse.blocking_wait
+        process.probe = convert.probe(pulse.probe) if pulse.HasField("probe") else None
+        process.records.set_pulse(
+            [
+                Counter(convert.name(c.recorder), c.local_id, c.enqueued, c.completed, c.exact)
+                for c in pulse.counters
+            ],
+            [
+                Stall(
+                    convert.name(s.recorder),
+                    s.local_id if s.HasField("local_id") else None,
+                    convert.name(s.group),
+                    s.generation,
+                    convert.seconds(s.seconds),
+                )
+                for s in pulse.stalls
+            ],
+        )
         self._health.add("hook_errors", max(pulse.internal_errors - process.internal_errors, 0))
         process.internal_errors, process.errors_hidden = pulse.internal_errors, pulse.errors_hidden
 
@@ -226,9 +256,18 @@ class Intake:
         process.gpu_hint = convert.gpu_hint(activity.gpu)
         main = next((thread.frames for thread in process.threads if thread.main), ())
         process.main_thread = next((t.id[:64] for t in activity.threads if t.main), "")
-        if process.main_idle and not activity.HasField("cpu_seconds"):
+        if process.main_idle_since is not None and not activity.HasField("cpu_seconds"):
             process.usage.clear()
-        process.main_idle = activity.main_idle
+        process.main_idle_since = (process.main_idle_since or now) if activity.main_idle else None
+        process.call, call = None, activity.call
+        if activity.HasField("call"):
+            process.call = BlockedCall(
+                process.records.key(convert.name(call.recorder), call.generation, call.group),
+                convert.name(call.op),
+                min(call.seq, 1 << 48),
+                call.peer if call.HasField("peer") else ANY_PEER,
+                convert.seconds(call.seconds),
+            )
         if activity.HasField("cpu_seconds") and math.isfinite(activity.cpu_seconds):
             process.usage.add(now, activity.cpu_seconds, activity.io_bytes, main)
         else:

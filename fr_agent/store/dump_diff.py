@@ -73,6 +73,7 @@ class DumpDiff:
         entries = checked(raw[min(again, start) :], list[Entry])
         believe = dialects.without_watchdog(dump)
         records = self._translator.records(entries, log.ring.epoch + reset, self._group_of, believe)
+        records = dialects.settle_reused_events(dump, records)
         missed = log.missed
         if reset:
             first_id = entries[0].record_id if entries else 0

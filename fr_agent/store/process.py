@@ -6,7 +6,18 @@ from signal import SIGKILL
 
 from msgspec.structs import replace
 
-from fr_agent.model import Error, Exit, Frame, Gpu, GpuHint, Rank, RankStatus, Thread
+from fr_agent.model import (
+    BlockedCall,
+    Error,
+    Exit,
+    Frame,
+    Gpu,
+    GpuHint,
+    Rank,
+    RankStatus,
+    StreamProbe,
+    Thread,
+)
 from fr_agent.store.rank_records import RankRecords
 from fr_agent.store.usage import GIL_CPU_SHARE, Sign, Usage
 from fr_agent.wire.convert import Hello
@@ -70,9 +81,12 @@ class Process:
     behind: bool = False
     read_at: float = 0.0  # when its records last came
     main_thread: str = ""
-    main_idle: bool = False
+    main_idle_since: float | None = None
     recording: bool = True
-    counters: list[tuple[str, int, int, int]] = field(default_factory=list)
+    since_completion_seconds: float = 0.0
+    blocking_wait: bool = False
+    call: BlockedCall | None = None
+    probe: StreamProbe | None = None
     internal_errors: int = 0
     threads: tuple[Thread, ...] = ()
     workers: tuple[Thread, ...] = ()
@@ -89,7 +103,7 @@ class Process:
 
     def moved(self, now: float) -> None:
         self.still_seconds, self.still_at = 0.0, now
-        if not self.main_idle:
+        if self.main_idle_since is None:
             self.usage.clear()
 
     def add_error(self, id: str, error: Error) -> None:
@@ -146,27 +160,19 @@ class Process:
             exit=ending.exit(),
             stopping_at=ending.stopping_at,
             gpu=self.gpu,
+            since_completion_seconds=self.since_completion_seconds,
+            main_idle_seconds=self.heard_at - (self.main_idle_since or self.heard_at),
+            blocking_wait=self.blocking_wait,
+            call=self.call,
+            probe=self.probe,
         )
         self.records.fill(rank)
         # A destroyed group's last entry may never retire. After a failure it shows what went wrong.
         if all(error.source in _BESIDE_THE_POINT for error in errors):
             rank.pending = [r for r in rank.pending if not self.records.outlives_its_group(r)]
-        if status == "running" and self.behind:
-            rank.progress |= self.records.positions(self.counters)
         if active_at := self.records.active_at(self.main_thread):
             rank.main_thread = self.main_thread
-            if status == "running" and self.main_idle:
-                self._look_past_side_threads(rank, active_at, now, stall_after)
+            known_until = self.read_at if self.behind else self.still_at
+            if now - known_until < SILENT_AFTER_SECONDS:
+                rank.main_still_seconds = max(known_until - active_at, 0.0)
         return rank
-
-    def _look_past_side_threads(
-        self, rank: Rank, active_at: float, now: float, stall_after: float
-    ) -> None:
-        """A heartbeat on a group of its own goes on while the training thread hangs."""
-        known_until = self.read_at if self.behind else self.still_at
-        still = known_until - active_at
-        streams = any(record.streamed for record in (*rank.pending, rank.last) if record)
-        if still >= stall_after > rank.still_seconds and now - known_until < 3 and not streams:
-            rank.still_seconds, rank.current = still, True
-            since_ns = (known_until - stall_after) * 1e9
-            rank.pending = [record for record in rank.pending if record.created_ns <= since_ns]

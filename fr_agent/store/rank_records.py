@@ -1,22 +1,46 @@
 """All of one process's recorders, and the groups that their records belong to."""
 
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from fr_agent.dumps.dialects import Config, Dump, Entry, checked
+from msgspec.structs import replace
+
+from fr_agent.dumps.dialects import Config, Dump, Entry, checked, mark_batches
 from fr_agent.errors import ProtocolError
 from fr_agent.model import FINISHED, SETUP_RECORDER, Group, Progress, Rank, Record
 from fr_agent.store.dump_diff import DumpDiff
-from fr_agent.store.recorder_log import RecorderLog
+from fr_agent.store.recorder_log import HISTORY, RecorderLog, shown
 from fr_agent.store.ring import Ring
 from fr_agent.text import pack_ranks
 
 MAX_RECORDERS = 16
+NCCL_RECORDERS = ("nccl", "nccl2")
 MAX_GROUPS = 4096
-MAX_PENDING_SHOWN = 256
 
 Shed = Callable[[list[Record]], list[Record]]
+Batches = tuple[Sequence[int], Sequence[int]]  # when each call began, and when it ended
+
+
+class Counter(NamedTuple):
+    """As in ingest.proto."""
+
+    recorder: str
+    local_id: int
+    enqueued: int
+    completed: int
+    exact: bool = False
+
+
+class Stall(NamedTuple):
+    """As in ingest.proto."""
+
+    recorder: str
+    local_id: int | None
+    group: str
+    generation: int
+    seconds: float
 
 
 def _qualified(name: str, members: str) -> str:
@@ -44,6 +68,9 @@ class RankRecords:
         self._config: dict[str, object] = {}  # of the dump being read
         self._generation = 0
         self._shed = 0
+        self._arrivals: dict[tuple[int, str], deque[tuple[int, int]]] = {}  # without records yet
+        self._counters: Sequence[Counter] = ()
+        self._stalls: Sequence[Stall] = ()
 
     def declare(self, group: Group, created_ns: int, local_id: int | None) -> None:
         self._declared[group.recorder, group.generation, group.name] = group
@@ -132,7 +159,14 @@ class RankRecords:
         }
 
     def add_dump(
-        self, recorder: str, dump: Dump, taken_ns: int, sampled: bool, resettable: bool, shed: Shed
+        self,
+        recorder: str,
+        dump: Dump,
+        taken_ns: int,
+        sampled: bool,
+        resettable: bool,
+        shed: Shed,
+        batches: Batches | None = None,
     ) -> list[Record]:
         """Take a Flight Recorder dump, and return the records that have just ended."""
         log = self._log(recorder)
@@ -142,7 +176,28 @@ class RankRecords:
         records = self._diffs[recorder].take(dump, taken_ns, resettable)
         self._config = {}
         self.lost += 0 if sampled else log.missed - missed
-        return self._apply(log, records, shed, not sampled)
+        ended = self._apply(
+            log, mark_batches(records, *batches) if batches else records, shed, not sampled
+        )
+        self._match_arrivals()
+        return ended
+
+    def add_arrivals(self, generation: int, name: str, arrivals: Iterable[tuple[int, int]]) -> None:
+        self._arrivals.setdefault((generation, name), deque(maxlen=HISTORY)).extend(arrivals)
+        _bound(self._arrivals)
+
+    def _match_arrivals(self) -> None:
+        for (generation, name), arrivals in list(self._arrivals.items()):
+            for recorder, log in self._logs.items():
+                key = self._keys.get((recorder, generation, name, 0))
+                if key in log.progress and recorder in NCCL_RECORDERS:
+                    log.add_arrivals(key, arrivals)
+            if not arrivals:
+                del self._arrivals[generation, name]
+
+    def set_pulse(self, counters: Sequence[Counter], stalls: Sequence[Stall]) -> None:
+        self._counters, self._stalls = counters, stalls
+        self._match_arrivals()
 
     def _group_of(self, recorder: str, entry: Entry) -> str:
         """A name returns after destroy and init, so an entry's time says which group it means."""
@@ -156,13 +211,27 @@ class RankRecords:
             self.declare(Group("", generation, name, desc, pack_ranks(members)), 0, None)
         return self.key(recorder, generation, name)
 
-    def positions(self, counters: list[tuple[str, int, int, int]]) -> dict[str, Progress]:
-        """Legacy NCCL's counters as progress. They mix in p2p numbers: for display only."""
-        return {
-            self.key(recorder, *self._local_ids[local_id]): Progress(enqueued, completed)
-            for recorder, local_id, enqueued, completed in counters
-            if ("", *self._local_ids.get(local_id, (0, ""))) in self._declared
-        }
+    def _key_by_id(self, recorder: str, local_id: int) -> str:
+        if recorder in self._diffs and local_id in self._diffs[recorder].groups:
+            return self._diffs[recorder].groups[local_id]
+        place = self._local_ids.get(local_id, (0, ""))
+        return self.key(recorder, *place) if ("", *place) in self._declared else ""
+
+    def _fill_from_pulse(self, rank: Rank) -> None:
+        for counter in self._counters:
+            key = self._key_by_id(counter.recorder, counter.local_id)
+            if key and self._is_current(key) and (counter.exact or not rank.current):
+                position = Progress(counter.enqueued, counter.completed)
+                position.unrecorded = counter.exact and counter.completed < counter.enqueued
+                (rank.progress if counter.exact else rank.counters)[key] = position
+        for stall in self._stalls:
+            if stall.local_id is None:
+                epoch = self._logs[stall.recorder].ring.epoch if stall.recorder in self._logs else 0
+                key = self._keys.get((stall.recorder, stall.generation, stall.group, epoch), "")
+            else:
+                key = self._key_by_id(stall.recorder, stall.local_id)
+            if key in rank.progress:
+                rank.progress[key] = replace(rank.progress[key], stalled_seconds=stall.seconds)
 
     def _is_current(self, key: str) -> bool:
         group = self.groups.get(key)
@@ -188,11 +257,13 @@ class RankRecords:
             and (record.state != "failed" or record.created_ns >= recovered_ns)
         ]
         pending.sort(key=lambda record: (record.created_ns, record.id))
-        rank.pending = pending[:MAX_PENDING_SHOWN]
+        rank.pending = shown(pending)
+        rank.pending_hidden = len(pending) - len(rank.pending)
         lasts = [log.last for log in logs if log.last and log.last.group in current]
         rank.last = max(lasts, key=lambda record: record.created_ns, default=None)
         for log in logs:
             rank.progress |= {k: p for k, p in log.view().items() if k in current}
+        self._fill_from_pulse(rank)
         shares = [log.p2p_wait_share() for log in logs]
         rank.p2p_wait_share = None if None in shares else sum(filter(None, shares))
         rank.whole = not any(log.missed for log in logs)

@@ -12,8 +12,10 @@ from fr_agent.store.ring import Ring
 
 HISTORY = 2048
 MAX_PENDING = 8192
+MAX_PENDING_SHOWN = 256
 MAX_GROUPS = 1024
 _MAX_THREADS = 256
+_LONGEST_ISSUE_NS = 50_000_000  # from the hook's event to the record of its collective
 _OPEN = PENDING | {"failed"}
 _STAGE: dict[State, int] = {"queued": 0, "scheduled": 0, "abandoned": 0, "unknown": 0, "started": 1}
 
@@ -103,6 +105,8 @@ class RecorderLog:
                 history.signatures.append(call.signature)
                 history.created_ns.append(record.created_ns)
                 history.elapsed_ns.append(0)
+                if history.queued_ns:
+                    history.queued_ns.append(0)
         elif call.kind != "part":
             record = self._number(record, progress)
         self.ring.put(record)
@@ -160,6 +164,18 @@ class RecorderLog:
             if record.state == "failed":
                 ended.append(record)
 
+    def add_arrivals(self, key: str, arrivals: deque[tuple[int, int]]) -> None:
+        """Note when the GPU got to collectives. Arrivals whose records are yet to come are left."""
+        history = self.progress[key].history
+        created = history.created_ns
+        while arrivals and created and arrivals[0][0] <= created[-1]:
+            issued_ns, reached_ns = arrivals.popleft()
+            at = bisect_left(created, issued_ns)
+            if at < len(created) and created[at] - issued_ns < _LONGEST_ISSUE_NS:
+                history.queued_ns = history.queued_ns or [0] * len(created)
+                history.queued_ns[at] = max(reached_ns - created[at], 1)
+                self._view = None
+
     def abandon_behind_failure(self) -> list[Record]:
         """Mark the work that is still queued behind a failed operation."""
         failures = [r.id for r in self.pending.values() if r.state == "failed"]
@@ -204,6 +220,16 @@ class RecorderLog:
         return waited / max(until - spans[0][0], 1)
 
 
+def shown(pending: list[Record]) -> list[Record]:
+    """The oldest records, and beyond those the oldest and newest of each group, kind and peer."""
+    if len(pending) <= MAX_PENDING_SHOWN:
+        return pending
+    newest = {(r.group, r.call.kind, r.call.peer): id(r) for r in pending}
+    oldest = {(r.group, r.call.kind, r.call.peer): id(r) for r in reversed(pending)}
+    ends = {*newest.values(), *oldest.values()}
+    return [r for at, r in enumerate(pending) if at < MAX_PENDING_SHOWN or id(r) in ends]
+
+
 def _tail(history: History, length: int) -> History:
     start = max(len(history.seqs) - length, 0)
     return History(
@@ -212,6 +238,7 @@ def _tail(history: History, length: int) -> History:
         history.created_ns[start:],
         history.elapsed_ns[start:],
         history.device_timed,
+        history.queued_ns[start:],
     )
 
 

@@ -32,7 +32,8 @@ class Attempt:
         ranks = {
             rank: self.processes[rank].view(now, stall_after) for rank in sorted(self.processes)
         }
-        used = {key for rank in ranks.values() for key in rank.progress}
+        used = {key for rank in ranks.values() for key in (*rank.progress, *rank.counters)}
+        used |= {rank.call.group for rank in ranks.values() if rank.call}
         return Snapshot(
             job=self.name,
             world_size=self.first.world_size or max(self.processes, default=0) + 1,

@@ -1,11 +1,11 @@
 """Turns a rank's messages into the model, refusing what is out of bounds."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fr_agent.errors import ProtocolError
-from fr_agent.model import Error, ErrorSource, Frame, GpuHint, Group, Thread
+from fr_agent.model import Error, ErrorSource, Frame, GpuHint, Group, StreamProbe, Thread
 from fr_agent.text import MAX_WORLD_SIZE, pack_ranks
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
@@ -13,6 +13,7 @@ MAX_NAME = 256
 MAX_MESSAGE = 16_384
 MAX_FRAMES = 128
 MAX_THREADS = 128
+MAX_TIMES = 65_536
 TOKEN = re.compile(r"[A-Za-z0-9-]{1,64}")
 
 _SOURCES: dict[int, ErrorSource] = {
@@ -54,6 +55,36 @@ def name(text: str) -> str:
 
 def _cut(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:limit]} [{len(text) - limit} more hidden]"
+
+
+def seconds(value: float) -> float:
+    if not 0 <= value < 1e9:
+        raise ProtocolError(f"{value} is not a sane time in seconds")
+    return value
+
+
+def times(first: Sequence[int], second: Sequence[int]) -> tuple[list[int], list[int]]:
+    if len(first) != len(second) or len(first) > MAX_TIMES:
+        raise ProtocolError(f"paired times need two lists of one length, at most {MAX_TIMES}")
+    if max((*first, *second), default=0) >> 62:
+        raise ProtocolError("a time must be below 2**62 nanoseconds")
+    return list(first), list(second)
+
+
+def batches(dump: pb.RawDump) -> tuple[list[int], list[int]] | None:
+    marked = dump.HasField("batches")
+    return times(dump.batches.began_unix_ns, dump.batches.ended_unix_ns) if marked else None
+
+
+def probe(message: pb.StreamProbe) -> StreamProbe:
+    known = message.HasField("busy_share") and 0 <= message.busy_share <= 1
+    return StreamProbe(
+        message.oldest_event_unix_ns,
+        seconds(message.held_seconds),
+        message.busy,
+        message.busy_share if known else None,
+        message.graphs,
+    )
 
 
 def hello(message: pb.Hello, now: float) -> Hello:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from fr_agent.model import Call, Group, Progress, Rank, Record, Snapshot
+from fr_agent.model import Group, Progress, Rank, Snapshot
 from fr_agent.sources.dump_files.rank_dump import RECORDER, RankDump
 from fr_agent.text import name_ranks, pack_ranks, unpack_ranks
 
-_UNKNOWN_CALL = Call("collective", "collective")
+
+def _waits(rank: Rank) -> bool:
+    return bool(rank.pending) or any(progress.unrecorded for progress in rank.progress.values())
 
 
 def _groups(dumps: Sequence[RankDump], least_world: int) -> tuple[dict[str, Group], int]:
@@ -49,11 +51,9 @@ def _use_counters(dump: RankDump, offsets: dict[str, set[int]], with_p2p: set[st
         progress = rank.progress.setdefault(key, Progress(status.last_enqueued_collective + offset))
         progress.finished = finished
         first = min((r.seq for r in rank.pending if r.group == key), default=progress.issued + 1)
-        if not status.idle and first > finished + 1:
-            # Its entry is not in the dump, or has been overwritten.
-            unlisted = Record(-1, 0, key, finished + 1, _UNKNOWN_CALL, "scheduled", streamed=True)
-            rank.pending = [unlisted, *rank.pending]
-    rank.current = bool(rank.pending) or not unplaced
+        # Its entry is not in the dump, or has been overwritten.
+        progress.unrecorded = not status.idle and first > finished + 1
+    rank.current = _waits(rank) or not unplaced
 
 
 def _reopen_failed(ranks: dict[int, Rank], groups: dict[str, Group]) -> None:
@@ -84,10 +84,10 @@ def assemble(dumps: Sequence[RankDump], job: str, least_world: int, now: float) 
     for dump in dumps:
         _use_counters(dump, offsets, with_p2p)
     ranks = {dump.rank.rank: dump.rank for dump in dumps}
-    if not any(rank.pending for rank in ranks.values()):
+    if not any(map(_waits, ranks.values())):
         _reopen_failed(ranks, groups)
     notes = []
-    idle = [rank for rank in ranks.values() if not rank.pending]
+    idle = [rank for rank in ranks.values() if not _waits(rank)]
     if 1 < len(idle) < len(ranks) and any(dump.hides_p2p for dump in dumps):
         who = name_ranks(rank.rank for rank in idle)
         notes.append(

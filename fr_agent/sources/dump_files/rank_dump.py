@@ -12,8 +12,7 @@ from fr_agent.dumps import dialects
 from fr_agent.dumps.dialects import Config, Dump, Entry, Status, checked
 from fr_agent.dumps.files import read_dump, version_note
 from fr_agent.model import FINISHED, Rank, group_key
-from fr_agent.store.rank_records import MAX_PENDING_SHOWN
-from fr_agent.store.recorder_log import RecorderLog
+from fr_agent.store.recorder_log import RecorderLog, shown
 from fr_agent.store.ring import Ring
 from fr_agent.text import pack_ranks
 
@@ -88,16 +87,18 @@ def reduce_dump(number: int, raw: dict[str, Any]) -> RankDump:
     statuses = {keys[i]: status for i, status in dump.pg_status.items() if i in keys}
     believe = dialects.without_watchdog(dump)
     records = dialects.Translator().records(entries, 0, lambda entry: keys[entry.pg_id], believe)
+    records = dialects.settle_reused_events(dump, records)
     complete = any(record.state in FINISHED for record in records)
     if not complete:
         records = dialects.settle_orphans(records, statuses)
     log = RecorderLog(Ring(1), history=len(records) + 1)
     log.apply(records)
     by_id = {entry.record_id: entry for entry in entries} if log.pending else {}
-    pending = list(log.pending.values())[:MAX_PENDING_SHOWN]
+    pending = shown(list(log.pending.values()))
     rank = Rank(
         rank=number,
         whole=whole,
+        pending_hidden=len(log.pending) - len(pending),
         pending=[replace(r, frames=dialects.frames_of(by_id[r.id])) for r in pending],
         last=log.last and replace(log.last, frames=dialects.frames_of(entries[-1])),
         progress=log.view(),

@@ -39,7 +39,7 @@ ERROR_SOURCE_TRAPPED: ErrorSource
 ERROR_SOURCE_HANDLED: ErrorSource
 
 class ReportRequest(_message.Message):
-    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed")
+    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed", "arrivals")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PULSE_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class ReportRequest(_message.Message):
     THROWN_FIELD_NUMBER: _ClassVar[int]
     LAUNCHER_NOTE_FIELD_NUMBER: _ClassVar[int]
     DESTROYED_FIELD_NUMBER: _ClassVar[int]
+    ARRIVALS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     group: Group
     pulse: Pulse
@@ -66,7 +67,8 @@ class ReportRequest(_message.Message):
     thrown: Throw
     launcher_note: LauncherNote
     destroyed: Destroyed
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ...) -> None: ...
+    arrivals: Arrivals
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ("stall_after_seconds",)
@@ -137,32 +139,82 @@ class Destroyed(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., unix_ns: _Optional[int] = ...) -> None: ...
 
 class Pulse(_message.Message):
-    __slots__ = ("still_seconds", "records_behind", "counters", "recorder_off", "internal_errors", "errors_hidden")
+    __slots__ = ("still_seconds", "records_behind", "counters", "recorder_off", "internal_errors", "errors_hidden", "stalls", "since_completion_seconds", "probe", "blocking_wait")
     STILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_BEHIND_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     RECORDER_OFF_FIELD_NUMBER: _ClassVar[int]
     INTERNAL_ERRORS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    STALLS_FIELD_NUMBER: _ClassVar[int]
+    SINCE_COMPLETION_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKING_WAIT_FIELD_NUMBER: _ClassVar[int]
     still_seconds: float
     records_behind: bool
     counters: _containers.RepeatedCompositeFieldContainer[Counter]
     recorder_off: bool
     internal_errors: int
     errors_hidden: int
-    def __init__(self, still_seconds: _Optional[float] = ..., records_behind: bool = ..., counters: _Optional[_Iterable[_Union[Counter, _Mapping]]] = ..., recorder_off: bool = ..., internal_errors: _Optional[int] = ..., errors_hidden: _Optional[int] = ...) -> None: ...
+    stalls: _containers.RepeatedCompositeFieldContainer[Stall]
+    since_completion_seconds: float
+    probe: StreamProbe
+    blocking_wait: bool
+    def __init__(self, still_seconds: _Optional[float] = ..., records_behind: bool = ..., counters: _Optional[_Iterable[_Union[Counter, _Mapping]]] = ..., recorder_off: bool = ..., internal_errors: _Optional[int] = ..., errors_hidden: _Optional[int] = ..., stalls: _Optional[_Iterable[_Union[Stall, _Mapping]]] = ..., since_completion_seconds: _Optional[float] = ..., probe: _Optional[_Union[StreamProbe, _Mapping]] = ..., blocking_wait: bool = ...) -> None: ...
+
+class Stall(_message.Message):
+    __slots__ = ("recorder", "local_id", "group", "generation", "seconds")
+    RECORDER_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    recorder: str
+    local_id: int
+    group: str
+    generation: int
+    seconds: float
+    def __init__(self, recorder: _Optional[str] = ..., local_id: _Optional[int] = ..., group: _Optional[str] = ..., generation: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class StreamProbe(_message.Message):
+    __slots__ = ("oldest_event_unix_ns", "held_seconds", "busy", "busy_share", "graphs")
+    OLDEST_EVENT_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    HELD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SHARE_FIELD_NUMBER: _ClassVar[int]
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    oldest_event_unix_ns: int
+    held_seconds: float
+    busy: bool
+    busy_share: float
+    graphs: bool
+    def __init__(self, oldest_event_unix_ns: _Optional[int] = ..., held_seconds: _Optional[float] = ..., busy: bool = ..., busy_share: _Optional[float] = ..., graphs: bool = ...) -> None: ...
+
+class Arrivals(_message.Message):
+    __slots__ = ("group", "generation", "issued_unix_ns", "reached_unix_ns")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    ISSUED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    REACHED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    generation: int
+    issued_unix_ns: _containers.RepeatedScalarFieldContainer[int]
+    reached_unix_ns: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[str] = ..., generation: _Optional[int] = ..., issued_unix_ns: _Optional[_Iterable[int]] = ..., reached_unix_ns: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Counter(_message.Message):
-    __slots__ = ("recorder", "local_id", "enqueued", "completed")
+    __slots__ = ("recorder", "local_id", "enqueued", "completed", "exact")
     RECORDER_FIELD_NUMBER: _ClassVar[int]
     LOCAL_ID_FIELD_NUMBER: _ClassVar[int]
     ENQUEUED_FIELD_NUMBER: _ClassVar[int]
     COMPLETED_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
     recorder: str
     local_id: int
     enqueued: int
     completed: int
-    def __init__(self, recorder: _Optional[str] = ..., local_id: _Optional[int] = ..., enqueued: _Optional[int] = ..., completed: _Optional[int] = ...) -> None: ...
+    exact: bool
+    def __init__(self, recorder: _Optional[str] = ..., local_id: _Optional[int] = ..., enqueued: _Optional[int] = ..., completed: _Optional[int] = ..., exact: bool = ...) -> None: ...
 
 class Records(_message.Message):
     __slots__ = ("recorder", "records", "epoch", "blocking")
@@ -225,18 +277,28 @@ class Shape(_message.Message):
     def __init__(self, dims: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RawDump(_message.Message):
-    __slots__ = ("recorder", "data", "taken_monotonic_ns", "sampled", "resettable")
+    __slots__ = ("recorder", "data", "taken_monotonic_ns", "sampled", "resettable", "batches")
     RECORDER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     TAKEN_MONOTONIC_NS_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     RESETTABLE_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
     recorder: str
     data: bytes
     taken_monotonic_ns: int
     sampled: bool
     resettable: bool
-    def __init__(self, recorder: _Optional[str] = ..., data: _Optional[bytes] = ..., taken_monotonic_ns: _Optional[int] = ..., sampled: bool = ..., resettable: bool = ...) -> None: ...
+    batches: Batches
+    def __init__(self, recorder: _Optional[str] = ..., data: _Optional[bytes] = ..., taken_monotonic_ns: _Optional[int] = ..., sampled: bool = ..., resettable: bool = ..., batches: _Optional[_Union[Batches, _Mapping]] = ...) -> None: ...
+
+class Batches(_message.Message):
+    __slots__ = ("began_unix_ns", "ended_unix_ns")
+    BEGAN_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    began_unix_ns: _containers.RepeatedScalarFieldContainer[int]
+    ended_unix_ns: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, began_unix_ns: _Optional[_Iterable[int]] = ..., ended_unix_ns: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("function", "file", "line", "source")
@@ -263,7 +325,7 @@ class Thread(_message.Message):
     def __init__(self, name: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., main: bool = ..., id: _Optional[str] = ...) -> None: ...
 
 class Activity(_message.Message):
-    __slots__ = ("threads", "cpu_seconds", "io_bytes", "workers", "in_flight", "gpu", "main_idle")
+    __slots__ = ("threads", "cpu_seconds", "io_bytes", "workers", "in_flight", "gpu", "main_idle", "call")
     THREADS_FIELD_NUMBER: _ClassVar[int]
     CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IO_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -271,6 +333,7 @@ class Activity(_message.Message):
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
     MAIN_IDLE_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
     threads: _containers.RepeatedCompositeFieldContainer[Thread]
     cpu_seconds: float
     io_bytes: int
@@ -278,7 +341,26 @@ class Activity(_message.Message):
     in_flight: _containers.RepeatedCompositeFieldContainer[Error]
     gpu: GpuHint
     main_idle: bool
-    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., io_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., in_flight: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., gpu: _Optional[_Union[GpuHint, _Mapping]] = ..., main_idle: bool = ...) -> None: ...
+    call: BlockedCall
+    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., io_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., in_flight: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., gpu: _Optional[_Union[GpuHint, _Mapping]] = ..., main_idle: bool = ..., call: _Optional[_Union[BlockedCall, _Mapping]] = ...) -> None: ...
+
+class BlockedCall(_message.Message):
+    __slots__ = ("recorder", "group", "generation", "op", "seq", "peer", "seconds")
+    RECORDER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    SEQ_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    recorder: str
+    group: str
+    generation: int
+    op: str
+    seq: int
+    peer: int
+    seconds: float
+    def __init__(self, recorder: _Optional[str] = ..., group: _Optional[str] = ..., generation: _Optional[int] = ..., op: _Optional[str] = ..., seq: _Optional[int] = ..., peer: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Worker(_message.Message):
     __slots__ = ("pid", "traceback")
