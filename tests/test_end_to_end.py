@@ -4,7 +4,7 @@ import urllib.error
 
 import pytest
 
-from fr_agent.export.trace_ids import collective_trace_id
+from fr_agent.export.traces.ids import collective_trace_id
 from tests.harness import scenario
 from tests.servers.jaeger import Jaeger
 from tests.servers.prometheus import Prometheus

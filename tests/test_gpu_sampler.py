@@ -10,9 +10,9 @@ import time
 import psutil
 import pytest
 
+from fr_agent.gpu.device_state import MAX_EVENTS, DeviceState
 from fr_agent.gpu.messages import Device, Sample
 from fr_agent.gpu.monitor import MAX_PROCESSES, Deadlines, GpuMonitor
-from fr_agent.gpu.track import MAX_EVENTS, Track
 from fr_agent.model import Gpu, GpuHint
 from tests import fake_nvml as fake
 from tests.support import ROOT, wait_for
@@ -177,7 +177,7 @@ def test_throttle_reasons_leave_out_idling_on_old_and_new_drivers(nvml, start):
 
 
 def test_a_summary_covers_three_samples_and_never_a_stale_one():
-    track = Track(Device(0, "GPU-a"), stale_seconds=3, now=0)
+    track = DeviceState(Device(0, "GPU-a"), stale_seconds=3, now=0)
     for second, busy in enumerate([0, 0, 0, 1, 1]):
         track.add_sample(Sample(0, second, busy=busy, throttled=("power cap",) * (second == 4)))
     assert track.summary(4).busy == pytest.approx(2 / 3)

@@ -10,7 +10,7 @@ import pytest
 from fr_agent import __version__
 from fr_agent.export.metrics import Metrics
 from fr_agent.export.metrics.jobs import MAX_CULPRITS
-from fr_agent.export.metrics.ranks import MAX_GROUPS
+from fr_agent.export.metrics.ranks import MAX_GROUPS_PER_RANK
 from fr_agent.export.metrics.series import MAX_JOBS, MAX_LABEL_LENGTH, MAX_RANKS
 from fr_agent.export.metrics.traffic import GRACE_PUBLISHES, MAX_FLOWS, MAX_OPS
 from fr_agent.health import Health
@@ -188,7 +188,9 @@ def test_endless_group_and_operation_names_make_bounded_series_and_lose_no_count
     assert (len(counts), sum(counts)) == (MAX_FLOWS + 1, 300)
     timed = values(metrics, "collective_duration_seconds_count")
     assert (len(timed), sum(timed)) == (MAX_OPS + 1, 300)
-    assert sorted(values(metrics, "rank_issued_position")) == list(range(300 - MAX_GROUPS, 300))
+    assert sorted(values(metrics, "rank_issued_position")) == list(
+        range(300 - MAX_GROUPS_PER_RANK, 300)
+    )
     assert_valid(metrics)
 
 

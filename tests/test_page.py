@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from fr_agent.export.page import render_incident, render_index
+from fr_agent.export.html import render_incident, render_index
 from fr_agent.model import (
     Call,
     Coverage,

@@ -17,12 +17,12 @@ from opentelemetry.exporter.otlp.proto.grpc import exporter as grpc_exporter
 
 from fr_agent.config import Settings
 from fr_agent.errors import ConfigError
-from fr_agent.export.trace_ids import collective_trace_id, incident_trace_id
 from fr_agent.export.traces import Traces, traces_from_environment
-from fr_agent.export.tracing import job as job_module
-from fr_agent.export.tracing import queue as queue_module
-from fr_agent.export.tracing.backend import Backend
-from fr_agent.export.tracing.environment import requested_transport
+from fr_agent.export.traces import job as job_module
+from fr_agent.export.traces import queue as queue_module
+from fr_agent.export.traces.backend import Backend
+from fr_agent.export.traces.environment import requested_transport
+from fr_agent.export.traces.ids import collective_trace_id, incident_trace_id
 from fr_agent.health import Health
 from fr_agent.model import (
     Call,
@@ -175,7 +175,7 @@ WHOLE = ["all_reduce of default_pg", *(f"rank {rank} all_reduce" for rank in ran
 
 def test_without_variables_there_is_no_exporter_and_no_sdk():
     code = (
-        "import sys; from fr_agent.export import traces, trace_ids;"
+        "import sys; from fr_agent.export import traces;"
         "print(traces.traces_from_environment(traces.Settings(), traces.Health()),"
         " 'opentelemetry' in sys.modules)"
     )

@@ -21,7 +21,7 @@ from fr_agent.dumps.files import version_note
 from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import DumpError
 from fr_agent.export import terminal
-from fr_agent.export.page import render_incident
+from fr_agent.export.html import render_incident
 from fr_agent.model import Incident
 from fr_agent.sources.dump_files.assemble import assemble
 from fr_agent.sources.dump_files.rank_dump import reduce_dump

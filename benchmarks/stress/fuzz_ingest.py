@@ -22,8 +22,8 @@ from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.diagnose.tracker import Tracker
 from fr_agent.errors import DumpError, ProtocolError
 from fr_agent.export import terminal
+from fr_agent.export.html import render_incident
 from fr_agent.export.metrics import Metrics
-from fr_agent.export.page import render_incident
 from fr_agent.health import Health
 from fr_agent.model import Incident, JobState
 from fr_agent.server.intake import Intake, parse

@@ -45,7 +45,7 @@ def main(options: argparse.Namespace) -> int:
     else:
         print(terminal.whole(incident.report), end="")
     if options.html:
-        from fr_agent.export.page import render_incident
+        from fr_agent.export.html import render_incident
 
         shared.write_file(options.html, render_incident(incident).encode())
     return any(finding.severity == "critical" for finding in incident.report.findings)

@@ -5,7 +5,7 @@ from pathlib import Path
 from fr_agent.cli import options as shared
 from fr_agent.errors import AgentError
 from fr_agent.export import terminal
-from fr_agent.export.page import render_incident
+from fr_agent.export.html import render_incident
 from fr_agent.store.incidents import Incidents, load
 from fr_agent.text import printable
 

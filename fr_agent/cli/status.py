@@ -6,7 +6,7 @@ import msgspec
 
 from fr_agent.cli import options as shared
 from fr_agent.cluster.client import Client
-from fr_agent.cluster.survey import Survey
+from fr_agent.cluster.poll import Poll
 from fr_agent.config import Settings
 from fr_agent.diagnose import Thresholds
 from fr_agent.errors import AgentError
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _ask(settings: Settings) -> tuple[list[tuple[Snapshot, Report]], list[Node], str]:
     with closing(Client(settings)) as client:
         if settings.agents:
-            view = Survey(client, Thresholds(settings.stall_after, settle_seconds=0)).take()
+            view = Poll(client, Thresholds(settings.stall_after, settle_seconds=0)).take()
             if view.answered:
                 return [(s, d.report) for s, d in view.jobs.values()], view.silent, ""
             first = view.silent[0]

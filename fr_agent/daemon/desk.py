@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from fr_agent.daemon.archive import Archive
 from fr_agent.diagnose import Diagnosis
 from fr_agent.diagnose.tracker import Tracker
-from fr_agent.export.trace_ids import incident_trace_id
 from fr_agent.export.traces import Traces
+from fr_agent.export.traces.ids import incident_trace_id
 from fr_agent.model import Finding, Incident, JobState, Record, Report, Snapshot
 from fr_agent.store import incidents
 

@@ -14,7 +14,7 @@ from fr_agent.config import Settings
 from fr_agent.daemon.archive import Archive
 from fr_agent.daemon.desk import Announce, Desk
 from fr_agent.errors import AgentError
-from fr_agent.export import page, systemd, terminal
+from fr_agent.export import html, systemd, terminal
 from fr_agent.export.http import NOT_FOUND, Listener, Reply
 from fr_agent.export.metrics import CONTENT_TYPE, Metrics
 from fr_agent.export.traces import Traces
@@ -150,9 +150,9 @@ class Service:
         if path == "/":
             saved = self._incidents.summaries()[0]
             links = [(f"/incidents/{s.id}", f"{s.id}  {s.job}: {s.summary}") for s in saved]
-            return Reply(200, page.render_index(links).encode(), _HTML)
+            return Reply(200, html.render_index(links).encode(), _HTML)
         try:
             incident = incidents.load(self._incidents.path(path.removeprefix("/incidents/")))
         except AgentError:
             return NOT_FOUND
-        return Reply(200, page.render_incident(incident).encode(), _HTML)
+        return Reply(200, html.render_incident(incident).encode(), _HTML)

@@ -8,7 +8,7 @@ from functools import partial
 
 from fr_agent.cluster.client import Client
 from fr_agent.cluster.merge import JobKey
-from fr_agent.cluster.survey import Survey
+from fr_agent.cluster.poll import Poll
 from fr_agent.config import Settings
 from fr_agent.daemon.desk import Announce, Round
 from fr_agent.daemon.service import Service
@@ -36,7 +36,7 @@ class Watch(Service):
             raise ConfigError("there is nothing to watch", "Name the nodes' daemons with --agents.")
         self._client = Client(settings)
         super().__init__(settings, health, traces, announce)
-        self._survey = Survey(self._client, Thresholds(settings.stall_after))
+        self._poll = Poll(self._client, Thresholds(settings.stall_after))
         self._silent: set[str] = set()
         # For each job: when its run began, and when it was last seen.
         self._runs: dict[JobKey, tuple[float, float]] = {}
@@ -47,7 +47,7 @@ class Watch(Service):
     def diagnose(self, last: bool) -> Sequence[JobState]:
         if last:
             return self.states
-        view, now = self._survey.take(), time.time()
+        view, now = self._poll.take(), time.time()
         for node in view.silent:
             if node.address not in self._silent:
                 log.warning("%s is unreachable: %s", node.address, node.reason)

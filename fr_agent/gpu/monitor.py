@@ -7,11 +7,11 @@ import threading
 import time
 from dataclasses import dataclass
 
-from fr_agent.gpu.board import Board
 from fr_agent.gpu.child import Child
+from fr_agent.gpu.device_state import WINDOW_SAMPLES
 from fr_agent.gpu.mapping import resolve
 from fr_agent.gpu.messages import Failed, Plan, Sample, Unavailable
-from fr_agent.gpu.track import WINDOW_SAMPLES
+from fr_agent.gpu.node_state import NodeState
 from fr_agent.model import Gpu, GpuHint
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ class GpuMonitor:
         self._interval = interval_seconds
         self._deadlines = deadlines
         self._stale = max(deadlines.stale_seconds, WINDOW_SAMPLES * interval_seconds)
-        self._lock = threading.Lock()  # guards the board, and is never held across I/O
-        self._board = Board(self._stale, deadlines.start_seconds)
+        self._lock = threading.Lock()  # guards _node, and is never held across I/O
+        self._node = NodeState(self._stale, deadlines.start_seconds)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="gpu-monitor", daemon=True)
         self._environment: dict[str, str] = {}
@@ -64,22 +64,22 @@ class GpuMonitor:
     def status(self) -> tuple[str, str]:
         """`starting`, `ok`, `no_library`, `no_driver`, `unresponsive` or `error`, and why."""
         with self._lock:
-            return self._board.status(time.monotonic())
+            return self._node.status(time.monotonic())
 
     def gpus(self) -> dict[str, Gpu]:
         """Every GPU that was ever seen, by UUID."""
         with self._lock:
-            return self._board.gpus(time.monotonic())
+            return self._node.gpus(time.monotonic())
 
     def xid_counts(self) -> dict[tuple[str, int], int]:
         """How often each UUID has reported each Xid since `start`."""
         with self._lock:
-            return self._board.xid_counts()
+            return self._node.xid_counts()
 
     def resolve(self, hint: GpuHint) -> str | None:
         """A key of `gpus()`, or None. Ask again later: the GPUs may not be listed yet."""
         with self._lock:
-            inventory = self._board.inventory(self._environment.get("NVIDIA_VISIBLE_DEVICES"))
+            inventory = self._node.inventory(self._environment.get("NVIDIA_VISIBLE_DEVICES"))
         return resolve(hint, inventory)
 
     def _supervise(self) -> None:
@@ -99,8 +99,8 @@ class GpuMonitor:
         began = time.monotonic()
         delays = {i: until - began for i, until in self._set_aside.items() if until > began}
         with self._lock:
-            self._board.sampler_started(began)
-            plan = Plan(self._interval, self._stale, delays, self._board.count)
+            self._node.sampler_started(began)
+            plan = Plan(self._interval, self._stale, delays, self._node.count)
         child = Child(plan, self._environment)
         try:
             outcome = self._follow(child)
@@ -120,7 +120,7 @@ class GpuMonitor:
         elif outcome == "silent":
             log.warning("NVML does not answer; replacing the GPU sampler")
             with self._lock:
-                self._board.unavailable = None  # an earlier sampler's reason no longer holds
+                self._node.unavailable = None  # an earlier sampler's reason no longer holds
             self._set_first_hung_aside(plan)
             return 0.0
         return pause
@@ -135,7 +135,7 @@ class GpuMonitor:
             now = time.monotonic()
             for message in messages:
                 with self._lock:
-                    self._board.take(message, now)
+                    self._node.take(message, now)
                 if isinstance(message, Unavailable):
                     return message
                 if isinstance(message, Sample | Failed):
@@ -151,7 +151,7 @@ class GpuMonitor:
     def _set_first_hung_aside(self, plan: Plan) -> None:
         """A call can hold a lock that all others need, so the next sampler leaves its GPU out."""
         with self._lock:
-            index, count = self._board.longest_asked(), self._board.count
+            index, count = self._node.longest_asked(), self._node.count
         if index is None or count < 2:
             return
         if len({index, *plan.set_aside}) >= count:
@@ -167,4 +167,4 @@ class GpuMonitor:
 
     def _fail(self, reason: str) -> None:
         with self._lock:
-            self._board.unavailable = Unavailable("error", reason)
+            self._node.unavailable = Unavailable("error", reason)

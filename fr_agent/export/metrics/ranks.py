@@ -16,14 +16,14 @@ from fr_agent.model import (
     StreamState,
 )
 
-MAX_GROUPS = 16  # per rank
+MAX_GROUPS_PER_RANK = 16
 
-_Standing = tuple[Group, Progress]
+_Position = tuple[Group, Progress]
 _UNUSED = Progress(issued=0, finished=0)
 
 
 def rank_series(series: Series, job: Labels, snapshot: Snapshot) -> None:
-    standings = _standings(snapshot)
+    positions = _positions(snapshot)
     # Positions compare only within one attempt of one job, and two jobs may share a name.
     attempt = {"attempt": label(snapshot.attempt), "rendezvous": label(snapshot.rendezvous)}
     for number, rank in sorted(snapshot.ranks.items()):
@@ -31,7 +31,9 @@ def rank_series(series: Series, job: Labels, snapshot: Snapshot) -> None:
         _state(series, labels, rank)
         if rank.status != "ended":
             _waiting(series, labels, rank, snapshot.taken_at)
-        for group, progress in heapq.nlargest(MAX_GROUPS, standings[number], key=_importance):
+        for group, progress in heapq.nlargest(
+            MAX_GROUPS_PER_RANK, positions[number], key=_importance
+        ):
             where = {**labels, **attempt, "group": label(group.label), "key": label(group.key)}
             for name, position in (("issued", progress.issued), ("finished", progress.finished)):
                 if position >= 0:
@@ -39,8 +41,8 @@ def rank_series(series: Series, job: Labels, snapshot: Snapshot) -> None:
                     series.gauge(f"rank_{name}_position", text, where, position)
 
 
-def _standings(snapshot: Snapshot) -> dict[int, list[_Standing]]:
-    standings = defaultdict(list)
+def _positions(snapshot: Snapshot) -> dict[int, list[_Position]]:
+    positions = defaultdict(list)
     whole = {n for n, rank in snapshot.ranks.items() if rank.whole and rank.recording}
     for key, group in snapshot.groups.items():
         if group.recorder == SETUP_RECORDER:
@@ -48,15 +50,15 @@ def _standings(snapshot: Snapshot) -> dict[int, list[_Standing]]:
         members = group.ranks
         for number, rank in snapshot.ranks.items():
             if key in rank.progress:
-                standings[number].append((group, rank.progress[key]))
+                positions[number].append((group, rank.progress[key]))
             elif number in whole and number in members:
                 # Without a series, a rank that misses a group's first collective would not lag.
-                standings[number].append((group, _UNUSED))
-    return standings
+                positions[number].append((group, _UNUSED))
+    return positions
 
 
-def _importance(standing: _Standing) -> tuple[int, int, str]:
-    group, progress = standing
+def _importance(position: _Position) -> tuple[int, int, str]:
+    group, progress = position
     return group.generation, progress.issued, group.key
 
 

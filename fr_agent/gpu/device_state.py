@@ -13,7 +13,7 @@ WINDOW_SAMPLES = 3
 MAX_EVENTS = 8  # of each category, so that a storm of one cannot push out another
 
 
-class Track:
+class DeviceState:
     def __init__(self, device: Device, stale_seconds: float, now: float) -> None:
         self.device = device
         self.xids: Counter[int] = Counter()

@@ -1,6 +1,6 @@
 """The findings, and who waits for whom."""
 
-from fr_agent.export.pages.markup import (
+from fr_agent.export.html.markup import (
     Content,
     Html,
     clip,
@@ -11,7 +11,7 @@ from fr_agent.export.pages.markup import (
     section,
     tag,
 )
-from fr_agent.export.pages.roles import Roles, parts
+from fr_agent.export.html.roles import Roles, parts
 from fr_agent.model import Finding, Report
 from fr_agent.text import count, name_ranks, sentence
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from fr_agent.config import Settings
-from fr_agent.export.trace_ids import collective_trace_id
-from fr_agent.export.tracing.operation import Operation, Reason
-from fr_agent.export.tracing.recent import LaneKey, Recent, place
-from fr_agent.export.tracing.sampling import Budget, Sampler
-from fr_agent.export.tracing.span import Priority, Span
+from fr_agent.export.traces.ids import collective_trace_id
+from fr_agent.export.traces.operation import Operation, Reason
+from fr_agent.export.traces.recent import LaneKey, Recent, place
+from fr_agent.export.traces.sampling import Budget, Sampler
+from fr_agent.export.traces.span import Priority, Span
 from fr_agent.model import PENDING, SETUP_RECORDER, Group, Record, Snapshot, Source
 
 # Ranks report up to 2 s apart, so a trace waits this long for the last local one.

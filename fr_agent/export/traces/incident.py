@@ -1,7 +1,7 @@
 """An incident as spans: the verdict, the culprits' stacks and the error groups."""
 
-from fr_agent.export.trace_ids import collective_trace_id, incident_trace_id, span_id
-from fr_agent.export.tracing.span import Span, Value, clip
+from fr_agent.export.traces.ids import collective_trace_id, incident_trace_id, span_id
+from fr_agent.export.traces.span import Span, Value, clip
 from fr_agent.model import ErrorGroup, Finding, JobState
 from fr_agent.text import name_ranks, ranges
 

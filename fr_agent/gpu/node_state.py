@@ -1,20 +1,20 @@
 """What the samplers have said about this node's GPUs. Not thread-safe."""
 
+from fr_agent.gpu.device_state import DeviceState
 from fr_agent.gpu.mapping import Inventory
 from fr_agent.gpu.messages import Asking, Device, Failed, Listed, Message, Sample, Unavailable, Xid
-from fr_agent.gpu.track import Track
 from fr_agent.model import Gpu
 from fr_agent.text import count
 
 
-class Board:
+class NodeState:
     def __init__(self, stale_seconds: float, start_seconds: float) -> None:
         self.count = 0
         self.unavailable: Unavailable | None = None
         self._stale_seconds = stale_seconds
         self._start_seconds = start_seconds
-        self._tracks: dict[str, Track] = {}  # by UUID
-        self._slots: dict[int, Track] = {}  # by NVML index
+        self._devices: dict[str, DeviceState] = {}  # by UUID
+        self._slots: dict[int, DeviceState] = {}  # by NVML index
         self._failures: dict[int, Failed] = {}  # of GPUs that never gave their UUID
         self._asking: dict[int, None] = {}  # unanswered, the oldest first
         self._answered: set[int] = set()
@@ -35,8 +35,8 @@ class Board:
         elif isinstance(message, Device):
             self._identify(message, now)
         elif isinstance(message, Xid):
-            if track := self._slots.get(message.index):
-                track.add_xid(message)
+            if state := self._slots.get(message.index):
+                state.add_xid(message)
         else:
             self._answer(message, now)
 
@@ -45,17 +45,17 @@ class Board:
         return next(iter(self._asking), None)
 
     def gpus(self, now: float) -> dict[str, Gpu]:
-        return {uuid: track.summary(now) for uuid, track in self._tracks.items()}
+        return {uuid: state.summary(now) for uuid, state in self._devices.items()}
 
     def xid_counts(self) -> dict[tuple[str, int], int]:
         return {
             (uuid, xid): seen
-            for uuid, track in self._tracks.items()
-            for xid, seen in track.xids.items()
+            for uuid, state in self._devices.items()
+            for xid, seen in state.xids.items()
         }
 
     def inventory(self, container_devices: str | None) -> Inventory:
-        devices = tuple(track.device for track in self._tracks.values())
+        devices = tuple(state.device for state in self._devices.values())
         complete = len(devices) == len(self._slots) == self.count
         return Inventory(devices, complete, container_devices)
 
@@ -66,7 +66,7 @@ class Board:
         if not everyone and (self._starting_until is None or now < self._starting_until):
             return "starting", "The GPU sampler is starting."
         gpus = self.gpus(now)
-        notes = [note for uuid, gpu in gpus.items() if (note := _note(gpu, self._tracks[uuid]))]
+        notes = [note for uuid, gpu in gpus.items() if (note := _note(gpu, self._devices[uuid]))]
         unnamed = [index for index in range(self.count) if index not in self._slots]
         for index in unnamed:
             failure = self._failures.get(index)
@@ -91,41 +91,41 @@ class Board:
         self._find_missing(now)
 
     def _identify(self, device: Device, now: float) -> None:
-        if device.uuid not in self._tracks:
-            self._tracks[device.uuid] = Track(device, self._stale_seconds, now)
-        track = self._tracks[device.uuid]
-        track.device = device
-        self._slots = {index: other for index, other in self._slots.items() if other is not track}
-        self._slots[device.index] = track
+        if device.uuid not in self._devices:
+            self._devices[device.uuid] = DeviceState(device, self._stale_seconds, now)
+        state = self._devices[device.uuid]
+        state.device = device
+        self._slots = {index: other for index, other in self._slots.items() if other is not state}
+        self._slots[device.index] = state
         self._failures.pop(device.index, None)
         self._find_missing(now)
 
     def _find_missing(self, now: float) -> None:
         if len(self._slots) == self.count:
-            for track in self._tracks.values():
-                if track not in self._slots.values():
-                    track.add_failure(Failed(track.device.index, True, "no longer listed"), now)
+            for state in self._devices.values():
+                if state not in self._slots.values():
+                    state.add_failure(Failed(state.device.index, True, "no longer listed"), now)
 
     def _answer(self, answer: Sample | Failed, now: float) -> None:
         self._asking.pop(answer.index, None)
         self._answered.add(answer.index)
-        track = self._slots.get(answer.index)
+        state = self._slots.get(answer.index)
         if isinstance(answer, Sample):
-            if track:
-                track.add_sample(answer)
-        elif track:
-            track.add_failure(answer, now)
+            if state:
+                state.add_sample(answer)
+        elif state:
+            state.add_failure(answer, now)
         else:
             self._failures[answer.index] = answer
 
 
-def _note(gpu: Gpu, track: Track) -> str:
+def _note(gpu: Gpu, state: DeviceState) -> str:
     if gpu.status == "lost":
         return f"{gpu.uuid} is lost"
     if gpu.status == "unresponsive":
         return f"{gpu.uuid} does not answer"
-    if track.failure:
-        return f"{gpu.uuid} cannot be read ({track.failure.reason})"
+    if state.failure:
+        return f"{gpu.uuid} cannot be read ({state.failure.reason})"
     if gpu.status == "mig":
         return f"{gpu.uuid} is in MIG mode"
-    return "" if track.watching_xids else f"{gpu.uuid} does not report Xids"
+    return "" if state.watching_xids else f"{gpu.uuid} does not report Xids"

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from fr_agent.config import Settings
-from fr_agent.export.tracing.environment import requested_transport
-from fr_agent.export.tracing.incident import incident_spans
-from fr_agent.export.tracing.job import SETTLE_SECONDS, JobTracer
-from fr_agent.export.tracing.queue import Collector, SpanQueue
+from fr_agent.export.traces.environment import requested_transport
+from fr_agent.export.traces.incident import incident_spans
+from fr_agent.export.traces.job import SETTLE_SECONDS, JobTracer
+from fr_agent.export.traces.queue import Collector, SpanQueue
 from fr_agent.health import Health
 from fr_agent.model import Finding, JobState, Record, Source
 
@@ -91,6 +91,6 @@ def traces_from_environment(
     if transport is None:
         return None
     # The SDK takes time and memory to import, which a daemon without traces should not pay.
-    from fr_agent.export.tracing.backend import Backend
+    from fr_agent.export.traces.backend import Backend
 
     return Traces(Backend(transport), settings, health, collectives)

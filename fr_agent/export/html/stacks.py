@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fr_agent.export.pages.markup import Content, Html, clip, left_out, section, tag
-from fr_agent.export.pages.roles import Roles
+from fr_agent.export.html.markup import Content, Html, clip, left_out, section, tag
+from fr_agent.export.html.roles import Roles
 from fr_agent.model import ErrorGroup, Frame, Report, Snapshot
 from fr_agent.text import count
 
-MAX_GROUPS = 16
+MAX_CARDS = 16
 MAX_LINES = 60
 MAX_LINE = 300
 _ISSUED = "where its unfinished operation was issued"
@@ -23,7 +23,7 @@ def stacks(snapshot: Snapshot, roles: Roles) -> Html | None:
     }
     cards = [
         _card(roles.chip(s.ranks), s.title, s.frames[0], s.frames[1:], opened=index < 3)
-        for index, s in enumerate(list(named.values())[:MAX_GROUPS])
+        for index, s in enumerate(list(named.values())[:MAX_CARDS])
     ]
     shown = {rank for ranks, title in named if title.startswith("main thread") for rank in ranks}
     groups: dict[tuple[str, tuple[Frame, ...]], set[int]] = defaultdict(set)
@@ -47,15 +47,15 @@ def stacks(snapshot: Snapshot, roles: Roles) -> Html | None:
     def draw(items: list[tuple[tuple[str, tuple[Frame, ...]], set[int]]]) -> Content:
         return [
             _card(roles.chip(ranks), title, _line(_own(frames)), [*map(_line, frames)], False)
-            for (title, frames), ranks in items[:MAX_GROUPS]
-        ], left_out(len(items), MAX_GROUPS, "stack")
+            for (title, frames), ranks in items[:MAX_CARDS]
+        ], left_out(len(items), MAX_CARDS, "stack")
 
     folded = tag("summary", f"Other threads and child processes: {count(len(rest), 'stack')}")
     return section(
         "stacks",
         "Stacks",
         cards,
-        left_out(len(named), MAX_GROUPS, "stack"),
+        left_out(len(named), MAX_CARDS, "stack"),
         draw(main),
         tag("details.more", folded, draw(rest)) if rest else None,
     )
@@ -63,18 +63,18 @@ def stacks(snapshot: Snapshot, roles: Roles) -> Html | None:
 
 def errors(report: Report, roles: Roles) -> Html | None:
     groups = sorted(report.errors, key=lambda group: group.role != "origin")
-    throws = (_error(group, roles, "thrown") for group in report.throws[:MAX_GROUPS])
+    throws = (_error(group, roles, "thrown") for group in report.throws[:MAX_CARDS])
     return section(
         "errors",
         "Errors",
-        (_error(group, roles, group.role) for group in groups[:MAX_GROUPS]),
-        left_out(len(groups), MAX_GROUPS, "error group"),
+        (_error(group, roles, group.role) for group in groups[:MAX_CARDS]),
+        left_out(len(groups), MAX_CARDS, "error group"),
         left_out(report.errors_hidden, 0, "error"),
         tag(
             "details.more",
             tag("summary", f"C++ throws, perhaps caught: {len(report.throws)}"),
             throws,
-            left_out(len(report.throws), MAX_GROUPS, "throw"),
+            left_out(len(report.throws), MAX_CARDS, "throw"),
         )
         if report.throws
         else None,

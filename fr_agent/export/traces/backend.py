@@ -12,8 +12,8 @@ from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 from fr_agent import __version__
 from fr_agent.errors import ConfigError
-from fr_agent.export.tracing.environment import Transport
-from fr_agent.export.tracing.span import MAX_TEXT, Span, Value, clip
+from fr_agent.export.traces.environment import Transport
+from fr_agent.export.traces.span import MAX_TEXT, Span, Value, clip
 from fr_agent.text import printable
 
 _SCOPE = InstrumentationScope("fr-agent", __version__)

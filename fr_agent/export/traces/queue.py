@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Protocol, get_args
 
-from fr_agent.export.tracing.span import MAX_TEXT, Priority, Span, clip
+from fr_agent.export.traces.span import MAX_TEXT, Priority, Span, clip
 from fr_agent.health import Health
 from fr_agent.text import printable
 

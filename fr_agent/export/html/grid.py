@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
-from fr_agent.export.pages.markup import Html, clip, left_out, section, tag
-from fr_agent.export.pages.roles import Roles
+from fr_agent.export.html.markup import Html, clip, left_out, section, tag
+from fr_agent.export.html.roles import Roles
 from fr_agent.model import FINISHED, Group, Incident, Rank, Record, Snapshot
 from fr_agent.text import count
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
-from fr_agent.export.pages import grid, machines, stacks, verdict
-from fr_agent.export.pages.markup import Content, clip, moment, render, tag
-from fr_agent.export.pages.roles import Roles
+from fr_agent.export.html import grid, machines, stacks, verdict
+from fr_agent.export.html.markup import Content, clip, moment, render, tag
+from fr_agent.export.html.roles import Roles
 from fr_agent.model import Incident
 
 # A path on this server. Anything else could carry a scheme such as javascript:, or another host.
@@ -18,7 +18,7 @@ _LOCAL_LINK = re.compile(r"(?!//)[\w/.~%?=&#+@,-]+", re.ASCII)
 
 @cache
 def _style() -> str:
-    return files("fr_agent.export.pages").joinpath("page.css").read_text(encoding="utf-8")
+    return files("fr_agent.export.html").joinpath("page.css").read_text(encoding="utf-8")
 
 
 def content_security_policy() -> str:

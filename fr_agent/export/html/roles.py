@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from fr_agent.export.pages.markup import Html, rank_chip
+from fr_agent.export.html.markup import Html, rank_chip
 from fr_agent.model import Finding, Report
 
 ORDER = ("culprit", "suspect", "waiting", "other")

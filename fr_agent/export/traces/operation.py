@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fr_agent.export.trace_ids import span_id
-from fr_agent.export.tracing.span import Span, Value, clip, stack_text
+from fr_agent.export.traces.ids import span_id
+from fr_agent.export.traces.span import Span, Value, clip, stack_text
 from fr_agent.model import Group, Rank, Record
 from fr_agent.text import ranges
 

@@ -18,7 +18,7 @@ class View:
     answered: int
 
 
-class Survey:
+class Poll:
     def __init__(self, client: Client, thresholds: Thresholds) -> None:
         self._client, self._thresholds = client, thresholds
         self._nodes: dict[JobKey, dict[str, Node]] = {}

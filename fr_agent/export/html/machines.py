@@ -4,8 +4,8 @@ import signal
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
-from fr_agent.export.pages.markup import Content, Html, clip, left_out, section, table, tag
-from fr_agent.export.pages.roles import Roles
+from fr_agent.export.html.markup import Content, Html, clip, left_out, section, table, tag
+from fr_agent.export.html.roles import Roles
 from fr_agent.model import Rank, Snapshot
 
 MAX_ROWS = 24

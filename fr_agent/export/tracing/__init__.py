@@ -1,1 +1,0 @@
-"""The parts behind `fr_agent.export.traces`. Only `backend` imports OpenTelemetry."""
