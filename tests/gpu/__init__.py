@@ -1,1 +1,1 @@
-"""Tests on a real GPU with real NCCL. They skip without one."""
+"""Tests of the sampler on a real GPU. They skip without one."""

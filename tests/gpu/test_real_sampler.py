@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 
@@ -37,7 +36,7 @@ def test_nvmls_uuids_match_torchs(monitor, cuda_uuids):
         assert monitor.resolve(GpuHint(uuid=uuid)) == "GPU-" + uuid.removeprefix("GPU-")
 
 
-def test_an_index_maps_to_the_gpu_that_cuda_picks(monitor):
+def test_an_index_maps_to_the_gpu_that_cuda_picks(monitor, gpu_python):
     index = str(len(monitor.gpus()) - 1)
     variables = {"CUDA_VISIBLE_DEVICES": index, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     hint = GpuHint(
@@ -46,14 +45,14 @@ def test_an_index_maps_to_the_gpu_that_cuda_picks(monitor):
         container_devices=os.environ.get("NVIDIA_VISIBLE_DEVICES"),
     )
     mapped = monitor.resolve(hint) or pytest.skip("indices cannot be mapped in this container")
-    command = [sys.executable, "-c", FIRST_UUID]
+    command = [gpu_python, "-c", FIRST_UUID]
     picked = subprocess.check_output(command, env=os.environ | variables, text=True, timeout=300)
     assert mapped.removeprefix("GPU-") == picked.split()[-1].removeprefix("GPU-")
 
 
-def test_a_computing_gpu_reads_as_busy(monitor, cuda_uuids):
+def test_a_computing_gpu_reads_as_busy(monitor, cuda_uuids, gpu_python):
     uuid = monitor.resolve(GpuHint(uuid=cuda_uuids[0]))
-    with subprocess.Popen([sys.executable, "-c", MULTIPLY]) as load:
+    with subprocess.Popen([gpu_python, "-c", MULTIPLY]) as load:
         try:
             gpu = wait_for(lambda: (now := monitor.gpus()[uuid]).busy and now.busy > 0.8 and now)
         finally:

@@ -1,0 +1,46 @@
+"""Starts a case's ranks without torchrun, and with one import of torch: `fork.py PORT CASE`.
+
+torchrun's own `--start-method=fork` does not work, since it has touched CUDA by then.
+"""
+
+import os
+import signal
+import sys
+
+import job
+from cases.truth import RANKS
+
+
+def supervise(pids):
+    """Like torchrun, it passes SIGTERM on, and sends one itself when a rank fails."""
+
+    def terminate(*_):
+        for pid in pids:
+            os.kill(pid, signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, terminate)
+    failed = False
+    while pids:
+        pid = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_pid
+        pids.remove(pid)  # before it is reaped, so that no signal goes to a free pid
+        if os.waitpid(pid, 0)[1] and not failed:
+            failed = True
+            terminate()
+    return int(failed)
+
+
+def main(port, name):
+    pids = []
+    for rank in range(RANKS):
+        if pid := os.fork():
+            pids.append(pid)
+            continue
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun does
+        return job.main(name)
+    return supervise(pids)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
