@@ -4,13 +4,24 @@ PROTOS := $(wildcard protos/fr_agent/wire/v1/*.proto)
 PROTOC := .venv-protoc/bin/python -W ignore -m grpc_tools.protoc -I protos
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint protos check-protos benchmarks newest-torch tools
+.PHONY: demo test test-nccl test-gpu lint protos check-protos benchmarks
+.PHONY: newest-torch legacy-torch tools
 
 demo: .venv/ready
 	$(BIN)/fr-agent demo
 
 test: .venv/ready-dev
 	$(BIN)/pytest
+
+# Every NCCL case over the stand-in. ALSO lists more Pythons, and ARGS takes cases and options.
+test-nccl: .venv/ready-dev newest-torch legacy-torch
+	$(BIN)/python -m tests.nccl $(ARGS) \
+		$(addprefix --python ,.venv-newest/bin/python .venv-legacy/bin/python $(ALSO))
+
+# The same cases on this machine's GPUs, with the PyTorch of $(PYTHON). Then the real NVML.
+test-gpu: .venv/ready-dev
+	$(BIN)/python -m tests.nccl $(ARGS) --gpu --python $(PYTHON); cases=$$?; \
+		GPU_PYTHON=$(PYTHON) $(BIN)/pytest tests/gpu && exit $$cases
 
 lint: .venv/ready-dev check-protos
 	$(BIN)/ruff check .
@@ -32,6 +43,8 @@ check-protos: .venv-protoc/ready
 
 newest-torch: .venv-newest/ready
 
+legacy-torch: .venv-legacy/ready
+
 tools:
 	micromamba create -q -y -p $(CURDIR)/.tools -c conda-forge \
 		buf etcd grpcurl jaeger-all-in-one kubernetes-server kustomize
@@ -46,8 +59,9 @@ tools:
 	touch $@
 
 .venv-newest/ready: requirements/newest-torch.txt
+.venv-legacy/ready: requirements/legacy-torch.txt
 .venv-protoc/ready: requirements/protoc.txt
-.venv-newest/ready .venv-protoc/ready:
+.venv-newest/ready .venv-legacy/ready .venv-protoc/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -r $<
 	touch $@

@@ -33,6 +33,13 @@ def newest_python():
     return str(path) if path.exists() else unavailable("run `make newest-torch` first")
 
 
+@pytest.fixture
+def legacy_python():
+    """A Python with PyTorch 2.9.1 and no fr-agent, as `make legacy-torch` builds it."""
+    path = ROOT / ".venv-legacy" / "bin" / "python"
+    return str(path) if path.exists() else unavailable("run `make legacy-torch` first")
+
+
 @pytest.fixture(params=["torch 2.13", "torch 2.16"])
 def python(request):
     """Runs a test on both forms of Gloo."""

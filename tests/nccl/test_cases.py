@@ -1,0 +1,64 @@
+"""A case of each kind on both of PyTorch's NCCL back ends. `make test-nccl` runs them all."""
+
+import re
+
+import pytest
+
+from tests.nccl import judge, trial
+from tests.nccl.cases import CASES
+from tests.nccl.cases.truth import RANKS
+
+ON_BOTH = [
+    "missing_item",
+    "missing_slowly",
+    "missing_blocking_wait_uncached",
+    "frozen_sync",
+    "evaluates_alone",
+    "missing_batch_p2p",
+    "mismatch",
+    "deadlock",
+    "raises",
+    "killed",
+    "watchdog",
+    "straggler",
+    "graph",
+]
+CHOSEN = {
+    "nccl2": [*ON_BOTH, "missing_at_new_group", "frozen_timing", "gpu_xid", "gpu_computing"],
+    "legacy": [*ON_BOTH, "missing_first", "idle_blocking_wait_uncached", "gpu_xid", "no_cuda"],
+}
+UNDER_TORCHRUN = {"missing_item"}  # beside the failures; forking the rest saves a third of the time
+
+
+def parameters(backend, name):
+    why = judge.EXPECTED_FAILURES.get((name, backend))
+    marks = [pytest.mark.xfail(reason=why, strict=True, raises=AssertionError)] if why else []
+    return pytest.param(backend, name, marks=marks)
+
+
+def check(lab, machine, name):
+    result = trial.run(lab, machine, CASES[name], fork=name not in UNDER_TORCHRUN)
+    print(result.job_output[-20_000:])
+    wrong = judge.complaints(CASES[name], machine, result)
+    assert not wrong, "\n".join(wrong)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"), [parameters(b, name) for b, names in CHOSEN.items() for name in names]
+)
+def test_case(lab, machine, name):
+    check(lab, machine, name)
+
+
+def lines(output):
+    """Without times and pids, in an order that does not depend on which rank was first."""
+    return sorted(re.sub(r"\d+", "0", output).splitlines())
+
+
+@pytest.mark.parametrize("backend", CHOSEN)
+def test_a_healthy_job_writes_the_same_with_and_without_the_hook(lab, machine):
+    bare = lab.start(trial.job_command(lab, machine, CASES["right_results"], fork=True))
+    code, output = bare.wait(240), (lab.path / trial.JOB_LOG).read_text()
+    assert (code, output.count("has the right results")) == (0, RANKS), output
+    assert lines(check(lab, machine, "right_results").job_output) == lines(output)
