@@ -16,7 +16,7 @@ from fr_agent.sources.dump_files.assemble import assemble
 from fr_agent.sources.dump_files.rank_dump import reduce_dump
 from fr_agent.store.registry import Registry
 from fr_agent.wire.convert import Hello
-from tests.simulator import Case, LiveRun, ambiguous, faulty, healthy
+from simulator import Case, LiveRun, ambiguous, faulty, healthy
 
 
 def findings_of(case: Case) -> list[Finding]:

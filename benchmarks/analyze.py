@@ -12,7 +12,7 @@ from statistics import median
 from benchmarks import offline
 from benchmarks.rig import scratch
 from benchmarks.table import Row, spread
-from tests.simulator import large
+from simulator import large
 
 
 def run(quick: bool) -> list[Row]:

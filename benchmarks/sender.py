@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.rig import BenchmarkError
 from fr_agent.hook.channel import Channel
 from fr_agent.wire.v1 import ingest_pb2 as pb
-from tests.simulator import torch_pickle
+from simulator import torch_pickle
 
 RANKS = 8
 RING = 2000

@@ -15,7 +15,7 @@ from fr_agent.dumps import decode as decoding
 from fr_agent.dumps import pickle_guard
 from fr_agent.dumps.decode import decode
 from fr_agent.errors import DumpError
-from tests.simulator import torch_pickle
+from simulator import torch_pickle
 
 RECORD = """
 import sys, torch, torch.distributed as dist

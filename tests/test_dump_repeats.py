@@ -8,8 +8,8 @@ from fr_agent.dumps.decode import decode
 from fr_agent.dumps.dialects import Entry, checked
 from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import DumpError
+from simulator import faulty, torch_pickle
 from tests.builders import dump, entry
-from tests.simulator import faulty, torch_pickle
 
 
 def entries(read, data):

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from benchmarks.accuracy import judge, judge_straggler, live_findings
-from tests.simulator import ambiguous, faulty, healthy
+from simulator import ambiguous, faulty, healthy
 
 
 def test_decidable_faults_are_named_exactly():

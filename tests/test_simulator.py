@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import simulator
 from fr_agent.dumps.decode import decode
-from tests import simulator
-from tests.simulator import ambiguous, faulty, healthy, large, torch_pickle
+from simulator import ambiguous, faulty, healthy, large, torch_pickle
 
 SEEDS = range(12)
 

@@ -25,7 +25,7 @@ from fr_agent.export.html import render_incident
 from fr_agent.model import Incident
 from fr_agent.sources.dump_files.assemble import assemble
 from fr_agent.sources.dump_files.rank_dump import reduce_dump
-from tests.simulator import torch_pickle
+from simulator import torch_pickle
 
 _NOW = 1_700_001_000.0
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 
-from tests.simulator.engine import NEVER, Job, Setup, random_setup
-from tests.simulator.plan import Collective
-from tests.simulator.recorder import Dump, Mode, dumps_at_stall
+from simulator.engine import NEVER, Job, Setup, random_setup
+from simulator.plan import Collective
+from simulator.recorder import Dump, Mode, dumps_at_stall
 
 _MAX_DRAWS = 2000
 

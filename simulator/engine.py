@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Literal, get_args
 
-from tests.simulator.layout import Group, Layout, random_layout
-from tests.simulator.plan import (
+from simulator.layout import Group, Layout, random_layout
+from simulator.plan import (
     ACTIVATIONS,
     Collective,
     Compute,

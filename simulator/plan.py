@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from random import Random
 
-from tests.simulator.layout import Axis, Group, Layout
+from simulator.layout import Axis, Group, Layout
 
 Shape = tuple[int, ...]
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Literal
 
-from tests.simulator.engine import DEFAULT_RING, Job, random_setup
-from tests.simulator.plan import Collective, Exchange, PostReceive
-from tests.simulator.recorder import Dump, Mode, recorders
+from simulator.engine import DEFAULT_RING, Job, random_setup
+from simulator.plan import Collective, Exchange, PostReceive
+from simulator.recorder import Dump, Mode, recorders
 
 LOOKALIKES = ("plain", "checkpoint", "idle", "bubbles", "early_receive", "rotating_pauses")
 

@@ -3,11 +3,11 @@
 The behaviour follows PyTorch's sources and real dumps. None of it has been checked on a GPU.
 """
 
-from tests.simulator.faults import AMBIGUITIES, FAULTS, Case, ambiguous, faulty
-from tests.simulator.live import LOOKALIKES, LiveRun, Reading, Straggler, healthy
-from tests.simulator.pickling import torch_pickle
-from tests.simulator.recorder import START_NS
-from tests.simulator.scale import LargeJob, large
+from simulator.faults import AMBIGUITIES, FAULTS, Case, ambiguous, faulty
+from simulator.live import LOOKALIKES, LiveRun, Reading, Straggler, healthy
+from simulator.pickling import torch_pickle
+from simulator.recorder import START_NS
+from simulator.scale import LargeJob, large
 
 __all__ = [
     "AMBIGUITIES",

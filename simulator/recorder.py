@@ -5,7 +5,7 @@ from bisect import bisect_right
 from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
-from tests.simulator.engine import NEVER, Job, Op
+from simulator.engine import NEVER, Job, Op
 
 START_NS = 1_798_000_000 * 10**9  # the true time at which every job begins
 WATCHDOG_SECONDS = 0.1

@@ -8,11 +8,11 @@ import pickle
 from pathlib import Path
 from random import Random
 
-from tests.simulator.engine import NEVER, Dialect, Job, Setup
-from tests.simulator.layout import Group, Layout
-from tests.simulator.pickling import Pickler, literal
-from tests.simulator.plan import Style
-from tests.simulator.recorder import Dump, dumps_at_stall
+from simulator.engine import NEVER, Dialect, Job, Setup
+from simulator.layout import Group, Layout
+from simulator.pickling import Pickler, literal
+from simulator.plan import Style
+from simulator.recorder import Dump, dumps_at_stall
 
 RANKS_PER_HOST = 8  # and in a tensor-parallel group
 _SKEW_NS = 5_000_000
