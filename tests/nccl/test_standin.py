@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.nccl import standin
+from tests.support import program
 
 # It calls CUDA as the hook does, in a process whose context is on device 1.
 PRELUDE = """
@@ -157,3 +158,9 @@ def test_a_destroyed_event_crashes_its_user(run):
     code = "assert cuda.cudaEventQuery(event) == 0\n"
     code += "cuda.cudaEventDestroy(event)\ncuda.cudaEventQuery(event)"
     assert run(CONTEXT + code, -signal.SIGSEGV) == ["cudaEventQuery on a destroyed event"]
+
+
+def test_it_exports_nothing_of_the_cpp_runtime(newest_python):
+    command = [program("nm"), "-D", "--defined-only", standin.library(newest_python)]
+    names = [line.split()[-1] for line in subprocess.check_output(command, text=True).splitlines()]
+    assert [name for name in names if not name.startswith(("cu", "__cuda", "nccl"))] == []

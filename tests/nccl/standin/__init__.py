@@ -14,7 +14,8 @@ BUILT = ROOT / "build" / "standin"
 FLAGS = [
     *("-std=c++17", "-O1", "-Wall", "-Wextra", "-shared", "-fPIC", "-pthread"),
     # libstdc++ is linked in and hidden. Preloaded, it would come before the hook's __cxa_throw.
-    *("-fvisibility=hidden", "-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL"),
+    *("-fvisibility=hidden", "-static-libstdc++", "-static-libgcc"),
+    f"-Wl,--version-script={HERE / 'exports.map'}",
     # PyTorch's dlopen of the driver then finds it.
     "-Wl,-soname,libcuda.so.1",
 ]
@@ -37,7 +38,7 @@ def _header(python):
 def library(python):
     """The library for that Python's PyTorch. It is built again only when its sources change."""
     header, sources = _header(python), sorted(HERE.glob("*.cpp"))
-    inputs = [header, Path(__file__), *sources, *sorted(HERE.rglob("*.h"))]
+    inputs = [header, Path(__file__), HERE / "exports.map", *sources, *sorted(HERE.rglob("*.h"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     built = BUILT / f"libstandin-{digest[:12]}.so"
     if not built.exists():
