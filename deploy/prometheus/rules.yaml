@@ -51,7 +51,7 @@ groups:
       - alert: FrAgentFault
         expr: |
           max by (namespace, training_job, kind) (max_over_time(fr_agent_findings_open{
-            severity="critical", kind=~"mismatch|deadlock|exception|rank_died|gpu_fault"
+            severity="critical", kind!~"missing_rank|stuck_collective"
           }[5m])) > 0
         labels:
           severity: critical

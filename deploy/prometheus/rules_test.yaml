@@ -71,6 +71,23 @@ tests:
               culprits: "none named"
               runbook_url: "docs/findings.md#gpu_fault"
 
+  - name: a critical finding of a kind that these rules do not know pages, and a warning does not
+    interval: 30s
+    input_series:
+      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="link_fault", severity="critical"}
+        values: "1"
+      - series: fr_agent_findings_open{instance="n1", training_job="b", kind="link_fault", severity="warning"}
+        values: "1"
+    alert_rule_test:
+      - eval_time: 0m
+        alertname: FrAgentFault
+        exp_alerts:
+          - exp_labels: {severity: critical, training_job: a, kind: link_fault}
+            exp_annotations:
+              summary: "a has a fault: link_fault."
+              culprits: "none named"
+              runbook_url: "docs/findings.md#link_fault"
+
   - name: a stall pages after two minutes
     interval: 30s
     input_series:
