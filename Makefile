@@ -34,11 +34,11 @@ benchmarks: .venv/ready-dev
 	$(BIN)/python -m benchmarks
 
 protos: .venv-protoc/ready
-	$(PROTOC) --python_out=. --pyi_out=. $(PROTOS)
+	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=. $(PROTOS)
 
 check-protos: .venv-protoc/ready
 	rm -rf build/protos && mkdir -p build/protos
-	$(PROTOC) --python_out=build/protos --pyi_out=build/protos $(PROTOS)
+	$(PROTOC) --python_out=build/protos --pyi_out=build/protos --grpc_python_out=build/protos $(PROTOS)
 	diff -r -x __init__.py -x __pycache__ build/protos/fr_agent/wire/v1 fr_agent/wire/v1
 
 newest-torch: .venv-newest/ready

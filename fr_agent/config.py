@@ -1,14 +1,16 @@
 """Settings: defaults, then a TOML file, then FR_AGENT_* variables, then flags."""
 
 import difflib
-import math
 import os
 import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
 
 from fr_agent.errors import ConfigError
 
@@ -64,26 +66,19 @@ def _path(value: object) -> str:
     return os.path.expanduser(_text(value))
 
 
-def _number(value: object) -> float:
-    try:
-        number = float(str(value))
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise ValueError("expected a number, 0 or more, without a unit")
-    return number
+def _number(kind: Any, expected: str) -> Callable[[object], Any]:
+    def parse(value: object) -> Any:
+        try:
+            return msgspec.convert(float(str(value)), kind, strict=False)
+        except (ValueError, msgspec.ValidationError):
+            raise ValueError(f"expected {expected}, without a unit") from None
+
+    return parse
 
 
-def _seconds(value: object) -> float:
-    if not _number(value):
-        raise ValueError("expected a number of seconds above 0")
-    return _number(value)
-
-
-def _whole(value: object) -> int:
-    if _number(value) < 1 or _number(value) % 1:
-        raise ValueError("expected a whole number, 1 or more")
-    return int(_number(value))
+_rate = _number(Annotated[float, Meta(ge=0, le=1e15)], "a number, 0 or more")
+_seconds = _number(Annotated[float, Meta(gt=0, le=1e15)], "a number of seconds above 0")
+_whole = _number(Annotated[int, Meta(ge=1)], "a whole number, 1 or more")
 
 
 def _switch(value: object) -> bool:
@@ -145,7 +140,7 @@ class Settings:
         100_000, _whole, "N", "intake beyond which finished records are shed"
     )
     job_expiry: float = _setting(300.0, _seconds, "S", "how long an ended job stays visible")
-    trace_rate: float = _setting(2.0, _number, "N", "routine collectives traced per second and job")
+    trace_rate: float = _setting(2.0, _rate, "N", "routine collectives traced per second and job")
     trace_slow_after: float = _setting(
         1.0, _seconds, "S", "a collective this slow is always traced"
     )

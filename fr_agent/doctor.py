@@ -16,7 +16,7 @@ from fr_agent.cluster.client import Client
 from fr_agent.config import Settings
 from fr_agent.gpu.monitor import GpuMonitor
 from fr_agent.hook import native
-from fr_agent.server import spy
+from fr_agent.sources import py_spy
 
 _PROBE = Path(__file__).parent / "hook" / "probe.py"
 
@@ -84,7 +84,7 @@ def _ptrace() -> Check:
     with subprocess.Popen(waiter, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout
         child.stdout.readline()
-        allowed = bool(spy.read_stacks(child.pid))
+        allowed = bool(py_spy.read_stacks(child.pid))
         child.kill()
     if allowed:
         return Check("ok", "py-spy", "can read a stopped rank's stack, if it is this user's")

@@ -1,23 +1,36 @@
 """The agent's counts of its own work, losses and errors."""
 
+import logging
+import math
 import threading
-from typing import Literal, get_args
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
 
-Event = Literal[
-    "records_received",
-    "records_lost",  # overwritten in a trainer before they were read
-    "records_shed",  # dropped here, beyond the intake limit
-    "messages_malformed",
-    "messages_oversized",
-    "streams_refused",
-    "queries_refused",
-    "hook_errors",
-    "internal_errors",
-    "incidents_saved",
-    "incidents_failed",
-    "spans_exported",
-    "spans_dropped",
-]
+log = logging.getLogger(__name__)
+
+
+class Count(Enum):
+    """Each is a metric, with its help text."""
+
+    records_received = "Records taken from ranks."
+    records_lost = "Records overwritten in a trainer before they were read."
+    records_shed = "Records dropped by the daemon, beyond its intake limit."
+    messages_malformed = "Messages refused as malformed."
+    messages_oversized = "Messages refused as too large."
+    streams_refused = "Ranks' streams that were refused."
+    queries_refused = "Queries that were refused."
+    hook_errors = "Errors that hooks contained and reported."
+    internal_errors = "Errors that the daemon contained."
+    incidents_saved = "Incidents written to disk."
+    incidents_failed = "Incidents that could not be written."
+    spans_exported = "Spans delivered to the trace collector."
+    spans_dropped = "Spans that were not delivered."
+    diagnoses = "Rounds of diagnosis completed."
+    component_failures = "Failures of a source, an output or the diagnosis."
+    component_events_dropped = "Events dropped from an output's full queue."
 
 
 class Health:
@@ -25,12 +38,35 @@ class Health:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._counts: dict[Event, int] = dict.fromkeys(get_args(Event), 0)
+        self._counts: Counter[tuple[str, str]] = Counter()  # by name and component
+        self._logged_at: dict[str, float] = {}
 
-    def add(self, event: Event, amount: int = 1) -> None:
+    def add(self, count: Count, amount: int = 1, component: str = "") -> None:
         with self._lock:
-            self._counts[event] += amount
+            self._counts[count.name, component] += amount
 
-    def counts(self) -> dict[Event, int]:
+    def counts(self) -> dict[str, int]:
+        by_component = (Count.component_failures, Count.component_events_dropped)
+        return {c.name: self._counts[c.name, ""] for c in Count if c not in by_component}
+
+    def counts_by_component(self) -> dict[tuple[str, str], int]:
         with self._lock:
-            return dict(self._counts)
+            return {key: number for key, number in self._counts.items() if key[1]}
+
+    def may_log(self, topic: str, every_seconds: float = 60.0) -> bool:
+        """True at most this often for one topic, so that a repeated failure floods no log."""
+        due = time.monotonic() - self._logged_at.get(topic, -math.inf) >= every_seconds
+        if due:
+            self._logged_at[topic] = time.monotonic()
+        return due
+
+    @contextmanager
+    def contain(self, component: str, what: str = "") -> Iterator[None]:
+        """Count and log an exception, and go on after the block."""
+        try:
+            yield
+        except Exception:
+            self.add(Count.internal_errors)
+            self.add(Count.component_failures, component=component)
+            if self.may_log(component):
+                log.exception("%s failed", what or component)

@@ -73,10 +73,10 @@ class Child:
                 return code if code >= 0 else 128 - code
         return None
 
-    def end(self, strays: Sequence[int]) -> None:
-        """End the command and all below it. `strays` are ranks that may have left its tree."""
+    def end(self, rank_pids: Sequence[int]) -> None:
+        """End the command and all below it. `rank_pids` are ranks that may have left its tree."""
         roots = [psutil.Process(self._pid)]
-        for pid in strays:
+        for pid in rank_pids:
             with suppress(psutil.Error):
                 roots.append(psutil.Process(pid))
         tree: set[psutil.Process] = set(roots)

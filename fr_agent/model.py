@@ -1,15 +1,27 @@
-"""The vocabulary that ingestion, diagnosis and every exporter share.
+"""The vocabulary that ingestion, diagnosis and every output share.
 
 These types are also the stored incident format and the snapshot that daemons exchange. Add fields
 with defaults; never rename or remove one.
 """
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from msgspec import Struct, field
 
 from fr_agent.text import unpack_ranks
+
+if TYPE_CHECKING:
+    _Known = TypeVar("_Known")
+    OrText = Annotated[_Known, "or any other text"]
+else:
+
+    class OrText:
+        """mypy checks the known values. Decoding takes any text, as a newer daemon may send."""
+
+        def __class_getitem__(cls, known: object) -> type:
+            return str
+
 
 # `queued`: accepted by a library's own queue, not yet launched. `scheduled`: handed to the backend.
 # `retired`: over, but the backend does not say whether it succeeded. `abandoned`: left queued
@@ -46,7 +58,7 @@ class Call(Struct, frozen=True, omit_defaults=True):
 
     op: str  # without dialect: all_reduce, all_gather, send, ...
     name: str  # as recorded: nccl:_all_gather_base
-    kind: CallKind = "collective"
+    kind: OrText[CallKind] = "collective"
     signature: str = ""  # what every member must agree on; empty when unknown
     peer: int = ANY_PEER  # group-local
     nbytes: int = 0
@@ -64,7 +76,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     group: str  # a Group.key
     seq: int  # the position among the group's collectives, from 1
     call: Call
-    state: State
+    state: OrText[State]
     created_ns: int = 0
     started_ns: int = 0
     completed_ns: int = 0
@@ -181,7 +193,7 @@ ErrorSource = Literal[
 class Error(Struct, frozen=True, omit_defaults=True):
     type: str
     message: str
-    source: ErrorSource = "main"
+    source: OrText[ErrorSource] = "main"
     at: float = 0.0  # Unix time
     where: str = ""  # the thread, child process or device
     frames: tuple[Frame, ...] = ()
@@ -205,7 +217,7 @@ class Exit(Struct, frozen=True, omit_defaults=True):
 
 class GpuEvent(Struct, frozen=True, omit_defaults=True):
     # `hardware` faults the machine, `application` points at the code, `warning` does neither.
-    category: Literal["hardware", "application", "warning"]
+    category: OrText[Literal["hardware", "application", "warning"]]
     text: str  # such as "Xid 79 (fallen off the bus)"
     at: float  # Unix time
     xid: int | None = None
@@ -215,7 +227,7 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
     """A GPU's last few seconds. A reading of None is unsupported or not yet taken."""
 
     uuid: str
-    status: Literal["ok", "lost", "unresponsive", "mig", "error"] = "ok"
+    status: OrText[Literal["ok", "lost", "unresponsive", "mig", "error"]] = "ok"
     name: str = ""
     busy: float | None = None  # share of time with a kernel running, 0 to 1
     memory_busy: float | None = None  # share of time accessing memory
@@ -251,7 +263,7 @@ class Rank(Struct, omit_defaults=True):
     rank: int
     host: str = ""
     pid: int = 0  # as the rank reports it: for people to read, never to act on
-    status: RankStatus = "running"
+    status: OrText[RankStatus] = "running"
     still_seconds: float = 0.0  # since it last issued or finished an operation
     current: bool = True  # false when its records may be behind, and so are only lower bounds
     leaving: bool = False  # its interpreter has shut down, so its records will not change
@@ -273,7 +285,7 @@ class Rank(Struct, omit_defaults=True):
     exit: Exit | None = None
     stopping_at: float | None = None  # when its launcher told it to stop
     gpu: Gpu | None = None
-    stream: StreamState = "unknown"
+    stream: OrText[StreamState] = "unknown"
     # Subtract the offset from its record times to reach the snapshot's clock. None: not known.
     clock_offset_ns: int = 0
     clock_error_ns: int | None = 0
@@ -369,7 +381,7 @@ class Evidence(Struct, omit_defaults=True):
     blocked_seconds: float = 0.0
     hosts: list[str] = []  # the culprits'
     gpus: list[str] = []  # the culprits' UUIDs
-    streams: dict[int, StreamState] = {}
+    streams: dict[int, OrText[StreamState]] = {}
     figures: dict[str, float] = {}
 
 
@@ -381,8 +393,8 @@ class Remedy(Struct, frozen=True):
 
 
 class Finding(Struct):
-    kind: Kind
-    severity: Severity
+    kind: OrText[Kind]
+    severity: OrText[Severity]
     culprit_ranks: list[int]
     waiting_ranks: list[int]
     summary: str
@@ -391,7 +403,7 @@ class Finding(Struct):
     detected_at: float = 0.0
     resolved_at: float | None = None
     suspect_ranks: list[int] = []
-    blame: Literal["code", "machine", "unknown"] = "unknown"
+    blame: OrText[Literal["code", "machine", "unknown"]] = "unknown"
     cause: str = ""  # stays the same while the finding is revised
     attempt: str = "0"
     incident: str = ""  # the id under which it is saved
@@ -415,7 +427,7 @@ class FindingEvent(Struct, frozen=True):
 
 class ErrorGroup(Struct):
     ranks: list[int]
-    role: Literal["origin", "consequence"]
+    role: OrText[Literal["origin", "consequence"]]
     type: str
     message: str
     backtrace: list[str]  # innermost first
@@ -465,7 +477,7 @@ class JobState(Struct):
     wait_caused: dict[int, float] = {}  # by rank: rank-seconds of waiting per second
 
 
-class Source(Struct, frozen=True):
+class RecordOwner(Struct, frozen=True):
     """Whose records these are."""
 
     job: str
@@ -476,14 +488,10 @@ class Source(Struct, frozen=True):
     groups: dict[str, Group]
 
 
-class Exporter(Protocol):
-    """An output. No method may block on the network."""
+class NodeGpus(Struct, frozen=True):
+    """Every GPU of this node, whether or not a rank uses it."""
 
-    def records(self, source: Source, records: Sequence[Record]) -> None:
-        """Take operations that just ended, each once. Called from ingestion threads."""
-
-    def publish(self, jobs: Sequence[JobState]) -> None:
-        """Take every job's state, a few times a second. A job that is left out has expired."""
-
-    def close(self) -> None:
-        """Deliver what is still queued, within a deadline."""
+    status: str = "off"  # the sampler's
+    text: str = "GPU sampling is off."
+    devices: dict[str, Gpu] = {}  # by UUID
+    xids: dict[tuple[str, int], int] = {}  # counts, by UUID and code

@@ -96,7 +96,7 @@ class Lab:
         for sign in (
             "fr-agent hook failed",
             "diagnosis of a job failed",
-            "round of diagnosis failed",
+            "loop of diagnosis failed",
         ):
             assert sign not in outputs
 

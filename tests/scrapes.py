@@ -2,8 +2,9 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from fr_agent.context import Context
 from fr_agent.export.metrics import Metrics
-from fr_agent.health import Health
+from fr_agent.health import Count
 from fr_agent.model import (
     Call,
     Coverage,
@@ -12,12 +13,13 @@ from fr_agent.model import (
     Gpu,
     Group,
     JobState,
+    NodeGpus,
     Progress,
     Rank,
     Record,
+    RecordOwner,
     Report,
     Snapshot,
-    Source,
 )
 
 NOW = 1_800_000_000
@@ -31,7 +33,7 @@ def record(call=ALL_REDUCE, group=WORLD, state="completed", **fields):
 
 
 def source(job="llama", rank=0, groups=(WORLD,), attempt="0"):
-    return Source(job, attempt, rank, 4, "node1", {group.key: group for group in groups})
+    return RecordOwner(job, attempt, rank, 4, "node1", {group.key: group for group in groups})
 
 
 def rank(number, issued=30, finished=30, **fields):
@@ -59,9 +61,12 @@ def job(ranks, name="llama", findings=(), errors=(), groups=(WORLD,), wait_cause
 
 def hung_node():
     """An exporter with every series: rank 0 has waited 12 s for rank 1."""
-    health = Health()
-    health.add("records_received", 3)
-    metrics = Metrics(health)
+    context = Context(gpus=NodeGpus("ok", "", {GPU.uuid: GPU}, {(GPU.uuid, 63): 2}))
+    context.health.add(Count.records_received, 3)
+    context.health.add(Count.diagnoses)
+    context.health.add(Count.component_failures, component="traces")
+    context.health.add(Count.component_events_dropped, component="traces")
+    metrics = Metrics(context)
     metrics.records(source(), [record(duration_ns=2_000_000), record(state="failed")])
     metrics.records(source(rank=1), [record(duration_ns=250_000)])
     pending = record(state="started", created_ns=(NOW - 12) * 10**9)
@@ -78,7 +83,6 @@ def hung_node():
         rendezvous="node0:29500",
     )
     metrics.publish([state])
-    metrics.publish_gpus("ok", {GPU.uuid: GPU}, {(GPU.uuid, 63): 2})
     return metrics
 
 

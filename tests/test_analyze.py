@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 from fr_agent.cli import main
-from fr_agent.sources.dump_files import analyze_dumps
+from fr_agent.sources import dump_files
 from tests.builders import dump, entry
 from tests.support import ROOT
 
@@ -27,7 +27,7 @@ def write(folder, entries_of=hang, **options):
 
 
 def verdict(folder):
-    return [(f.kind, f.culprit_ranks) for f in analyze_dumps([folder]).report.findings]
+    return [(f.kind, f.culprit_ranks) for f in dump_files.read([folder]).report.findings]
 
 
 def test_mixed_forms_give_the_report_and_the_page_without_torch(lab):
@@ -65,7 +65,7 @@ def test_exit_codes(tmp_path, capsys):
 def test_a_missing_empty_or_cut_dump_lowers_the_coverage(tmp_path, keep):
     path = write(tmp_path) / "trace_2"
     path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
-    report = analyze_dumps([tmp_path]).report
+    report = dump_files.read([tmp_path]).report
     assert (report.coverage.world_size, report.coverage.reporting) == (3, 2)
     assert [finding.culprit_ranks for finding in report.findings] == [[1]]
 
@@ -123,11 +123,11 @@ def test_dumps_left_by_an_earlier_run_are_set_aside(tmp_path):
     write(tmp_path, today)
     (tmp_path / "trace_3").write_bytes(pickle.dumps(dump(hang(1)[:3], world=8)))
     (tmp_path / "trace_999").touch()
-    report = analyze_dumps([tmp_path]).report
+    report = dump_files.read([tmp_path]).report
     assert (report.coverage.world_size, verdict(tmp_path)) == (3, [("missing_rank", [1])])
     (tmp_path / "trace_0").write_bytes(pickle.dumps(dump(hang(1)[:3])))
     assert verdict(tmp_path) == [("missing_rank", [1])]
-    assert "trace_0: over an hour older" in " ".join(analyze_dumps([tmp_path]).report.notes)
+    assert "trace_0: over an hour older" in " ".join(dump_files.read([tmp_path]).report.notes)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,8 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, encoding):
         ({}, {}, "socket = ", "not valid TOML"),
         ({}, {}, 'socket = "a\\u0000"', "control characters"),
         ({"metrics_address": "\xe9..b:1"}, {}, "", "expected HOST:PORT"),
+        ({"stall_after": "inf"}, {}, "", "above 0"),
+        ({"max_incidents": "1.5"}, {}, "", "a whole number"),
         ({"trace_url": "jaeger:16686"}, {}, "", "expected a URL"),
     ],
 )

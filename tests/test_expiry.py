@@ -5,10 +5,9 @@ import weakref
 
 import pytest
 
+from fr_agent import garbage
 from fr_agent.config import Settings
-from fr_agent.daemon import service
 from fr_agent.daemon.node import Daemon
-from fr_agent.health import Health
 from tests.harness import scenario
 from tests.support import wait_for
 
@@ -21,7 +20,7 @@ def no_automatic_collection():
 
 
 def test_an_expired_jobs_rings_are_freed(lab, monkeypatch, no_automatic_collection):
-    monkeypatch.setattr(service, "_COLLECT_SECONDS", 1.0)
+    monkeypatch.setattr(garbage, "_EVERY_SECONDS", 1.0)
     settings = Settings(
         socket=str(lab.path / "agent.sock"),
         state_dir=str(lab.state),
@@ -30,7 +29,7 @@ def test_an_expired_jobs_rings_are_freed(lab, monkeypatch, no_automatic_collecti
         gpu=False,
         job_expiry=1,
     )
-    with Daemon(settings, Health(), None, lambda *_: None) as daemon:
+    with Daemon(settings) as daemon:
 
         def rank_records():
             with daemon.jobs.lock:

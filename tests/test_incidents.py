@@ -13,7 +13,7 @@ import pytest
 
 from fr_agent.errors import AgentError
 from fr_agent.model import Incident
-from fr_agent.sources.dump_files import replay
+from fr_agent.sources import incident_file
 from fr_agent.store.incidents import FORMAT, Incidents, load
 from tests.builders import World
 from tests.harness import script
@@ -46,7 +46,7 @@ def test_format_1_opens_whole_and_replays():
     """This file is never regenerated: it stands for what users have on disk."""
     stored = json.loads(STORED.read_bytes().splitlines()[1])
     assert holds(json.loads(msgspec.json.encode(load(STORED))), stored)
-    assert [(f.kind, f.culprit_ranks) for f in replay(STORED).report.findings] == [
+    assert [(f.kind, f.culprit_ranks) for f in incident_file.read([STORED]).report.findings] == [
         ("exception", [3])
     ]
 

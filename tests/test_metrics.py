@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fr_agent import __version__
+from fr_agent.context import Context
 from fr_agent.export.metrics import Metrics
 from fr_agent.export.metrics.jobs import MAX_CULPRITS
 from fr_agent.export.metrics.ranks import MAX_GROUPS_PER_RANK
 from fr_agent.export.metrics.series import MAX_JOBS, MAX_LABEL_LENGTH, MAX_RANKS
 from fr_agent.export.metrics.traffic import GRACE_PUBLISHES, MAX_FLOWS, MAX_OPS
-from fr_agent.health import Health
-from fr_agent.model import SETUP_RECORDER, Call, Gpu, Group, Node, Progress
+from fr_agent.model import SETUP_RECORDER, Call, Gpu, Group, Node, NodeGpus, Progress
 from tests.scrapes import (
     GPU,
     NOW,
@@ -35,7 +35,7 @@ GOLDEN = ROOT / "tests" / "data" / "scrape.prom"
 
 @pytest.fixture
 def metrics():
-    return Metrics(Health())
+    return Metrics(Context())
 
 
 def assert_valid(metrics):
@@ -232,9 +232,10 @@ def test_awkward_names_stay_short_distinct_text(metrics):
     assert b"\x1b" not in metrics.render()
 
 
-def test_unsupported_or_old_gpu_reading_is_absent_not_zero(metrics):
+def test_unsupported_or_old_gpu_reading_is_absent_not_zero():
     gpus = [GPU, Gpu("GPU-2", "mig"), Gpu("GPU-3", "lost", busy=1.0)]
-    metrics.publish_gpus("ok", {gpu.uuid: gpu for gpu in gpus}, {("GPU-3", 79): 1})
+    node = NodeGpus("ok", "", {gpu.uuid: gpu for gpu in gpus}, {("GPU-3", 79): 1})
+    metrics = Metrics(Context(gpus=node))
     assert values(metrics, "gpu_busy_ratio") == [1]
     assert values(metrics, "gpu_status", status="lost") == [0, 0, 1]
     assert values(metrics, "gpu_xids_total", UUID="GPU-3", xid="79") == [1]
@@ -253,3 +254,9 @@ def test_scrapes_during_ingestion_see_whole_batches_and_lose_nothing(metrics):
             assert sum(values(metrics, "collectives_total")) % len(batch) == 0
     assert values(metrics, "collectives_total") == [200_000]
     assert values(metrics, "collective_duration_seconds_count") == [200_000]
+
+
+def test_counters_are_shown_in_place_of_records_that_are_behind(metrics):
+    behind = rank(0, counters={WORLD.key: Progress(45, 44)})
+    metrics.publish([job([behind, rank(1)])])
+    assert values(metrics, "rank_issued_position") == [45, 30]

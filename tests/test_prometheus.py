@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import yaml
 
+from fr_agent.context import Context
 from fr_agent.export.metrics import CONTENT_TYPE, Metrics
-from fr_agent.health import Health
 from tests.scrapes import finding, hung_node, job, rank, record, samples, source
 from tests.servers.prometheus import RULES, Prometheus
 from tests.support import ROOT, program, wait_for
@@ -56,7 +56,7 @@ def next_scrape():
 
 @pytest.fixture(scope="module")
 def prometheus(next_scrape):
-    first, second = hung_node(), Metrics(Health())
+    first, second = hung_node(), Metrics(Context())
 
     def busy():
         first.records(source(), [record(duration_ns=2_000_000)])

@@ -13,9 +13,9 @@ from collections import Counter
 import psutil
 import pytest
 from msgspec.structs import replace
-from opentelemetry.exporter.otlp.proto.grpc import exporter as grpc_exporter
 
 from fr_agent.config import Settings
+from fr_agent.context import Context
 from fr_agent.errors import ConfigError
 from fr_agent.export.traces import Traces, traces_from_environment
 from fr_agent.export.traces import job as job_module
@@ -37,9 +37,9 @@ from fr_agent.model import (
     Progress,
     Rank,
     Record,
+    RecordOwner,
     Report,
     Snapshot,
-    Source,
     Stack,
     Thread,
 )
@@ -111,13 +111,12 @@ class Daemon:
     def __init__(self, ranks, groups=GROUPS, collectives=True, **settings):
         self.ranks, self.groups, self.now, self.health = ranks, groups, 0.0, Health()
         backend = Backend(requested_transport(os.environ))
-        self.traces = Traces(
-            backend, Settings(**settings), self.health, collectives, lambda: self.now
-        )
+        context = Context(Settings(**settings), "serve" if collectives else "watch", self.health)
+        self.traces = Traces(backend, context, lambda: self.now)
         self.publish()
 
     def feed(self, rank, *records):
-        self.traces.records(Source("llama", "0", rank, 4, f"node{rank}", self.groups), records)
+        self.traces.records(RecordOwner("llama", "0", rank, 4, f"node{rank}", self.groups), records)
 
     def publish(self, *ranks, at=0.0):
         ranks = ranks or map(Rank, self.ranks)
@@ -176,7 +175,7 @@ WHOLE = ["all_reduce of default_pg", *(f"rank {rank} all_reduce" for rank in ran
 def test_without_variables_there_is_no_exporter_and_no_sdk():
     code = (
         "import sys; from fr_agent.export import traces;"
-        "print(traces.traces_from_environment(traces.Settings(), traces.Health()),"
+        "print(traces.traces_from_environment(traces.Context()),"
         " 'opentelemetry' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "None False\n"
@@ -215,7 +214,7 @@ def test_standard_variables_choose_the_transport(variables, transport):
 def test_a_wrong_variable_is_named_with_a_next_step(receiver, environment, name, value):
     environment({name: value})
     with pytest.raises(ConfigError, match=name) as caught:
-        traces_from_environment(Settings(), Health())
+        traces_from_environment(Context())
     assert caught.value.advice
 
 
@@ -223,7 +222,7 @@ def test_the_missing_zipkin_extra_says_what_to_install(jaeger, environment, monk
     environment(jaeger.environment)
     monkeypatch.setitem(sys.modules, "opentelemetry.exporter.zipkin.json", None)
     with pytest.raises(ConfigError) as caught:
-        traces_from_environment(Settings(), Health())
+        traces_from_environment(Context())
     assert "fr-agent[zipkin]" in caught.value.advice
 
 
@@ -464,7 +463,7 @@ def test_jaeger_shows_every_ranks_span_from_two_daemons(jaeger, environment):
 def test_jaeger_shows_an_incidents_whole_backtraces(jaeger, environment):
     environment(jaeger.environment)
     state, finding = crash()
-    traces = traces_from_environment(Settings(), Health(), collectives=False)
+    traces = traces_from_environment(Context(command="watch"))
     traces.incident(state, finding)
     traces.close()
 
@@ -516,8 +515,6 @@ def test_close_gives_up_on_a_hanging_collector_and_counts_the_loss(receiver, mon
 def test_an_incident_outlasts_an_outage_that_is_logged_once(receiver, monkeypatch, caplog):
     monkeypatch.setattr(queue_module, "MAX_PAUSE_SECONDS", 0.05)
     monkeypatch.setattr(queue_module, "INCIDENT_TRIES", 10_000)
-    # The SDK would hide a line that an earlier test has just caused.
-    monkeypatch.setattr(grpc_exporter.logger, "filters", [])
     receiver.refusing = True
     daemon = Daemon([0])
     daemon.traces.incident(*crash())
@@ -529,8 +526,6 @@ def test_an_incident_outlasts_an_outage_that_is_logged_once(receiver, monkeypatc
     assert daemon.count("dropped") == 0
     ours = [line for line in caplog.records if line.name.startswith("fr_agent")]
     assert [line.levelno for line in ours] == [logging.WARNING]
-    assert "PERMISSION_DENIED" in ours[0].getMessage() or "403" in ours[0].getMessage()
-    assert not logging.getLogger("opentelemetry.exporter").propagate
 
 
 def test_an_absent_collector_costs_only_counted_drops(environment):

@@ -18,6 +18,7 @@ import msgspec
 from benchmarks.stress import samples
 from benchmarks.stress.fuzzing import fuzz
 from benchmarks.stress.trees import Tree
+from fr_agent.context import Context
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.diagnose.tracker import Tracker
 from fr_agent.errors import DumpError, ProtocolError
@@ -165,7 +166,7 @@ def _save(run: Attempt, state: JobState) -> None:
 
 def check(tree: Tree) -> None:
     health, jobs = Health(), Registry(0.0)
-    metrics = Metrics(health)
+    metrics = Metrics(Context(health=health))
     _take(tree, Intake(jobs, health, 100_000, metrics.records))
     now = time.time() + 2
     jobs.place_unassigned(now)

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fr_agent import __version__
+from fr_agent import __version__, garbage
 from fr_agent.errors import AgentError
 from fr_agent.text import printable
 
@@ -43,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"fr_agent.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
     options = parser.parse_args(arguments)
+    garbage.stop_automatic_collection()
     try:
         return int(module.main(options))
     except AgentError as error:

@@ -1,14 +1,14 @@
 import argparse
-import gc
 import sys
 import time
 from pathlib import Path
 
 from fr_agent.cli import options as shared
-from fr_agent.errors import AgentError
 from fr_agent.export import terminal
-from fr_agent.sources import dump_files
-from fr_agent.store.incidents import is_incident
+from fr_agent.sources import dump_files, incident_file
+
+# Modules with `accepts(path)` and `read(paths, progress)`. The first that accepts a path reads all.
+READERS = [incident_file, dump_files]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,15 +31,8 @@ def _progress() -> dump_files.Progress:
 
 
 def main(options: argparse.Namespace) -> int:
-    gc.disable()  # millions of objects, and no cycles
-    saved = [path for path in options.paths if is_incident(path)]
-    if saved and len(options.paths) > 1:
-        raise AgentError(f"{saved[0]} is an incident, which is replayed alone")
-    incident = (
-        dump_files.replay(saved[0])
-        if saved
-        else dump_files.analyze_dumps(options.paths, _progress())
-    )
+    reader = next(reader for reader in READERS if any(map(reader.accepts, options.paths)))
+    incident = reader.read(options.paths, _progress())
     if options.json:
         shared.print_json(incident.report)
     else:

@@ -8,10 +8,10 @@ from pathlib import Path
 from fr_agent import launch
 from fr_agent.cli import options as shared
 from fr_agent.config import Settings
-from fr_agent.daemon.embedded import Embedded, say
-from fr_agent.daemon.signals import quieten_collector
+from fr_agent.daemon.embedded import Embedded
 from fr_agent.errors import AgentError, ConfigError
 from fr_agent.export import logs, terminal
+from fr_agent.export.console import say
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,6 @@ def main(options: argparse.Namespace) -> int:
         )
         logs.configure(settings.log_format, settings.log_level, prefix="fr-agent:")
         daemon = stack.enter_context(Embedded(settings))
-        quieten_collector()
         child.start(command, launch.hooked_environment(settings.socket))
         code = child.wait(lambda: options.abort_on_hang and daemon.should_abort())
         daemon.conclude()
@@ -60,15 +59,15 @@ def main(options: argparse.Namespace) -> int:
                 shared.write_file(options.report, shared.as_json(report))
         except AgentError as error:
             log.error("%s", error)
-        strays = [] if options.socket else daemon.spool.pids()
+        rank_pids = [] if options.socket else daemon.spool.pids()
         if code is None:
-            child.end(strays)
-    # Again, since the launcher's own tracebacks have by now pushed it off the screen.
-    standing = [f for f in report.findings if f.severity == "critical" and not f.resolved_at]
+            child.end(rank_pids)
+    # Print the verdict again: the launcher's tracebacks have pushed it off the screen.
+    unresolved = [f for f in report.findings if f.severity == "critical" and not f.resolved_at]
     if code is None:
-        say(terminal.headlines(standing))
-    elif standing or report.throws:
-        say("\n" + terminal.verdict(report, standing, settings))
+        say(terminal.headlines(unresolved))
+    elif unresolved or report.throws:
+        say("\n" + terminal.verdict(report, unresolved, settings))
     return launch.ABORTED if code is None else code
 
 

@@ -1,5 +1,4 @@
 import argparse
-import gc
 from contextlib import closing
 
 import msgspec
@@ -25,7 +24,7 @@ def _ask(settings: Settings) -> tuple[list[tuple[Snapshot, Report]], list[Node],
         if settings.agents:
             view = Poll(client, Thresholds(settings.stall_after, settle_seconds=0)).take()
             if view.answered:
-                return [(s, d.report) for s, d in view.jobs.values()], view.silent, ""
+                return [(s, d().report) for s, d in view.jobs.values()], view.silent, ""
             first = view.silent[0]
             advice = "Check that they run with --query-address, and the token or certificates."
             raise AgentError(f"no daemon answers ({first.address}: {first.reason})", advice)
@@ -45,7 +44,7 @@ def _as_data(snapshot: Snapshot, report: Report) -> dict[str, object]:
             "still_seconds": rank.still_seconds,
             "operation": terminal.doing(snapshot, rank),
             "pending": len(rank.pending),
-            "issued": {group: progress.issued for group, progress in rank.progress.items()},
+            "issued": {key: at.issued for key, at in (rank.progress | rank.counters).items()},
             "stream": rank.stream,
             "gpu": rank.gpu,
         }
@@ -55,7 +54,6 @@ def _as_data(snapshot: Snapshot, report: Report) -> dict[str, object]:
 
 
 def main(options: argparse.Namespace) -> int:
-    gc.disable()  # a large job is millions of objects, and no cycles
     settings = shared.settings(options)
     jobs, silent, gpus = _ask(settings)
     if options.json:

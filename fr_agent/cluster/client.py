@@ -17,8 +17,8 @@ from fr_agent.text import MAX_WORLD_SIZE, unpack_ranks
 from fr_agent.wire import security
 from fr_agent.wire.packing import unpack
 from fr_agent.wire.v1 import query_pb2 as pb
+from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
 
-_SERVICE = f"/{pb.DESCRIPTOR.services_by_name['QueryService'].full_name}"
 _STALE_SECONDS = 10.0
 _RESOLVE_SECONDS = 5.0
 _REASONS = {
@@ -49,27 +49,23 @@ class Answer:
 
 class _Agent:
     def __init__(self, label: str, channel: grpc.Channel) -> None:
-        self.label, self.channel = label, channel
+        self.label, self.channel, self.stub = label, channel, QueryServiceStub(channel)
         self._clock: deque[tuple[int, int]] = deque(maxlen=16)
-        self._sent_ns = self._received_ns = 0
+        self._times_ns: list[int] = []  # when the latest request was sent, and answered
 
     def ask(
         self, request: pb.GetJobsRequest, timeout: float, metadata: tuple[tuple[str, str], ...]
-    ) -> "grpc.Future[pb.GetJobsResponse]":
-        def received(data: bytes) -> pb.GetJobsResponse:
-            self._received_ns = time.time_ns()
-            return pb.GetJobsResponse.FromString(data)
+    ) -> None:
+        times_ns = self._times_ns = [time.time_ns()]
+        self._call = self.stub.GetJobs.future(request, timeout=timeout, metadata=metadata)
+        self._call.add_done_callback(lambda _: times_ns.append(time.time_ns()))
 
-        method = self.channel.unary_unary(
-            f"{_SERVICE}/GetJobs", pb.GetJobsRequest.SerializeToString, received
-        )
-        self._sent_ns = time.time_ns()
-        return method.future(request, timeout=timeout, metadata=metadata)
-
-    def read(self, response: pb.GetJobsResponse) -> Answer:
+    def read(self) -> Answer:
+        response: pb.GetJobsResponse = self._call.result()
+        sent_ns, received_ns = [*self._times_ns, time.time_ns()][:2]  # the callback may be late
         # Its clock was read between our two readings. The shortest round trip bounds it best.
-        error = (self._received_ns - self._sent_ns) // 2
-        self._clock.append((error, response.unix_ns - self._sent_ns - error))
+        error = (received_ns - sent_ns) // 2
+        self._clock.append((error, response.unix_ns - sent_ns - error))
         error, offset = min(self._clock)
         snapshots = unpack(response.snapshots, list[Snapshot])
         for snapshot in snapshots:
@@ -146,7 +142,7 @@ class Client:
         ]
 
     def jobs(
-        self, stack_ranks: Collection[int] = (), own_view: bool = False
+        self, stack_ranks: Collection[int] = (), own_view: bool = False, history: int = 0
     ) -> tuple[list[Answer], list[Node]]:
         """Every answer, and every daemon that gave none. `own_view` adds reports and all stacks."""
         silent = self._refresh()
@@ -154,16 +150,15 @@ class Client:
             stack_ranks=stack_ranks,
             all_stacks=own_view,
             reports=own_view,
-            history=history_for(len(self._agents)),
+            history=max(history, history_for(len(self._agents))),
         )
         agents = [agent for _, agent in sorted(self._agents.items())]
-        calls = [
-            agent.ask(request, self._settings.agent_deadline, self._metadata) for agent in agents
-        ]
+        for agent in agents:
+            agent.ask(request, self._settings.agent_deadline, self._metadata)
         answers = []
-        for agent, call in zip(agents, calls, strict=True):
+        for agent in agents:
             try:
-                answers.append(agent.read(call.result()))
+                answers.append(agent.read())
             except grpc.RpcError as error:
                 silent.append(Node(agent.label, _REASONS.get(error.code(), error.code().name)))
             except (ProtocolError, ValueError) as error:
@@ -177,16 +172,11 @@ class Client:
         names = {a.address: s.job for a in answers for s in a.snapshots if id(s) in chosen}
         parts: list[Part] = []
         for agent in (agent for agent in self._agents.values() if agent.label in names):
-            method = agent.channel.unary_stream(
-                f"{_SERVICE}/GetRecords",
-                pb.GetRecordsRequest.SerializeToString,
-                pb.GetRecordsResponse.FromString,
-            )
             request = pb.GetRecordsRequest(job=names[agent.label], all_epochs=all_epochs)
             try:
                 parts += [
                     (p.rank, unpack(p.records, list[Record]), unpack(p.groups, dict[str, Group]))
-                    for p in method(request, timeout=60, metadata=self._metadata)
+                    for p in agent.stub.GetRecords(request, timeout=60, metadata=self._metadata)
                 ]
             except grpc.RpcError as error:
                 silent.append(Node(agent.label, _REASONS.get(error.code(), error.code().name)))

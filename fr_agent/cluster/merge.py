@@ -61,6 +61,7 @@ class Merged:
         ours, theirs = self.snapshot, part.snapshot
         ours.ranks |= theirs.ranks
         ours.groups |= theirs.groups
+        ours.notes += theirs.notes
         ours.local_world_size += theirs.local_world_size
         ours.started_at = min(ours.started_at, theirs.started_at)
         self.nodes |= part.nodes
@@ -115,7 +116,7 @@ def name_the_silent(job: Merged, silent: Sequence[Node], remembered: dict[str, N
     ]
     placed = {number for node in known for number in node.ranks} | snapshot.ranks.keys()
     rest = tuple(number for number in range(snapshot.world_size) if number not in placed)
-    strangers = [node for node in silent if node.address not in remembered] if rest else []
-    if len(strangers) == 1:
-        strangers = [replace(strangers[0], ranks=rest)]
-    snapshot.unreachable = (*known, *strangers)
+    never_seen = [node for node in silent if node.address not in remembered] if rest else []
+    if len(never_seen) == 1:
+        never_seen = [replace(never_seen[0], ranks=rest)]
+    snapshot.unreachable = (*known, *never_seen)

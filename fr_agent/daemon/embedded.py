@@ -1,59 +1,31 @@
-"""The daemon inside `fr-agent run`: prints findings, and sums up every attempt in one report."""
+"""The daemon inside `fr-agent run`, which sums up every attempt in one report."""
 
-import logging
-import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from fr_agent.config import Settings
 from fr_agent.daemon.node import Daemon
 from fr_agent.diagnose import root_cause_first
-from fr_agent.errors import ConfigError
-from fr_agent.export import terminal
-from fr_agent.export.traces import traces_from_environment
-from fr_agent.health import Health
-from fr_agent.model import Coverage, Finding, JobState, Report
+from fr_agent.model import Coverage, Report
 
 MAX_REPORTS = 256
-_LAST_WORDS_SECONDS = 1.5
-
-log = logging.getLogger(__name__)
-
-
-def say(text: str) -> None:
-    with suppress(OSError, ValueError):
-        sys.stderr.write(text)
-        sys.stderr.flush()
+_LAST_MESSAGES_SECONDS = 1.5
 
 
 class Embedded(Daemon):
-    needs_state_dir = False  # the job runs all the same
+    command = "run"
 
     def __init__(self, settings: Settings) -> None:
-        health = Health()
-        try:
-            traces = traces_from_environment(settings, health)
-        except ConfigError as error:
-            traces = None  # the variables may be meant for the job
-            log.warning("traces are off: %s", error)
-        super().__init__(settings, health, traces, self._print)
+        super().__init__(settings)
         self._expired: list[Report] = []
 
-    def _print(self, state: JobState, news: Sequence[Finding], resolved: Sequence[Finding]) -> None:
-        for finding in resolved:
-            say(terminal.resolution(state.report.job, finding))
-        if news:
-            say(terminal.verdict(state.report, news, self.settings))
-
-    def diagnose(self, last: bool) -> Sequence[JobState]:
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
-        while last and time.monotonic() < deadline and self._hearing_last_words():
+    def diagnose_jobs(self, last: bool) -> bool:
+        deadline = time.monotonic() + _LAST_MESSAGES_SECONDS
+        while last and time.monotonic() < deadline and self._has_unread_deaths():
             time.sleep(0.02)
-        before, states = self.states, super().diagnose(last)
-        kept = {(s.snapshot.job, s.snapshot.attempt, s.snapshot.started_at) for s in states}
+        before, succeeded = self.states, super().diagnose_jobs(last)
+        kept = {(s.snapshot.job, s.snapshot.attempt, s.snapshot.started_at) for s in self.states}
         self._expired += [
             s.report
             for s in before
@@ -61,13 +33,14 @@ class Embedded(Daemon):
             and (s.snapshot.job, s.snapshot.attempt, s.snapshot.started_at) not in kept
         ]
         del self._expired[:-MAX_REPORTS]
-        return states
+        return succeeded
 
-    def _hearing_last_words(self) -> bool:
+    def _has_unread_deaths(self) -> bool:
+        """Whether a process has gone whose last messages are still on their way."""
         self.spool.scan(time.time())
         with self.jobs.lock:
-            going = sum(process.ending.at is None for process in self.jobs.processes.values())
-        return going > len(self.spool.pids())
+            not_ended = sum(process.ending.at is None for process in self.jobs.processes.values())
+        return not_ended > len(self.spool.pids())
 
     def should_abort(self) -> bool:
         return any(

@@ -1,98 +1,80 @@
-"""The node daemon: takes the ranks' reports, watches them and their GPUs, and diagnoses."""
+"""The node daemon: takes the ranks' reports and its sources' facts, and diagnoses."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
 
 from fr_agent.config import Settings
-from fr_agent.daemon.desk import Announce, Round
+from fr_agent.context import Context
+from fr_agent.daemon.dispatch import Observed
 from fr_agent.daemon.service import Service
-from fr_agent.diagnose import Thresholds, diagnose
+from fr_agent.diagnose import Diagnosis, Thresholds, diagnose
 from fr_agent.diagnose.gpus import stream_state
-from fr_agent.export.traces import Traces
-from fr_agent.gpu.monitor import GpuMonitor
-from fr_agent.health import Health
-from fr_agent.model import JobState, Record, Source
+from fr_agent.model import Record, Snapshot
 from fr_agent.server import listeners
 from fr_agent.server.ingest import Ingest
 from fr_agent.server.intake import Intake
 from fr_agent.server.query import Query
 from fr_agent.server.spool import Spool
+from fr_agent.sources.nvml import Nvml
+from fr_agent.sources.py_spy import PySpy
+from fr_agent.sources.source import Poller, Source
 from fr_agent.store.registry import Attempt, Registry
 
-_AFTERMATH_SECONDS = 6.0  # for which an ended job is still diagnosed, as late evidence comes in
+SOURCES: list[Callable[[Context], Source]] = [Nvml, PySpy]
+
+_LATE_EVIDENCE_SECONDS = 6.0  # for which an ended job is still diagnosed
+
+
+def _diagnose(snapshot: Snapshot, thresholds: Thresholds) -> Diagnosis:
+    for rank in snapshot.ranks.values():
+        rank.stream = stream_state(rank)
+    return diagnose(snapshot, snapshot.taken_at, thresholds)
 
 
 class Daemon(Service):
-    def __init__(
-        self, settings: Settings, health: Health, traces: Traces | None, announce: Announce
-    ) -> None:
-        super().__init__(settings, health, traces, announce)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         self.jobs = Registry(time.time())
-        self._intake = Intake(self.jobs, health, settings.max_records_per_second, self._export)
-        self.spool = Spool(f"{settings.socket}.spool", self.jobs, self._intake, health)
-        self._gpus = GpuMonitor(settings.gpu_interval) if settings.gpu else None
+        rate = settings.max_records_per_second
+        self._intake = Intake(self.jobs, self.health, rate, self.dispatcher.records)
+        self.spool = Spool(f"{settings.socket}.spool", self.jobs, self._intake, self.health)
+        self._pollers: list[Poller] = []
         self._seen_ended: dict[Attempt, float] = {}
 
     def start_sources(self, stack: ExitStack) -> None:
         settings = self.settings
-        queries = Query(self.jobs, lambda: self.states, lambda: self._gpu_status()[1], self.health)
+        queries = Query(self.jobs, lambda: self.states, self.context)
         if settings.query_address:
-            listeners.listen_for_nodes(settings, queries, stack)
+            listeners.listen_for_nodes(self.context, queries, stack)
         ranks = Ingest(self.jobs, self._intake, self.health, settings.stall_after)
         listeners.listen_locally(settings.socket, ranks, queries, stack)
         stack.callback(self.spool.close)
-        if self._gpus:
-            self._gpus.start()
-            stack.callback(self._gpus.stop)
+        for make in SOURCES:
+            source = make(self.context)
+            stack.callback(source.close)
+            self._pollers.append(Poller(source, self.jobs, self.health))
 
-    def _gpu_status(self) -> tuple[str, str]:
-        return self._gpus.status() if self._gpus else ("off", "GPU sampling is off.")
-
-    def _export(self, source: Source, records: Sequence[Record]) -> None:
-        for exporter in self.exporters:
-            try:
-                exporter.records(source, records)
-            except Exception:
-                self.count_failure("an exporter failed")
-
-    def _read_gpus(self, now: float) -> None:
-        if self._gpus is None:
-            return
-        gpus = self._gpus.gpus()
-        self.metrics.publish_gpus(self._gpu_status()[0], gpus, self._gpus.xid_counts())
-        for process in self.jobs.processes.values() if gpus else ():
-            # An Xid may be reported just after the death that it caused.
-            if process.gpu_hint and now - (process.ending.at or now) < 2:
-                process.gpu = gpus.get(self._gpus.resolve(process.gpu_hint) or "")
-
-    def _records(self, run: Attempt) -> dict[int, list[Record]]:
+    def _records(self, attempt: Attempt) -> dict[int, list[Record]]:
         with self.jobs.lock:
-            return run.records()
+            return attempt.records()
 
-    def diagnose(self, last: bool) -> Sequence[JobState]:
+    def observe(self, last: bool) -> dict[Hashable, Observed | None]:
         self.spool.scan(time.time())
+        for poller in self._pollers:
+            poller.poll()
         stall_after, now = self.settings.stall_after, time.time()
+        thresholds = Thresholds(stall_after, settle_seconds=0) if last else Thresholds(stall_after)
         with self.jobs.lock:
             self.jobs.place_unassigned(now)
             self.jobs.expire(now, self.settings.job_expiry)
-            self._read_gpus(now)
-            runs = list(self.jobs.attempts)
-            self._seen_ended = {
-                r: self._seen_ended.get(r, now) for r in runs if r.ended_at is not None
-            }
-            active = [
-                run for run in runs if now - self._seen_ended.get(run, now) < _AFTERMATH_SECONDS
-            ]
-            snapshots = [run.snapshot(now, stall_after) for run in active]
-        thresholds = Thresholds(stall_after, settle_seconds=0) if last else Thresholds(stall_after)
-        for run, snapshot in zip(active, snapshots, strict=True):
-            try:
-                for rank in snapshot.ranks.values():
-                    rank.stream = stream_state(rank)
-                diagnosis = diagnose(snapshot, now, thresholds)
-                self.desk.take(Round(run, snapshot, diagnosis, partial(self._records, run)), now)
-            except Exception:
-                self.count_failure("the diagnosis of a job failed")
-        return self.desk.states(runs, now)
+            ended = [attempt for attempt in self.jobs.attempts if attempt.ended_at is not None]
+            self._seen_ended = {attempt: self._seen_ended.get(attempt, now) for attempt in ended}
+            jobs: dict[Hashable, Observed | None] = dict.fromkeys(self.jobs.attempts)
+            for attempt in self.jobs.attempts:
+                if now - self._seen_ended.get(attempt, now) < _LATE_EVIDENCE_SECONDS:
+                    snapshot = attempt.snapshot(now, stall_after)
+                    diagnosis = partial(_diagnose, snapshot, thresholds)
+                    jobs[attempt] = Observed(snapshot, diagnosis, partial(self._records, attempt))
+        return jobs

@@ -1,99 +1,78 @@
-"""What `serve`, `run` and `watch` share: the exporters, and a loop of diagnosis."""
+"""What `serve`, `run` and `watch` share: the outputs, and a loop of diagnosis."""
 
-import gc
-import logging
+import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
-import msgspec
-
+from fr_agent import garbage
 from fr_agent.config import Settings
-from fr_agent.daemon.archive import Archive
-from fr_agent.daemon.desk import Announce, Desk
+from fr_agent.context import Command, Context
+from fr_agent.daemon.dispatch import Dispatcher, Observed
 from fr_agent.errors import AgentError
-from fr_agent.export import html, systemd, terminal
+from fr_agent.export import html, systemd
+from fr_agent.export.console import Console
 from fr_agent.export.http import NOT_FOUND, Listener, Reply
+from fr_agent.export.incident_files import IncidentFiles
 from fr_agent.export.metrics import CONTENT_TYPE, Metrics
-from fr_agent.export.traces import Traces
-from fr_agent.health import Health
-from fr_agent.model import Exporter, Finding, JobState
+from fr_agent.export.output import Output
+from fr_agent.export.traces import traces_from_environment
+from fr_agent.health import Count
+from fr_agent.model import JobState
 from fr_agent.store import incidents
+
+# Each gives None when it is switched off.
+OUTPUTS: list[Callable[[Context], Output | None]] = [
+    Console,
+    IncidentFiles,
+    traces_from_environment,
+]
 
 S = TypeVar("S", bound="Service")
 _STUCK_SECONDS = 30.0
-_COLLECT_SECONDS = 30.0
 _HTML = "text/html; charset=utf-8"
-
-log = logging.getLogger(__name__)
-
-
-def log_findings(settings: Settings) -> Announce:
-    def announce(state: JobState, news: Sequence[Finding], resolved: Sequence[Finding]) -> None:
-        job = state.report.job
-        for finding in resolved:
-            log.info(
-                "%s", terminal.resolution(job, finding).strip(), extra={"fields": {"job": job}}
-            )
-        for finding in news:
-            level = logging.ERROR if finding.severity == "critical" else logging.WARNING
-            fields = {"job": job, "finding": msgspec.to_builtins(finding, str_keys=True)}
-            text = terminal.verdict(state.report, [finding], settings).strip()
-            log.log(level, "%s", text, extra={"fields": fields})
-
-    return announce
 
 
 class Service:
     """A context manager. Consumers start before producers and stop after them, so data drains."""
 
+    command: Command = "serve"
     interval_seconds = 0.25
-    needs_state_dir = True
 
-    def __init__(
-        self, settings: Settings, health: Health, traces: Traces | None, announce: Announce
-    ) -> None:
-        self.settings, self.health = settings, health
-        self.metrics = Metrics(health)
-        self.exporters: list[Exporter] = [self.metrics, *([traces] if traces else [])]
+    def __init__(self, settings: Settings) -> None:
+        self.context = Context(settings, self.command)
+        self.settings, self.health = settings, self.context.health
         self.states: Sequence[JobState] = ()
-        self._incidents = incidents.Incidents(
-            settings.state_path, settings.max_incidents, settings.max_incident_mb << 20
-        )
-        self._archive = Archive(self._incidents, health)
-        self.desk = Desk(settings.stall_after, self._archive, traces, announce)
+        self._metrics = Metrics(self.context)
+        outputs = filter(None, (make(self.context) for make in OUTPUTS))
+        self.dispatcher = Dispatcher(self.context, [self._metrics, *outputs])
+        self._incidents = incidents.Incidents(settings.state_path)
         self._stack = ExitStack()
         self._stopping = threading.Event()
         self._loop = threading.Thread(target=self._run, name="diagnose", daemon=True)
-        self._beat_at = self._collected_at = time.monotonic()
-        self._logged_at = float("-inf")
+        self._diagnosed_at = time.monotonic()
 
     def start_sources(self, stack: ExitStack) -> None:
         raise NotImplementedError
 
-    def diagnose(self, last: bool) -> Sequence[JobState]:
-        """One round. The `last` one does not wait for more evidence."""
+    def observe(self, last: bool) -> Mapping[Hashable, Observed | None]:
+        """Every job, with None for one that needs no new diagnosis. `last`: wait for no more."""
         raise NotImplementedError
 
     def __enter__(self: S) -> S:
+        sys.setswitchinterval(0.002)  # a scrape waits this long each time it wants the GIL back
         with ExitStack() as stack:
-            stack.callback(self._archive.close)
-            for exporter in self.exporters:
-                stack.callback(exporter.close)
-            settings = self.settings
+            self.dispatcher.start()
+            stack.callback(self.dispatcher.close)
             self.start_sources(stack)
-            if self.needs_state_dir:
+            if self.command != "run":  # a job runs even if its incidents cannot be saved
                 self._incidents.prepare()
-            if settings.metrics_address:
-                stack.callback(
-                    Listener(settings.metrics_address, "--metrics-address", self._probe).close
-                )
-            if settings.page_address:
-                stack.callback(
-                    Listener(settings.page_address, "--page-address", self._page, True).close
-                )
+            if address := self.settings.metrics_address:
+                stack.callback(Listener(address, "--metrics-address", self._probe).close)
+            if address := self.settings.page_address:
+                stack.callback(Listener(address, "--page-address", self._page, True).close)
             self._loop.start()
             self._stack = stack.pop_all()
         return self
@@ -103,46 +82,41 @@ class Service:
         self._stack.close()
 
     def conclude(self) -> None:
-        """Make one last diagnosis and save its incidents. `states` does not change afterwards."""
+        """Make one last diagnosis, and deliver its events. `states` does not change afterwards."""
         self._stopping.set()
         self._loop.join(_STUCK_SECONDS)
-        self._archive.close()
+        self.dispatcher.drain()
 
     def _run(self) -> None:
-        watchdog, fed_at, pause = systemd.watchdog_seconds(), 0.0, 0.0
-        while True:
-            last = self._stopping.wait(pause)
-            began = time.thread_time()
-            try:
-                self.states = self.diagnose(last)
-                for exporter in self.exporters:
-                    exporter.publish(self.states)
-            except Exception:
-                self.count_failure("a round of diagnosis failed")
-            if last:
-                return
+        watchdog, fed_at, pause, last = systemd.watchdog_seconds(), 0.0, 0.0, False
+        while not last:
+            last, began = self._stopping.wait(pause), time.thread_time()
+            with self.health.contain("loop", "the loop of diagnosis"):
+                if self.diagnose_jobs(last):
+                    self.health.add(Count.diagnoses)
+                    self._diagnosed_at = time.monotonic()
             pause = max(self.interval_seconds, time.thread_time() - began)
-            self._beat_at = time.monotonic()
-            if self._beat_at - self._collected_at >= _COLLECT_SECONDS:
-                # An expired job's rings and traces hang in cycles, some of them gRPC's.
-                self._collected_at = self._beat_at
-                gc.collect()
-            if watchdog and self._beat_at - fed_at >= watchdog:
-                fed_at = self._beat_at
+            garbage.collect_if_due()
+            if watchdog and self._diagnosed_at - fed_at >= watchdog:
+                fed_at = self._diagnosed_at
                 systemd.notify("WATCHDOG=1")
 
-    def count_failure(self, what: str) -> None:
-        """From an `except` block. A failure that repeats is logged once a minute."""
-        self.health.add("internal_errors")
-        if time.monotonic() - self._logged_at > 60:
-            self._logged_at = time.monotonic()
-            log.exception(what)
+    def diagnose_jobs(self, last: bool) -> bool:
+        """False if there were jobs to diagnose, and every one of them failed."""
+        jobs, succeeded = self.observe(last), False
+        for key, job in jobs.items():
+            if job:
+                with self.health.contain("diagnosis", "the diagnosis of a job"):
+                    self.dispatcher.take(key, job)
+                    succeeded = True
+        self.states = self.dispatcher.publish(jobs.keys(), time.time())
+        return succeeded or not any(jobs.values())
 
     def _probe(self, path: str) -> Reply:
         if path == "/metrics":
-            return Reply(200, self.metrics.render(), CONTENT_TYPE)
+            return Reply(200, self._metrics.render(), CONTENT_TYPE)
         if path in ("/healthz", "/readyz"):
-            stuck = time.monotonic() - self._beat_at > _STUCK_SECONDS
+            stuck = time.monotonic() - self._diagnosed_at > _STUCK_SECONDS
             return Reply(503, b"diagnosis has stopped\n") if stuck else Reply(200, b"ok\n")
         return NOT_FOUND
 

@@ -7,8 +7,6 @@ import io
 import json
 import pickle
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal, NoReturn
 
 import msgspec
@@ -42,13 +40,12 @@ def decode(data: bytes) -> dict[str, Any]:
     form = sniff(data[:HEAD_BYTES])
     if form is None:
         raise _not_a_dump(data[:HEAD_BYTES])
-    with _collector_paused():
-        shallow_tree = form == "pickle" and _check_pickle(data)
-        dump = _load_pickle(data) if form == "pickle" else _load_json(data)
-        if not isinstance(dump, dict):
-            raise DumpError(f"the {form} holds a {type(dump).__name__}, not a Flight Recorder dump")
-        if not shallow_tree:
-            _check_shape(dump)
+    shallow_tree = form == "pickle" and _check_pickle(data)
+    dump = _load_pickle(data) if form == "pickle" else _load_json(data)
+    if not isinstance(dump, dict):
+        raise DumpError(f"the {form} holds a {type(dump).__name__}, not a Flight Recorder dump")
+    if not shallow_tree:
+        _check_shape(dump)
     return dump
 
 
@@ -99,18 +96,6 @@ def _gunzip(data: bytes) -> bytes:
         raise DumpError(f"the gzip stream is damaged: {error}") from None
     _check_size(data, limit, "decompressed dump")
     return data
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Otherwise the collector scans the growing dump again and again, and finds nothing."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class _DataUnpickler(pickle.Unpickler):

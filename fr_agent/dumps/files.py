@@ -156,7 +156,7 @@ def _candidates(files: list[Path], skipped: dict[Path, str]) -> Iterator[_Candid
         if path.name.startswith("._") or path.name == ".DS_Store":
             skipped[path] = "it is macOS metadata"
         elif name is None:
-            skipped[path] = "its name has no rank, as trace_7 has"
+            skipped[path] = "cannot tell which rank wrote this file; name it like trace_7"
         else:
             yield _Candidate(path, name, _content(path))
 

@@ -1,6 +1,7 @@
 """Verdicts and tables as text. Whatever a job supplied is escaped, so it stays text."""
 
 import os
+import re
 import shlex
 import time
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ _STACKS = 3
 _ERROR_GROUPS = 10
 _MESSAGE_LINES = 4
 _RANK_ROWS = 64
+_PACKAGE_FOLDERS = re.compile(r"[^\s(]*(?:-packages|/lib/python[^/]*(?!.*-packages/))/")
 _DEFAULTS = Settings()
 
 
@@ -27,13 +29,7 @@ def _frames(frames: Sequence[str], indent: str, limit: int = _FRAMES) -> list[st
 
 
 def _short(frame: str) -> str:
-    """Without the folders above an installed package."""
-    function, _, place = frame.rpartition(" (")
-    for marker in ("-packages/", "/lib/python"):
-        if function and marker in place:
-            tail = place.rpartition(marker)[2]
-            return f"{function} ({tail.partition('/')[2] if 'python' in marker else tail}"
-    return frame[:240]
+    return _PACKAGE_FOLDERS.sub("", frame[:1000])[:240]
 
 
 def _finding(finding: Finding, job: str, settings: Settings) -> list[str]:

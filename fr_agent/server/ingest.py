@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import grpc
 
 from fr_agent.errors import DumpError, ProtocolError
-from fr_agent.health import Health
+from fr_agent.health import Count, Health
 from fr_agent.server.intake import Intake, parse
 from fr_agent.store.process import Process
 from fr_agent.store.registry import Registry
@@ -26,7 +26,6 @@ class Ingest:
         self._jobs, self._intake, self._health = jobs, intake, health
         self._welcome = pb.ReportResponse(stall_after_seconds=stall_after).SerializeToString()
         self._slots = threading.BoundedSemaphore(MAX_STREAMS)
-        self._warned_at = float("-inf")
 
     def handler(self) -> grpc.GenericRpcHandler:
         # Messages arrive as bytes, so that one which does not parse is counted.
@@ -35,28 +34,27 @@ class Ingest:
         )
 
     def _warn(self, process: Process | None, error: Exception) -> None:
-        if time.monotonic() - self._warned_at > 10:
-            self._warned_at = time.monotonic()
+        if self._health.may_log("refused message", 10):
             who = f"rank {process.hello.rank} of {process.hello.job}" if process else "a client"
             log.warning("refused a message from %s: %s", who, error)
 
     def _report(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         if not self._slots.acquire(blocking=False):
-            self._health.add("streams_refused")
+            self._health.add(Count.streams_refused)
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"over {MAX_STREAMS} streams")
         process: Process | None = None
         refusal: tuple[grpc.StatusCode, str] | None = None
         try:
             for data in messages:
                 if len(data) > MAX_MESSAGE_BYTES:
-                    self._health.add("messages_oversized")
+                    self._health.add(Count.messages_oversized)
                     refusal = grpc.StatusCode.RESOURCE_EXHAUSTED, "a message is over 32 MiB"
                     break
                 first = process is None
                 try:
                     process = self._intake.take(process, parse(data), live=True)
                 except (DumpError, ProtocolError) as error:
-                    self._health.add("messages_malformed")
+                    self._health.add(Count.messages_malformed)
                     self._warn(process, error)
                     refusal = grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500]
                     break
@@ -67,7 +65,7 @@ class Ingest:
         except grpc.RpcError:
             pass  # the client has gone
         except Exception as error:
-            self._health.add("internal_errors")
+            self._health.add(Count.internal_errors)
             log.exception("a stream failed")
             refusal = grpc.StatusCode.INTERNAL, type(error).__name__
         finally:

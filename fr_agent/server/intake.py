@@ -12,10 +12,10 @@ from fr_agent.dumps.calls import make_call
 from fr_agent.dumps.dialects import Dump, checked
 from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import ProtocolError
-from fr_agent.health import Health
-from fr_agent.model import ANY_PEER, BlockedCall, Call, Record, Source, State
+from fr_agent.health import Count, Health
+from fr_agent.model import ANY_PEER, BlockedCall, Call, Record, RecordOwner, State
 from fr_agent.store.process import Process
-from fr_agent.store.rank_records import MAX_GROUPS, Counter, Stall, essential
+from fr_agent.store.rank_records import MAX_DECLARED_GROUPS, Counter, Stall, essential
 from fr_agent.store.registry import Registry
 from fr_agent.wire import convert
 from fr_agent.wire.v1 import ingest_pb2 as pb
@@ -43,7 +43,7 @@ class Intake:
         jobs: Registry,
         health: Health,
         records_per_second: int,
-        export: Callable[[Source, Sequence[Record]], None],
+        export: Callable[[RecordOwner, Sequence[Record]], None],
     ) -> None:
         self._jobs, self._health, self._export = jobs, health, export
         self._rate = records_per_second
@@ -60,15 +60,15 @@ class Intake:
         self._allowed_at = now
         kept = records if len(records) <= self._allowance else essential(records)
         self._allowance = max(self._allowance - len(kept), 0)
-        self._health.add("records_received", len(records))
-        self._health.add("records_shed", len(records) - len(kept))
+        self._health.add(Count.records_received, len(records))
+        self._health.add(Count.records_shed, len(records) - len(kept))
         return kept
 
     def take(self, process: Process | None, request: pb.ReportRequest, live: bool) -> Process:
         """Raises ProtocolError or DumpError for a message that is refused."""
         if not request.HasField("raw_dump"):
             return self._take(process, request, None, live)
-        # Ranks dump at the same moment. In turn, they leave a scrape one rival for the GIL.
+        # Ranks dump at the same moment. Decoding one at a time lets a scrape get the GIL.
         in_turn = self._turn.acquire(timeout=_TURN_SECONDS)
         try:
             dump = checked(decode_quickly(request.raw_dump.data), Dump)
@@ -110,10 +110,10 @@ class Intake:
                 self._note(process, request, now)
             if live:
                 process.heard_at = now
-            self._health.add("records_lost", process.records.lost - lost)
-            source = self._jobs.source(process) if ended else None
-        if source:
-            self._export(source, ended)
+            self._health.add(Count.records_lost, process.records.lost - lost)
+            owner = self._jobs.owner(process) if ended else None
+        if owner:
+            self._export(owner, ended)
         return process
 
     def _call(self, message: pb.Call) -> Call:
@@ -174,7 +174,7 @@ class Intake:
                 process.records.declare(convert.group(message), message.created_unix_ns, local_id)
             case "destroyed":
                 gone = request.destroyed
-                for name in gone.names[:MAX_GROUPS]:
+                for name in gone.names[:MAX_DECLARED_GROUPS]:
                     process.records.destroy(gone.generation, convert.name(name), gone.unix_ns)
             case "arrivals":
                 reached = request.arrivals
@@ -210,9 +210,9 @@ class Intake:
                     ending.set_return_code(note.return_code)
 
     def _pulse(self, process: Process, pulse: pb.Pulse, now: float) -> None:
-        if max(len(pulse.counters), len(pulse.stalls)) > MAX_GROUPS:
+        if max(len(pulse.counters), len(pulse.stalls)) > MAX_DECLARED_GROUPS:
             raise ProtocolError(
-                f"a Pulse may have at most {MAX_GROUPS} counters, and as many stalls"
+                f"a Pulse may have at most {MAX_DECLARED_GROUPS} counters, and as many stalls"
             )
         convert.seconds(pulse.still_seconds)
         if pulse.HasField("still_seconds"):
@@ -240,21 +240,22 @@ class Intake:
                 for s in pulse.stalls
             ],
         )
-        self._health.add("hook_errors", max(pulse.internal_errors - process.internal_errors, 0))
+        self._health.add(Count.hook_errors, max(pulse.internal_errors - process.internal_errors, 0))
         process.internal_errors, process.errors_hidden = pulse.internal_errors, pulse.errors_hidden
 
     @staticmethod
     def _activity(process: Process, activity: pb.Activity, now: float) -> None:
         if process.ending.caught and process.ending.at:
             return  # overtaken by the stacks from its death
-        process.threads, process.workers = convert.threads(activity), convert.workers(activity)
+        threads, process.workers = convert.threads(activity), convert.workers(activity)
+        process.stacks["hook"] = now, threads
         since = {(error.type, error.message): error.at for error in process.in_flight}
         errors = (convert.error(error, now) for error in activity.in_flight[:32])
         process.in_flight = tuple(
             replace(e, at=since.get((e.type, e.message), e.at)) for e in errors
         )
         process.gpu_hint = convert.gpu_hint(activity.gpu)
-        main = next((thread.frames for thread in process.threads if thread.main), ())
+        main = next((thread.frames for thread in threads if thread.main), ())
         process.main_thread = next((t.id[:64] for t in activity.threads if t.main), "")
         if process.main_idle_since is not None and not activity.HasField("cpu_seconds"):
             process.usage.clear()

@@ -1,28 +1,42 @@
 """The gRPC servers: everything on the unix socket, and only queries on TCP."""
 
 import fcntl
+import hmac
 import os
 import stat
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from fr_agent.config import Settings
+from fr_agent.context import Context
 from fr_agent.errors import AgentError, ConfigError
+from fr_agent.health import Count, Health
 from fr_agent.server import ingest, query
 from fr_agent.wire import security
+from fr_agent.wire.v1.query_pb2_grpc import add_QueryServiceServicer_to_server
 
 MAX_SOCKET_PATH = 107
 
 
-def _add_health(server: grpc.Server, services: list[str]) -> None:
-    servicer = health.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
-    for name in ("", *services):
-        servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
+class _TokenCheck(grpc.ServerInterceptor):
+    def __init__(self, token: str, counts: Health) -> None:
+        self._expected, self._counts = f"Bearer {token}".encode(), counts
+
+    def intercept_service(
+        self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails
+    ) -> Any:
+        given = dict(details.invocation_metadata or ()).get("authorization", "")
+        if hmac.compare_digest(str(given).encode(), self._expected):
+            return continuation(details)
+        self._counts.add(Count.queries_refused)
+        return grpc.stream_stream_rpc_method_handler(
+            lambda _, call: call.abort(grpc.StatusCode.UNAUTHENTICATED, "missing or wrong token")
+        )
 
 
 def _prepare(path: str, stack: ExitStack) -> None:
@@ -60,9 +74,13 @@ def listen_locally(path: str, ranks: ingest.Ingest, queries: query.Query, stack:
         ("grpc.http2.bdp_probe", 0),
     ]
     server = grpc.server(ThreadPoolExecutor(ingest.MAX_STREAMS + 16, "grpc"), options=options)
-    server.add_generic_rpc_handlers([ranks.handler(), queries.handler()])
+    server.add_generic_rpc_handlers([ranks.handler()])
+    add_QueryServiceServicer_to_server(queries, server)
     services = [ingest.SERVICE, query.SERVICE]
-    _add_health(server, services)
+    servicer = health.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    for name in ("", *services):
+        servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection(
         [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
@@ -75,16 +93,18 @@ def listen_locally(path: str, ranks: ingest.Ingest, queries: query.Query, stack:
     stack.callback(lambda: server.stop(None).wait(5))
 
 
-def listen_for_nodes(settings: Settings, queries: query.Query, stack: ExitStack) -> None:
+def listen_for_nodes(context: Context, queries: query.Query, stack: ExitStack) -> None:
+    settings = context.settings
     token, credentials = security.token(settings), security.server_credentials(settings)
     if not token and not (credentials and settings.tls_ca):
         advice = "Give --token-file, or --tls-cert, --tls-key and --tls-ca."
         raise ConfigError("--query-address needs a token or mutual TLS", advice)
     options = [("grpc.max_receive_message_length", 1 << 20), ("grpc.so_reuseport", 0)]
+    checks: list[grpc.ServerInterceptor] = [_TokenCheck(token, context.health)] if token else []
     server = grpc.server(
-        ThreadPoolExecutor(4, "query"), options=options, maximum_concurrent_rpcs=64
+        ThreadPoolExecutor(4, "query"), None, checks, options, maximum_concurrent_rpcs=64
     )
-    server.add_generic_rpc_handlers([queries.handler(token)])
+    add_QueryServiceServicer_to_server(queries, server)
     try:
         if credentials:
             server.add_secure_port(settings.query_address, credentials)

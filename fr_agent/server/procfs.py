@@ -7,6 +7,8 @@ import struct
 from collections import deque
 from pathlib import Path
 
+import psutil
+
 _FLOCK = "hhqqi4x"
 _PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.13; the exit status since 6.15
 _PIDFD_INFO_EXIT = 8
@@ -70,11 +72,13 @@ class Watched:
     def runs_the_same_program(self) -> bool:
         return bool(self._image[-1]) and self._read_image() == self._image
 
-    def is_stopped(self) -> bool:
-        return self._stat()[:1] in (["T"], ["t"])
-
-    def cpu_seconds(self) -> float:
-        return sum(map(int, self._stat()[11:13])) / os.sysconf("SC_CLK_TCK")
+    def stopped_and_cpu_seconds(self) -> tuple[bool, float]:
+        try:
+            process = psutil.Process(self.pid)
+            stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            return stopped, sum(process.cpu_times()[:2])
+        except psutil.Error:
+            return False, 0.0
 
     def oom_killed(self) -> bool:
         """Whether its cgroup has counted an OOM kill within the last few calls."""

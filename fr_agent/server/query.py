@@ -1,95 +1,90 @@
 """QueryService: snapshots and records, for `status`, `watch` and `dump`."""
 
-import hmac
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import grpc
 from msgspec.structs import replace
 
-from fr_agent.health import Health
-from fr_agent.model import JobState, Rank, Snapshot
-from fr_agent.store.recorder_log import shorten
+from fr_agent.context import Context
+from fr_agent.model import Finding, JobState, Progress, Rank, Snapshot
+from fr_agent.store.recorder_log import tail
 from fr_agent.store.registry import Registry
 from fr_agent.wire.packing import pack
 from fr_agent.wire.v1 import query_pb2 as pb
+from fr_agent.wire.v1.query_pb2_grpc import QueryServiceServicer
 
 SERVICE = pb.DESCRIPTOR.services_by_name["QueryService"].full_name
-_BRIEF_FRAMES = 4  # enough to tell whether a rank is inside a communication call
+MAX_SAMPLED_WORLD = 512  # beyond it, a rank on a stream sends its `samples` only when asked
+_MOVING_SECONDS = 0.5
+_HISTORY_BEFORE = 16  # collectives kept from before the first one that matters
 
 
-def _brief(rank: Rank, history: int, stacks: bool) -> Rank:
-    rank = replace(rank, progress=shorten(rank.progress, history))
-    if stacks or rank.status == "ended":
-        return rank
-    threads = tuple(replace(t, frames=t.frames[:_BRIEF_FRAMES]) for t in rank.threads)
-    return replace(rank, threads=threads, workers=(), samples=())
+def _is_moving(rank: Rank) -> bool:
+    still = max(rank.still_seconds, rank.main_still_seconds, rank.main_idle_seconds)
+    waits = rank.pending or rank.call or any(p.unrecorded for p in rank.progress.values())
+    return rank.status == "running" and still < _MOVING_SECONDS and not (waits or rank.errors)
 
 
-def compact(snapshot: Snapshot, request: pb.GetJobsRequest) -> Snapshot:
-    wanted = set(request.stack_ranks)
-    ranks = {
-        number: _brief(rank, request.history, request.all_stacks or number in wanted)
-        for number, rank in snapshot.ranks.items()
+def _first_positions(snapshot: Snapshot, findings: Sequence[Finding]) -> dict[str, int]:
+    """By group: the oldest collective that is unfinished here, or that a finding points at."""
+    pending = (record for rank in snapshot.ranks.values() for record in rank.pending)
+    places = [(r.group, r.seq) for r in pending if r.call.kind == "collective"]
+    found = (f.evidence.position for f in findings if f.severity == "critical")
+    places += [(at.group, at.seq) for at in found if at and at.seq]
+    return dict(sorted(places, reverse=True))
+
+
+def _trim_history(rank: Rank, length: int, first: Mapping[str, int]) -> dict[str, Progress]:
+    trimmed = {}
+    for key, progress in rank.progress.items():
+        seqs = progress.history.seqs
+        needed = len(seqs) - bisect_left(seqs, first[key] - _HISTORY_BEFORE) if key in first else 0
+        trimmed[key] = replace(progress, history=tail(progress.history, max(length, needed)))
+    return trimmed
+
+
+def compact(
+    snapshot: Snapshot, request: pb.GetJobsRequest, findings: Sequence[Finding] = ()
+) -> Snapshot:
+    """The snapshot without what no rule reads. tests/test_agreement.py holds it to that."""
+    findings = [finding for finding in findings if not finding.resolved_at]
+    wanted = {
+        *request.stack_ranks,
+        *(n for f in findings for n in f.culprit_ranks + f.suspect_ranks),
     }
+    first, ranks = _first_positions(snapshot, findings), {}
+    for number, whole in snapshot.ranks.items():
+        rank = ranks[number] = replace(whole, progress=_trim_history(whole, request.history, first))
+        if request.all_stacks or number in wanted:
+            continue
+        if _is_moving(rank):
+            rank.threads, rank.workers = tuple(t for t in rank.threads if t.main), ()
+        if snapshot.world_size > MAX_SAMPLED_WORLD and rank.last and rank.last.streamed:
+            rank.samples = ()
     return replace(snapshot, ranks=ranks)
 
 
-class Query:
+class Query(QueryServiceServicer):
     def __init__(
-        self,
-        jobs: Registry,
-        states: Callable[[], Sequence[JobState]],
-        gpu_status: Callable[[], str],
-        health: Health,
+        self, jobs: Registry, states: Callable[[], Sequence[JobState]], context: Context
     ) -> None:
-        self._jobs, self._states, self._gpu_status, self._health = jobs, states, gpu_status, health
+        self._jobs, self._states, self._context = jobs, states, context
 
-    def handler(self, token: str = "") -> grpc.GenericRpcHandler:
-        def admit(context: grpc.ServicerContext) -> None:
-            given = dict(context.invocation_metadata() or ()).get("authorization", "")
-            if token and not hmac.compare_digest(str(given).encode(), f"Bearer {token}".encode()):
-                self._health.add("queries_refused")
-                context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
-
-        def get_jobs(
-            request: pb.GetJobsRequest, context: grpc.ServicerContext
-        ) -> pb.GetJobsResponse:
-            admit(context)
-            return self._get_jobs(request)
-
-        def get_records(
-            request: pb.GetRecordsRequest, context: grpc.ServicerContext
-        ) -> Iterator[pb.GetRecordsResponse]:
-            admit(context)
-            return self._get_records(request, context)
-
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "GetJobs": grpc.unary_unary_rpc_method_handler(
-                get_jobs, pb.GetJobsRequest.FromString, pb.GetJobsResponse.SerializeToString
-            ),
-            "GetRecords": grpc.unary_stream_rpc_method_handler(
-                get_records,
-                pb.GetRecordsRequest.FromString,
-                pb.GetRecordsResponse.SerializeToString,
-            ),
-        }
-        return grpc.method_handlers_generic_handler(SERVICE, methods)
-
-    def _get_jobs(self, request: pb.GetJobsRequest) -> pb.GetJobsResponse:
+    def GetJobs(self, request: pb.GetJobsRequest, call: grpc.ServicerContext) -> pb.GetJobsResponse:
         states = self._states()
         return pb.GetJobsResponse(
             host=socket.gethostname(),
-            snapshots=pack([compact(state.snapshot, request) for state in states]),
+            snapshots=pack([compact(s.snapshot, request, s.report.findings) for s in states]),
             reports=pack([state.report for state in states if request.reports]),
-            gpu_status=self._gpu_status(),
+            gpu_status=self._context.gpus.text,
             unix_ns=time.time_ns(),
         )
 
-    def _get_records(
-        self, request: pb.GetRecordsRequest, context: grpc.ServicerContext
+    def GetRecords(
+        self, request: pb.GetRecordsRequest, call: grpc.ServicerContext
     ) -> Iterator[pb.GetRecordsResponse]:
         with self._jobs.lock:
             latest = {run.name: run for run in self._jobs.attempts}
@@ -101,6 +96,6 @@ class Query:
             groups = {rank: p.records.groups for rank, p in run.processes.items()} if run else {}
         if run is None:
             known = f"name one of {', '.join(latest)}" if latest else "this daemon has no job"
-            context.abort(grpc.StatusCode.NOT_FOUND, known)
+            call.abort(grpc.StatusCode.NOT_FOUND, known)
         for rank, its in records.items():
             yield pb.GetRecordsResponse(rank=rank, records=pack(its), groups=pack(groups[rank]))

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from fr_agent.dumps import dialects
 from fr_agent.dumps.dialects import Dump, Entry, Status, checked
 from fr_agent.model import FINISHED, PENDING, Record
-from fr_agent.store.recorder_log import MAX_GROUPS, RecorderLog
+from fr_agent.store.recorder_log import RecorderLog
+
+_MAX_CACHED_GROUPS = 2048  # more than the log keeps, so that one it has dropped can go
 
 
 def _position(entry: Entry) -> int:
@@ -27,8 +29,9 @@ class DumpDiff:
     def _group_of(self, entry: Entry) -> str:
         key = self.groups.get(entry.pg_id)
         if key is None:
-            if len(self.groups) >= MAX_GROUPS:
-                oldest = next(iter(self.groups))
+            if len(self.groups) >= _MAX_CACHED_GROUPS:
+                dropped = (i for i, its in self.groups.items() if its not in self._log.progress)
+                oldest = next(dropped, max(self.groups))
                 del self.groups[oldest]
                 self._positions.pop(oldest, None)
             key = self.groups[entry.pg_id] = self._name_group(entry)

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 from signal import SIGKILL
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,13 +20,26 @@ from fr_agent.model import (
     Thread,
 )
 from fr_agent.store.rank_records import RankRecords
-from fr_agent.store.usage import GIL_CPU_SHARE, Sign, Usage
+from fr_agent.store.usage import GIL_CPU_SHARE, Usage, Work
 from fr_agent.wire.convert import Hello
 
 MAX_ERRORS = 128
 MAX_THROWS = 129
 SILENT_AFTER_SECONDS = 3.0
-_BESIDE_THE_POINT = ("thread", "child")  # errors that are not about an operation
+_NOT_ABOUT_OPERATIONS = ("thread", "child")  # sources of errors
+
+
+NeedsStacks = Literal["stopped", "silent"]  # why a process cannot give its own
+
+
+class Facts(NamedTuple):
+    """What a source saw of one process. A `hello` with a new token introduces a rank."""
+
+    hello: Hello
+    at: float  # Unix time
+    threads: tuple[Thread, ...] = ()
+    gpu: Gpu | None = None
+    errors: tuple[Error, ...] = ()
 
 
 @dataclass
@@ -70,11 +84,14 @@ class Process:
     hello: Hello
     records: RankRecords
     heard_at: float
+    hooked: bool = True  # false if only a source knows of it
+    pid: int = 0  # from the kernel, never from the process
     streams: int = 0
     disconnected_at: float = 0.0
     refused: bool = False  # its last stream was ended by us, which says nothing about its life
     ending: Ending = field(default_factory=Ending)
     frozen: RankStatus | None = None  # "gil" or "stopped", as seen from outside
+    needs_stacks: NeedsStacks | None = None
     still_seconds: float = 0.0
     still_at: float = 0.0  # when still_seconds was true
     times_itself: bool = False
@@ -88,7 +105,7 @@ class Process:
     call: BlockedCall | None = None
     probe: StreamProbe | None = None
     internal_errors: int = 0
-    threads: tuple[Thread, ...] = ()
+    stacks: dict[str, tuple[float, tuple[Thread, ...]]] = field(default_factory=dict)  # by origin
     workers: tuple[Thread, ...] = ()
     in_flight: tuple[Error, ...] = ()
     samples: deque[tuple[Frame, ...]] = field(default_factory=lambda: deque(maxlen=20))
@@ -100,6 +117,12 @@ class Process:
     errors_refused: int = 0
     gpu_hint: GpuHint | None = None
     gpu: Gpu | None = None
+
+    def threads(self) -> tuple[Thread, ...]:
+        """The stacks that it wrote as it ended, or else the newest of any origin."""
+        if self.ending.at is not None and self.ending.stacks_written:
+            return self.stacks["spool"][1]
+        return max(self.stacks.values(), key=lambda seen: seen[0], default=(0.0, ()))[1]
 
     def moved(self, now: float) -> None:
         self.still_seconds, self.still_at = 0.0, now
@@ -122,7 +145,7 @@ class Process:
         if self.ending.at is not None:
             return "ended"
         quiet = now - self.heard_at >= SILENT_AFTER_SECONDS
-        # After its goodbye a process has nothing more to say, and its records are final.
+        # A process that has said goodbye sends nothing more, and is not counted as silent.
         return self.frozen or ("silent" if quiet and not self.ending.goodbye else "running")
 
     def view(self, now: float, stall_after: float) -> Rank:
@@ -132,9 +155,10 @@ class Process:
         if unchanging or (status == "running" and not self.times_itself):
             still += max(min(now, ending.at or now) - self.still_at, 0.0)
         usage = self.frozen_usage if status == "gil" else self.usage
-        sign = Sign() if status == "stopped" else usage.sign(stall_after)
-        threads = self.threads if status != "ended" or ending.stacks_written else ()
-        main = next((thread.frames for thread in threads if thread.main), ())
+        work = Work() if status == "stopped" else usage.work(stall_after)
+        threads = self.threads()
+        outdated = status == "ended" and not ending.stacks_written
+        main = next((thread.frames for thread in threads if thread.main and not outdated), ())
         errors = [
             replace(error, frames=main) if error.source == "native" else error
             for error in self.errors.values()
@@ -150,9 +174,9 @@ class Process:
             current=ending.goodbye or ending.flushed or (status == "running" and not self.behind),
             leaving=ending.goodbye,
             recording=self.recording,
-            working=sign.text,
-            exerting=sign.exerting,
-            threads=self.threads,
+            working=work.text,
+            exerting=work.exerting,
+            threads=threads,
             workers=self.workers,
             samples=tuple(self.samples),
             errors=(*errors, *self.throws.values()),
@@ -167,8 +191,9 @@ class Process:
             probe=self.probe,
         )
         self.records.fill(rank)
+        rank.whole &= self.hooked
         # A destroyed group's last entry may never retire. After a failure it shows what went wrong.
-        if all(error.source in _BESIDE_THE_POINT for error in errors):
+        if all(error.source in _NOT_ABOUT_OPERATIONS for error in errors):
             rank.pending = [r for r in rank.pending if not self.records.outlives_its_group(r)]
         if active_at := self.records.active_at(self.main_thread):
             rank.main_thread = self.main_thread

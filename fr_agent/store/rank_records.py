@@ -3,7 +3,7 @@
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,8 +17,10 @@ from fr_agent.text import pack_ranks
 
 MAX_RECORDERS = 16
 NCCL_RECORDERS = ("nccl", "nccl2")
-MAX_GROUPS = 4096
+MAX_DECLARED_GROUPS = 4096
+MAX_GROUPS_WITH_HISTORY = 1024  # of one recorder
 
+K = TypeVar("K")
 Shed = Callable[[list[Record]], list[Record]]
 Batches = tuple[Sequence[int], Sequence[int]]  # when each call began, and when it ended
 
@@ -48,15 +50,11 @@ def _qualified(name: str, members: str) -> str:
     return f"{name} [{members if len(members) <= 24 else f'{zlib.crc32(members.encode()):08x}'}]"
 
 
-def _bound(table: dict[Any, Any]) -> None:
-    if len(table) > MAX_GROUPS:
-        del table[next(iter(table))]
-
-
 class RankRecords:
     def __init__(self, late: bool) -> None:
         self.groups: dict[str, Group] = {}  # replaced, never changed, so that it can be shared
         self.lost = 0
+        self.dropped_groups = False  # beyond a limit, and not destroyed
         self._late = late  # the process is older than the daemon, so its first gap is no loss
         self._logs: dict[str, RecorderLog] = {}
         self._diffs: dict[str, DumpDiff] = {}
@@ -79,12 +77,43 @@ class RankRecords:
             self._generation = max(self._generation, group.generation)
         if local_id is not None:
             self._local_ids[local_id] = (group.generation, group.name)
-        for table in (self._declared, self._born, self._local_ids):
-            _bound(table)
+        self._limit(self._declared, lambda place: place[1:])
+        self._limit(self._born, tuple)
+        self._limit(self._local_ids, self._local_ids.__getitem__)
 
     def destroy(self, generation: int, name: str, at_ns: int) -> None:
         self._destroyed[generation, name] = at_ns
-        _bound(self._destroyed)
+        self._limit(self._destroyed, tuple)
+
+    def _limit(
+        self, table: dict[K, Any], id_of: Callable[[K], Any], limit: int = MAX_DECLARED_GROUPS
+    ) -> bool:
+        """Beyond the limit, drop the quarter of a table's groups that matters least."""
+        if len(table) <= limit:
+            return False
+        ids = {key: place[1:3] for place, key in self._keys.items()}
+        logs = self._logs.values()
+        pending = {ids.get(record.group) for log in logs for record in log.pending.values()}
+        used_ns = {ids.get(record.group): record.created_ns for record in self.ordered()}
+        live = {
+            (generation, name): (recorder, generation)
+            for recorder, generation, name in reversed(self._declared)
+            if (recorder or generation == self._generation)
+            and (generation, name) not in self._destroyed
+        }
+        # The world group is the first that is made, by PyTorch or by a library.
+        worlds = set({maker: id for id, maker in live.items()}.values())
+
+        def importance(entry: K) -> tuple[bool, bool, bool, int]:
+            id = id_of(entry)
+            return id in worlds, id in pending, id in live, used_ns.get(id, 0)
+
+        # The newest have had no time to be used.
+        candidates = sorted(list(table)[: -limit // 4], key=importance)
+        for entry in candidates[: len(table) - limit * 3 // 4]:
+            self.dropped_groups |= id_of(entry) in live
+            del table[entry]
+        return True
 
     def outlives_its_group(self, record: Record) -> bool:
         group = self.groups.get(record.group)
@@ -104,9 +133,8 @@ class RankRecords:
         group = Group(
             recorder, generation, full_name, declared.desc, declared.members, epoch if own else 0
         )
-        if len(self._keys) >= MAX_GROUPS:
-            gone = self._keys.pop(next(iter(self._keys)))
-            self.groups = {key: kept for key, kept in self.groups.items() if key != gone}
+        if self._limit(self._keys, lambda place: place[1:3]):
+            self.groups = {k: self.groups[k] for k in self._keys.values() if k in self.groups}
         self.groups = {**self.groups, group.key: group}
         return self._keys.setdefault((recorder, generation, name, epoch), group.key)
 
@@ -127,6 +155,9 @@ class RankRecords:
         if len(kept) < len(fresh):
             records = [record for record in records if record.id <= highest] + kept
         ended = log.apply(records)
+        if len(log.progress) > MAX_GROUPS_WITH_HISTORY:
+            ids = {key: place[1:3] for place, key in self._keys.items()}
+            self._limit(log.progress, ids.get, MAX_GROUPS_WITH_HISTORY)
         if count:
             self.lost += max(log.missed - missed - len(fresh) + len(kept), 0)
         self._shed += len(fresh) - len(kept)
@@ -184,7 +215,7 @@ class RankRecords:
 
     def add_arrivals(self, generation: int, name: str, arrivals: Iterable[tuple[int, int]]) -> None:
         self._arrivals.setdefault((generation, name), deque(maxlen=HISTORY)).extend(arrivals)
-        _bound(self._arrivals)
+        self._limit(self._arrivals, tuple)
 
     def _match_arrivals(self) -> None:
         for (generation, name), arrivals in list(self._arrivals.items()):
@@ -266,7 +297,7 @@ class RankRecords:
         self._fill_from_pulse(rank)
         shares = [log.p2p_wait_share() for log in logs]
         rank.p2p_wait_share = None if None in shares else sum(filter(None, shares))
-        rank.whole = not any(log.missed for log in logs)
+        rank.whole = not self.dropped_groups and not any(log.missed for log in logs)
         rank.records_lost = self.lost + self._shed
 
     def active_at(self, thread: str) -> float:

@@ -13,7 +13,6 @@ from fr_agent.store.ring import Ring
 HISTORY = 2048
 MAX_PENDING = 8192
 MAX_PENDING_SHOWN = 256
-MAX_GROUPS = 1024
 _MAX_THREADS = 256
 _LONGEST_ISSUE_NS = 50_000_000  # from the hook's event to the record of its collective
 _OPEN = PENDING | {"failed"}
@@ -87,7 +86,7 @@ class RecorderLog:
         self.missed = self._missed_before + self.highest_id + 1 - self._seen
         for progress in self.progress.values():
             if len(progress.history.seqs) > self._history:
-                progress.history = _tail(progress.history, self._history)
+                progress.history = tail(progress.history, self._history)
         if len(active) > _MAX_THREADS:
             self.active_ns = dict(sorted(active.items(), key=lambda t: t[1])[-_MAX_THREADS // 2 :])
         self._view = None
@@ -95,7 +94,9 @@ class RecorderLog:
 
     def _add(self, record: Record, ended: list[Record]) -> None:
         self._seen += 1
-        progress = self.progress.get(record.group) or self._new_group(record.group)
+        progress = self.progress.get(record.group)
+        if progress is None:
+            progress = self.progress[record.group] = Progress(sent={}, received={})
         call = record.call
         if call.kind == "collective":
             history = progress.history
@@ -111,12 +112,6 @@ class RecorderLog:
             record = self._number(record, progress)
         self.ring.put(record)
         self._file(record, progress, ended)
-
-    def _new_group(self, key: str) -> Progress:
-        if len(self.progress) >= MAX_GROUPS:
-            del self.progress[next(iter(self.progress))]
-        self.progress[key] = Progress(sent={}, received={})
-        return self.progress[key]
 
     def _number(self, record: Record, progress: Progress) -> Record:
         """Give a send or receive its position between its two ranks."""
@@ -198,7 +193,7 @@ class RecorderLog:
             key: Progress(
                 p.issued,
                 p.finished,
-                _tail(p.history, self._history),
+                tail(p.history, self._history),
                 dict(p.sent) if counted and p.sent is not None else None,
                 dict(p.received) if counted and p.received is not None else None,
             )
@@ -230,7 +225,7 @@ def shown(pending: list[Record]) -> list[Record]:
     return [r for at, r in enumerate(pending) if at < MAX_PENDING_SHOWN or id(r) in ends]
 
 
-def _tail(history: History, length: int) -> History:
+def tail(history: History, length: int) -> History:
     start = max(len(history.seqs) - length, 0)
     return History(
         history.seqs[start:],
@@ -240,7 +235,3 @@ def _tail(history: History, length: int) -> History:
         history.device_timed,
         history.queued_ns[start:],
     )
-
-
-def shorten(progress: dict[str, Progress], length: int) -> dict[str, Progress]:
-    return {key: replace(p, history=_tail(p.history, length)) for key, p in progress.items()}

@@ -4,9 +4,10 @@ import threading
 from dataclasses import dataclass, field, replace
 
 from fr_agent.errors import ProtocolError
-from fr_agent.model import Record, Snapshot, Source
-from fr_agent.store.process import Process
+from fr_agent.model import Record, RecordOwner, Snapshot
+from fr_agent.store.process import Facts, Process
 from fr_agent.store.rank_records import RankRecords
+from fr_agent.text import name_ranks
 from fr_agent.wire.convert import Hello
 
 MAX_PROCESSES = 1024
@@ -34,6 +35,8 @@ class Attempt:
         }
         used = {key for rank in ranks.values() for key in (*rank.progress, *rank.counters)}
         used |= {rank.call.group for rank in ranks.values() if rank.call}
+        dropped = [number for number, p in self.processes.items() if p.records.dropped_groups]
+        note = f"There are too many groups on {name_ranks(dropped)}; the least used were forgotten."
         return Snapshot(
             job=self.name,
             world_size=self.first.world_size or max(self.processes, default=0) + 1,
@@ -44,6 +47,7 @@ class Attempt:
             local_world_size=self.first.local_world_size,
             groups={k: g for p in processes for k, g in p.records.groups.items() if k in used},
             ranks=ranks,
+            notes=(note,) if dropped else (),
         )
 
     def records(self, all_epochs: bool = False) -> dict[int, list[Record]]:
@@ -87,12 +91,28 @@ class Registry:
             self._assign(process)
         return process
 
-    def source(self, process: Process) -> Source | None:
+    def add_facts(self, origin: str, facts: Facts) -> None:
+        process = self.processes.get(facts.hello.token)
+        if process is None:
+            # Provisional, so that it gives way to a hook that reports the same rank.
+            process = self.greet(replace(facts.hello, provisional=True), facts.at)
+            process.hooked, process.behind = False, True
+        if not process.hooked:
+            process.heard_at = max(process.heard_at, facts.at)
+        if facts.threads:
+            process.stacks[origin] = facts.at, facts.threads
+        for error in facts.errors:
+            process.add_error(f"{origin} {error.type} {error.message}", error)
+        process.gpu = facts.gpu or process.gpu
+
+    def owner(self, process: Process) -> RecordOwner | None:
         attempt, hello = self._attempt_of.get(process.hello.token), process.hello
         if attempt is None:
             return None
         groups = process.records.groups
-        return Source(attempt.name, hello.attempt, hello.rank, hello.world_size, hello.host, groups)
+        return RecordOwner(
+            attempt.name, hello.attempt, hello.rank, hello.world_size, hello.host, groups
+        )
 
     def _unassign(self, process: Process) -> None:
         if attempt := self._attempt_of.pop(process.hello.token, None):
@@ -111,8 +131,8 @@ class Registry:
             if ended_at is not None and hello.started_at > ended_at + _START_SKEW_SECONDS:
                 continue
             if holder and holder.ending.at is None and hello.provisional:
-                return  # some other program with the same variables, unless it joins in
-            # A program that ran before the trainer and ended well gives way to it.
+                return  # another program with the rank's variables, until it makes a group
+            # A program that ran before the trainer, and did not fail, is replaced by it.
             if not holder or (holder.hello.provisional and not _failed(holder)):
                 if holder:
                     del self._attempt_of[holder.hello.token]
@@ -188,4 +208,4 @@ class Registry:
 
 
 def _failed(process: Process) -> bool:
-    return bool(process.errors or process.ending.signal or process.ending.code)
+    return process.hooked and bool(process.errors or process.ending.signal or process.ending.code)

@@ -18,7 +18,7 @@ class _Sample(NamedTuple):
     stack: int
 
 
-class Sign(NamedTuple):
+class Work(NamedTuple):
     """As `Rank.working` and `Rank.exerting`."""
 
     text: str = ""
@@ -38,23 +38,23 @@ class Usage:
     def add(self, at: float, cpu_seconds: float, io_bytes: int, stack: tuple[Frame, ...]) -> None:
         self._samples.append(_Sample(at, cpu_seconds, io_bytes, hash(stack)))
 
-    def sign(self, window_seconds: float) -> Sign:
+    def work(self, window_seconds: float) -> Work:
         """What shows work in the last `window_seconds` of samples, or nothing."""
         samples = list(self._samples)
         recent = [s for s in samples if s.at >= samples[-1].at - window_seconds]
         samples = recent if len(recent) >= 2 else samples[-2:]
         if len(samples) < 2:
-            return Sign()
+            return Work()
         # Sums of rises, since the totals drop when a child exits.
         steps = list(pairwise(samples))
         seconds = max(samples[-1].at - samples[0].at, 0.1)
         cpu = sum(max(b.cpu_seconds - a.cpu_seconds, 0) for a, b in steps) / seconds
         if cpu >= self._cpu_share:
-            return Sign(f"it uses {cpu:.0%} of a core", True)
+            return Work(f"it uses {cpu:.0%} of a core", True)
         if sum(max(b.io_bytes - a.io_bytes, 0) for a, b in steps) / seconds >= IO_BYTES_PER_SECOND:
-            return Sign("it reads or writes data", True)
+            return Work("it reads or writes data", True)
         stacks = [sample.stack for sample in samples]
         # A polling loop is now and then caught on its other line. That is not movement.
         usual = max(set(stacks), key=stacks.count)
         blips = len(stacks) > 3 and stacks.count(usual) >= len(stacks) - 1 and stacks[0] == usual
-        return Sign("its stack moves" if len(set(stacks)) > 1 and not blips else "")
+        return Work("its stack moves" if len(set(stacks)) > 1 and not blips else "")

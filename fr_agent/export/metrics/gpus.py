@@ -1,21 +1,16 @@
 """Series for the GPU readings that diagnosis uses. `UUID` is spelled as dcgm-exporter spells it."""
 
-from collections.abc import Mapping
-
 from fr_agent.export.metrics.series import Series, label
-from fr_agent.model import Gpu
+from fr_agent.model import Gpu, NodeGpus
 
 SAMPLER_STATUSES = ("off", "starting", "ok", "no_library", "no_driver", "unresponsive", "error")
 GPU_STATUSES = ("ok", "lost", "unresponsive", "mig", "error")
 
 
-def gpu_series(
-    series: Series, status: str, gpus: Mapping[str, Gpu], xids: Mapping[tuple[str, int], int]
-) -> None:
-    series.one_of(
-        "gpu_sampler_status", "Whether NVML can be read.", {}, "status", SAMPLER_STATUSES, status
-    )
-    for uuid, gpu in gpus.items():
+def gpu_series(series: Series, gpus: NodeGpus) -> None:
+    text = "Whether NVML can be read."
+    series.one_of("gpu_sampler_status", text, {}, "status", SAMPLER_STATUSES, gpus.status)
+    for uuid, gpu in gpus.devices.items():
         labels = {"UUID": label(uuid)}
         series.one_of(
             "gpu_status", "Whether the GPU answers.", labels, "status", GPU_STATUSES, gpu.status
@@ -24,7 +19,7 @@ def gpu_series(
             for name, text, value in _readings(gpu):
                 if value is not None:
                     series.gauge(f"gpu_{name}", text, labels, value)
-    for (uuid, xid), number in xids.items():
+    for (uuid, xid), number in gpus.xids.items():
         series.counter("gpu_xids", "Xid events.", {"UUID": label(uuid), "xid": str(xid)}, number)
 
 

@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import product
 from typing import get_args
 
 from fr_agent.export.metrics.ranks import rank_series
@@ -50,13 +51,12 @@ def _findings(series: Series, labels: Labels, attempts: Sequence[JobState]) -> N
                     hosts.setdefault(number, rank.host if rank else "")
         for error in job.report.errors:
             errors[error.role] += 1
-    for kind in get_args(Kind):
-        for severity in get_args(Severity):
-            which = {**labels, "kind": kind, "severity": severity}
-            series.gauge("findings_open", "Findings not resolved.", which, opened[kind, severity])
-            for number, host in list(culprits[kind, severity].items())[:MAX_CULPRITS]:
-                who = {**which, "rank": str(number), "host": label(host)}
-                series.gauge("finding_culprit", "A rank that an open finding blames.", who, 1)
+    for kind, severity in dict.fromkeys([*product(get_args(Kind), get_args(Severity)), *opened]):
+        which = {**labels, "kind": label(kind), "severity": label(severity)}
+        series.gauge("findings_open", "Findings not resolved.", which, opened[kind, severity])
+        for number, host in list(culprits[kind, severity].items())[:MAX_CULPRITS]:
+            who = {**which, "rank": str(number), "host": label(host)}
+            series.gauge("finding_culprit", "A rank that an open finding blames.", who, 1)
     for role in ("origin", "consequence"):
         series.gauge("errors", "Distinct errors reported.", {**labels, "role": role}, errors[role])
 

@@ -49,8 +49,8 @@ def _positions(snapshot: Snapshot) -> dict[int, list[_Position]]:
             continue
         members = group.ranks
         for number, rank in snapshot.ranks.items():
-            if key in rank.progress:
-                positions[number].append((group, rank.progress[key]))
+            if progress := rank.counters.get(key) or rank.progress.get(key):
+                positions[number].append((group, progress))
             elif number in whole and number in members:
                 # Without a series, a rank that misses a group's first collective would not lag.
                 positions[number].append((group, _UNUSED))

@@ -41,9 +41,9 @@ class Series:
     def one_of(
         self, name: str, text: str, labels: Labels, key: str, choices: Iterable[str], chosen: str
     ) -> None:
-        """A series for each choice, of which the chosen one is 1."""
-        for choice in choices:
-            self.gauge(name, text, {**labels, key: choice}, choice == chosen)
+        """A series for each choice, of which the chosen one is 1. It may be an unknown one."""
+        for choice in dict.fromkeys([*choices, chosen]):
+            self.gauge(name, text, {**labels, key: label(choice)}, choice == chosen)
 
     def histogram(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from fr_agent.export.metrics.series import MAX_JOBS, MAX_RANKS, Series, label
-from fr_agent.model import SETUP_RECORDER, Record, Source
+from fr_agent.model import SETUP_RECORDER, Record, RecordOwner
 
 MAX_OPS = 24  # names per job
 MAX_FLOWS = 32  # pairs of group and operation per rank
@@ -21,21 +21,8 @@ DURATION_EDGES = (
 )
 # Finer where network and NVLink speeds lie.
 BANDWIDTH_EDGES = (
-    1e4,
-    1e5,
-    1e6,
-    1e7,
-    1e8,
-    3e8,
-    1e9,
-    3e9,
-    1e10,
-    2.5e10,
-    5e10,
-    1e11,
-    2e11,
-    4e11,
-    1e12,
+    *(1e4, 1e5, 1e6, 1e7, 1e8, 3e8, 1e9, 3e9),
+    *(1e10, 2.5e10, 5e10, 1e11, 2e11, 4e11, 1e12),
 )
 _DURATION_EDGES_NS = tuple(round(edge * 1e9) for edge in DURATION_EDGES)
 
@@ -76,15 +63,15 @@ class _Job:
     timings: dict[str, tuple[_Timing, _Timing]] = field(default_factory=dict)
     grace: int = GRACE_PUBLISHES
 
-    def cells(self, source: Source, key: str, op: str) -> _Cells | None:
+    def cells(self, owner: RecordOwner, key: str, op: str) -> _Cells | None:
         """Where an operation is counted, if it is communication at all."""
-        group = source.groups.get(key)
+        group = owner.groups.get(key)
         if group and group.recorder == SETUP_RECORDER:
             return None
         if op not in self.timings:
             op = op if len(self.timings) < MAX_OPS else OTHER
             self.timings.setdefault(op, (_Timing(), _Timing()))
-        flows = self.ranks[source.rank].flows
+        flows = self.ranks[owner.rank].flows
         pair = (group.label if group else key, op)
         if pair not in flows:
             pair = pair if len(flows) < MAX_FLOWS else (OTHER, OTHER)
@@ -99,18 +86,18 @@ class Traffic:
         self._lock = threading.Lock()
         self._jobs: dict[str, _Job] = {}
 
-    def add(self, source: Source, records: Sequence[Record]) -> None:
+    def add(self, owner: RecordOwner, records: Sequence[Record]) -> None:
         with self._lock:
-            if source.job not in self._jobs:
+            if owner.job not in self._jobs:
                 if len(self._jobs) >= MAX_JOBS:
                     return
-                self._jobs[source.job] = _Job()
-            job = self._jobs[source.job]
-            if source.rank not in job.ranks:
+                self._jobs[owner.job] = _Job()
+            job = self._jobs[owner.job]
+            if owner.rank not in job.ranks:
                 if len(job.ranks) >= MAX_RANKS:
                     return
-                job.ranks[source.rank] = _Rank()
-            _count(job, source, records)
+                job.ranks[owner.rank] = _Rank()
+            _count(job, owner, records)
 
     def keep(self, names: Container[str]) -> None:
         """Forget every other job."""
@@ -166,7 +153,7 @@ class Traffic:
                 )
 
 
-def _count(job: _Job, source: Source, records: Sequence[Record]) -> None:
+def _count(job: _Job, owner: RecordOwner, records: Sequence[Record]) -> None:
     """Runs for every record, so it calls no Python function after a pair's first record."""
     known: dict[tuple[str, str], _Cells | None] = {}
     for record in records:
@@ -177,11 +164,11 @@ def _count(job: _Job, source: Source, records: Sequence[Record]) -> None:
         try:
             cells = known[key]
         except KeyError:
-            cells = known[key] = job.cells(source, *key)
+            cells = known[key] = job.cells(owner, *key)
         if cells is None:
             continue
         if record.state in ("failed", "abandoned"):
-            job.ranks[source.rank].failed += 1
+            job.ranks[owner.rank].failed += 1
             continue
         flow, timing, host_timing = cells
         nbytes = call.nbytes

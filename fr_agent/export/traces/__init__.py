@@ -1,43 +1,45 @@
 """Collectives and incidents as OpenTelemetry traces."""
 
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 
-from fr_agent.config import Settings
+from fr_agent.context import Context
+from fr_agent.errors import ConfigError
+from fr_agent.export.output import Event, Output
 from fr_agent.export.traces.environment import requested_transport
+from fr_agent.export.traces.ids import incident_trace_id
 from fr_agent.export.traces.incident import incident_spans
 from fr_agent.export.traces.job import SETTLE_SECONDS, JobTracer
 from fr_agent.export.traces.queue import Collector, SpanQueue
-from fr_agent.health import Health
-from fr_agent.model import Finding, JobState, Record, Source
+from fr_agent.model import Finding, JobState, Record, RecordOwner
 
 MAX_JOBS = 256
 MAX_REMEMBERED_SPANS = 4_096
 
+log = logging.getLogger(__name__)
 
-class Traces:
-    """An `Exporter`. With `collectives` off it sends only incidents."""
+
+class Traces(Output):
+    name = "traces"
+    event_types = ("opened", "changed", "incident")
 
     def __init__(
-        self,
-        collector: Collector,
-        settings: Settings,
-        health: Health,
-        collectives: bool = True,
-        clock: Callable[[], float] = time.monotonic,
+        self, collector: Collector, context: Context, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._settings, self._collectives, self._clock = settings, collectives, clock
-        self._queue = SpanQueue(collector, health)
+        self._settings, self._clock = context.settings, clock
+        self._collectives = context.command != "watch"  # the nodes' daemons send those
+        self._queue = SpanQueue(collector, context.health)
         self._lock = threading.Lock()
         self._jobs: dict[tuple[str, str], JobTracer] = {}
         self._incident_spans: dict[str, None] = {}  # the ids already sent, oldest first
 
-    def records(self, source: Source, records: Sequence[Record]) -> None:
+    def records(self, owner: RecordOwner, records: Sequence[Record]) -> None:
         if self._collectives:
             with self._lock:
-                self._tracer(source.job, source.attempt).records(source, records, self._clock())
+                self._tracer(owner.job, owner.attempt).records(owner, records, self._clock())
 
     def publish(self, jobs: Sequence[JobState]) -> None:
         if not self._collectives:
@@ -54,6 +56,14 @@ class Traces:
                     self._jobs.pop(key).flush()  # run again under the same name
                 if key in self._jobs or not state.snapshot.ended:
                     self._tracer(*key).observe(state.snapshot, now)
+
+    def annotate(self, finding: Finding) -> None:
+        finding.trace_id = incident_trace_id(finding.incident)
+
+    def handle(self, event: Event) -> None:
+        for finding in event.incident.report.findings if event.incident else [event.finding]:
+            if finding.incident and not finding.resolved_at:
+                self.incident(event.job, finding)
 
     def incident(self, state: JobState, finding: Finding) -> None:
         """Send a finding that opened or was revised. A revision adds only what is new."""
@@ -83,14 +93,16 @@ class Traces:
         return self._jobs[job, attempt]
 
 
-def traces_from_environment(
-    settings: Settings, health: Health, collectives: bool = True
-) -> Traces | None:
-    """The exporter that the OTEL_* variables ask for, or None. Raises ConfigError."""
-    transport = requested_transport(os.environ)
-    if transport is None:
-        return None
-    # The SDK takes time and memory to import, which a daemon without traces should not pay.
-    from fr_agent.export.traces.backend import Backend
+def traces_from_environment(context: Context) -> Traces | None:
+    """The output that the OTEL_* variables ask for, or None. Raises ConfigError."""
+    try:
+        if transport := requested_transport(os.environ):
+            # The SDK takes time and memory to import, which a daemon without traces should not pay.
+            from fr_agent.export.traces.backend import Backend
 
-    return Traces(Backend(transport), settings, health, collectives)
+            return Traces(Backend(transport), context)
+    except ConfigError as error:
+        if context.command != "run":
+            raise
+        log.warning("traces are off: %s", error)  # the variables may be meant for the job
+    return None

@@ -1,6 +1,5 @@
 """Hands spans to an OpenTelemetry exporter."""
 
-import logging
 import os
 from collections.abc import Sequence
 
@@ -22,18 +21,6 @@ _INT64 = 2**63 - 1
 _MIN_LENGTH_NS = 1_000
 
 
-class _LastComplaint(logging.Handler):
-    """The exporters log every retry. This keeps their latest line, to explain a failure."""
-
-    text = ""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.text = record.getMessage()
-
-
-_complaint = _LastComplaint(logging.WARNING)
-
-
 class Backend:
     def __init__(self, transport: Transport) -> None:
         try:
@@ -50,9 +37,6 @@ class Backend:
         self._resource = Resource.create()
         if str(self._resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
             self._resource = self._resource.merge(Resource({SERVICE_NAME: "fr-agent"}))
-        logger = logging.getLogger("opentelemetry.exporter")
-        logger.addHandler(_complaint)
-        logger.propagate = False
 
     def send(self, spans: Sequence[Span]) -> str:
         """Blocks up to the exporter's timeout. Returns why it failed, or nothing."""
@@ -60,7 +44,7 @@ class Backend:
             result = self._exporter.export([self._readable(span) for span in spans])
         except Exception as error:  # the Zipkin exporter lets network errors through
             return f"{type(error).__name__}: {error}"
-        return "" if result is SpanExportResult.SUCCESS else _complaint.text or "it was refused"
+        return "" if result is SpanExportResult.SUCCESS else "--log-level debug shows why"
 
     def close(self) -> None:
         self._exporter.shutdown()

@@ -10,7 +10,7 @@ from fr_agent.export.traces.operation import Operation, Reason
 from fr_agent.export.traces.recent import LaneKey, Recent, place
 from fr_agent.export.traces.sampling import Budget, Sampler
 from fr_agent.export.traces.span import Priority, Span
-from fr_agent.model import PENDING, SETUP_RECORDER, Group, Record, Snapshot, Source
+from fr_agent.model import PENDING, SETUP_RECORDER, Group, Record, RecordOwner, Snapshot
 
 # Ranks report up to 2 s apart, so a trace waits this long for the last local one.
 SETTLE_SECONDS = 3.0
@@ -83,12 +83,12 @@ class JobTracer:
         self._operations: deque[tuple[Track, Operation]] = deque()
         self._unsent: dict[str, tuple[Track, Operation]] = {}
 
-    def records(self, source: Source, records: Sequence[Record], now: float) -> None:
-        rank, slow_ns = source.rank, self._slow_ns
+    def records(self, owner: RecordOwner, records: Sequence[Record], now: float) -> None:
+        rank, slow_ns = owner.rank, self._slow_ns
         self.used_at = now
         if not records:
             return
-        self._meet(rank, source.host, source.groups)
+        self._meet(rank, owner.host, owner.groups)
         recent = self._recent.setdefault(rank, Recent())
         recent.add(records)
         lanes = self._lanes.setdefault(rank, {})
@@ -102,7 +102,7 @@ class JobTracer:
                 continue
             else:
                 key, position = place(record)
-            lane = lanes.get(key) or self._lane(rank, key, record, source.groups, source.world_size)
+            lane = lanes.get(key) or self._lane(rank, key, record, owner.groups, owner.world_size)
             created = record.created_ns
             if lane is None or not created:
                 continue

@@ -5,15 +5,13 @@ out an incident unnoticed.
 """
 
 import logging
-import math
 import threading
-import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Protocol, get_args
 
 from fr_agent.export.traces.span import MAX_TEXT, Priority, Span, clip
-from fr_agent.health import Health
+from fr_agent.health import Count, Health
 from fr_agent.text import printable
 
 log = logging.getLogger(__name__)
@@ -54,7 +52,6 @@ class SpanQueue:
         self._unsettled = 0  # queued or in flight
         self._closing = threading.Event()
         self._abandoned = False
-        self._warned_at = -math.inf
         self._thread = threading.Thread(target=self._run, name="fr-agent-traces", daemon=True)
         self._thread.start()
 
@@ -67,7 +64,7 @@ class SpanQueue:
         with self._changed:
             room = self._bytes[priority] + size <= QUEUE_BYTES or not self._queues[priority]
             if self._closing.is_set() or not room:
-                self._health.add("spans_dropped", len(spans))
+                self._health.add(Count.spans_dropped, len(spans))
                 return False
             self._queues[priority].extend(sized)
             self._bytes[priority] += size
@@ -84,7 +81,7 @@ class SpanQueue:
             if self._abandoned:
                 return
             self._abandoned = True
-            self._health.add("spans_dropped", self._unsettled)
+            self._health.add(Count.spans_dropped, self._unsettled)
         self._collector.close()
 
     def _run(self) -> None:
@@ -103,7 +100,9 @@ class SpanQueue:
                     self._bytes[priority] += sum(size for _, size in batch)
                 else:
                     self._unsettled -= len(batch)
-                    self._health.add("spans_dropped" if problem else "spans_exported", len(batch))
+                    self._health.add(
+                        Count.spans_dropped if problem else Count.spans_exported, len(batch)
+                    )
             failures = min(failures + 1, 16) if problem else 0
             if problem:
                 self._warn(problem)
@@ -129,8 +128,7 @@ class SpanQueue:
         return full or bool(self._queues["incident"]) or self._closing.is_set()
 
     def _warn(self, problem: str) -> None:
-        if time.monotonic() - self._warned_at >= WARN_EVERY_SECONDS:
-            self._warned_at = time.monotonic()
+        if self._health.may_log("spans", WARN_EVERY_SECONDS):
             log.warning(
                 "Cannot export traces: %s. Lost spans are counted; this is logged at most every "
                 "%d minutes.",

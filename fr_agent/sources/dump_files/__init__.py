@@ -1,4 +1,4 @@
-"""Analysis of files: PyTorch's dumps, and saved incidents."""
+"""Reads PyTorch's Flight Recorder dumps."""
 
 import os
 import time
@@ -10,6 +10,7 @@ from pathlib import Path
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.dumps.files import find_dumps
 from fr_agent.errors import DumpError
+from fr_agent.garbage import stop_automatic_collection
 from fr_agent.model import Incident
 from fr_agent.sources.dump_files import leftovers
 from fr_agent.sources.dump_files.assemble import assemble
@@ -37,11 +38,16 @@ def _read_all(files: dict[int, Path]) -> Iterator[RankDump | str]:
     if workers < 2 or size < _PARALLEL_FROM_BYTES:
         yield from map(_read, files.items())
         return
-    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(workers, get_context("spawn"), stop_automatic_collection) as pool:
         yield from pool.map(_read, files.items(), chunksize=8)
 
 
-def analyze_dumps(paths: Sequence[Path], progress: Progress = lambda done, total: None) -> Incident:
+def accepts(path: Path) -> bool:
+    """Any file or folder, so that reading it can say what is wrong with it."""
+    return True
+
+
+def read(paths: Sequence[Path], progress: Progress = lambda done, total: None) -> Incident:
     """Raises DumpError when not one dump can be used."""
     found = find_dumps(paths)
     dumps: list[RankDump] = []
@@ -85,21 +91,3 @@ def analyze_dumps(paths: Sequence[Path], progress: Progress = lambda done, total
         report=diagnose(snapshot, now, thresholds).report,
         snapshot=snapshot,
     )
-
-
-def replay(path: Path) -> Incident:
-    """A saved incident, with its snapshot diagnosed again by today's rules."""
-    incident = incidents.load(path)
-    snapshot, saved = incident.snapshot, incident.report
-    thresholds = Thresholds(stall_after=incident.stall_after, settle_seconds=0)
-    report = diagnose(snapshot, snapshot.taken_at, thresholds).report
-    report.notes.append(f"Replayed from incident {incident.id}.")
-    for finding in report.findings:
-        for then in saved.findings:
-            if (then.kind, then.culprit_ranks) == (finding.kind, finding.culprit_ranks):
-                finding.detected_at, finding.resolved_at = then.detected_at, then.resolved_at
-                finding.incident, finding.trace_id = then.incident, then.trace_id
-    # Errors may have been added after the snapshot was taken.
-    report.errors = report.errors or saved.errors
-    incident.report = report
-    return incident

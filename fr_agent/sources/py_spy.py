@@ -5,20 +5,34 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import time
+from collections.abc import Iterator, Sequence
 
 from fr_agent.model import Frame, Thread
+from fr_agent.sources.source import Source, Target
+from fr_agent.store.process import Facts
 
 _TIMEOUT_SECONDS = 5
 
 
-def find_py_spy() -> str | None:
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    return shutil.which("py-spy", path=path)
+class PySpy(Source):
+    name = "py_spy"
+    _asked: frozenset[object] = frozenset()
+
+    def observe(self, targets: Sequence[Target]) -> Iterator[Facts]:
+        """Reads a process once each time that it stops or falls silent."""
+        needy = {(t.pid, t.needs_stacks): t for t in targets if t.pid and t.needs_stacks}
+        asked, self._asked = self._asked, frozenset(needy)
+        for target in (target for key, target in needy.items() if key not in asked):
+            began = time.time()
+            if threads := read_stacks(target.pid, target.needs_stacks == "silent"):
+                yield Facts(target.hello, began, threads=threads)
 
 
 def read_stacks(pid: int, only_if_gil_held: bool = False) -> tuple[Thread, ...]:
     """Reads its memory without pausing it. Gives nothing where that is not allowed."""
-    program = find_py_spy()
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    program = shutil.which("py-spy", path=path)
     if program is None:
         return ()
     command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]

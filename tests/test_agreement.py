@@ -1,0 +1,199 @@
+"""One daemon and `watch` give the same verdict on the same state, whatever their versions."""
+
+import copy
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from fr_agent.cluster.client import Answer
+from fr_agent.cluster.poll import Poll
+from fr_agent.context import Context
+from fr_agent.diagnose import Thresholds, diagnose
+from fr_agent.export import terminal
+from fr_agent.export.html import render_incident
+from fr_agent.export.metrics import Metrics
+from fr_agent.export.traces.incident import incident_spans
+from fr_agent.model import Exit, Frame, Gpu, GpuEvent, Incident, JobState, Report, Snapshot, Thread
+from fr_agent.server import query
+from fr_agent.store.incidents import Incidents, load
+from fr_agent.store.recorder_log import tail
+from fr_agent.wire.packing import pack, unpack
+from fr_agent.wire.v1 import query_pb2 as pb
+from tests.builders import CLOSED, NOW, World, error, stack
+from tests.scrapes import values
+
+LIB = "/env/lib/python3.11"
+TORCH = f"{LIB}/site-packages/torch"
+ITEM = (Frame("step", "train.py", 9, "loss.item()"),)
+C10D = (Frame("all_reduce", f"{TORCH}/distributed/distributed_c10d.py", 1), *stack("step"))
+LOADER = (
+    Frame("select", f"{LIB}/selectors.py", 1),
+    *(Frame(f, f"{LIB}/multiprocessing/connection.py", 1) for f in ("wait", "_poll", "poll")),
+    Frame("get", f"{LIB}/multiprocessing/queues.py", 1),
+    Frame("_try_get_data", f"{TORCH}/utils/data/dataloader.py", 1),
+    *stack("step"),
+)
+WORKERS = (Thread("worker 0", stack("decode")),)
+
+
+def verdict(snapshot):
+    return diagnose(snapshot, NOW, Thresholds()).report.findings
+
+
+def sent(snapshot, history=32, stack_ranks=()):
+    request = pb.GetJobsRequest(history=history, stack_ranks=stack_ranks)
+    return unpack(pack(query.compact(snapshot, request, verdict(snapshot))), Snapshot)
+
+
+def mismatch(ahead, state="scheduled"):
+    world = World(4, streamed=True).issue(range(4))
+    world.issue([0, 1, 3], state=state).issue([2], size=9, state=state)
+    for _ in range(ahead):
+        world.issue(range(4), state=state)
+    return world
+
+
+def early_receive(at):
+    world = World(4, streamed=True).issue(range(4))
+    world.group("pair", [2, 3])
+    world.wait([2], "recv", group="pair", peer=1).wait([0, 1, 3])
+    return world.set([0, 1, 3], at=ITEM).set([2], at=at)
+
+
+def lateness(samples, streamed=False):
+    world = World(4, streamed)
+    for step in range(30):
+        for rank in range(4):
+            at = NOW - 30 + step + 0.5 * (rank == 2)
+            world.issue([rank], at=at, completed_ns=int((NOW - 29.49 + step) * 1e9), thread="1")
+    return world.set(range(4), still_seconds=0, main_thread="1", samples=(samples,) * 20)
+
+
+def random_world(seed):
+    chance = Random(seed)
+    size = chance.choice([3, 4, 8])
+    world, everyone = World(size, streamed=chance.random() < 0.7), range(size)
+    world.group("pair", [0, 1])
+    for _ in range(chance.choice([1, 20, 60])):
+        world.issue(everyone)
+    odd, fault = chance.randrange(size), chance.choice(["absent", "size", "order", "recv", "none"])
+    others = [number for number in everyone if number != odd or fault == "none"]
+    if fault == "size":
+        world.wait([odd], size=9)
+    elif fault == "order":
+        world.wait([odd % 2], group="pair")
+    elif fault == "recv":
+        world.wait([odd % 2], "recv", group="pair", peer=1 - odd % 2)
+    for _ in range(chance.choice([1, 1, 40, 140])):
+        world.wait(everyone if fault == "size" else others)
+    for number in everyone:
+        at = chance.choice([ITEM, C10D, LOADER, stack("sleep")])
+        world.set([number], at=at, workers=WORKERS, samples=(at,) * 20)
+        world.ranks[number].threads += (Thread("saver", chance.choice([C10D, LOADER])),)
+        changes = [
+            {"still_seconds": chance.choice([0, 3])},
+            {"status": chance.choice(["gil", "stopped", "silent"])},
+            {"status": "ended", "exit": Exit(NOW - 5, signal=6)},
+            {"errors": (chance.choice([CLOSED, error("bad row")]),)},
+            {"working": "it uses 100% of a core", "exerting": True},
+        ]
+        world.set([number], **chance.choice(changes) if chance.random() < 0.25 else {})
+    return world
+
+
+STATES = {
+    "mismatch 40 behind": lambda: mismatch(40),
+    "mismatch 130 behind": lambda: mismatch(130),
+    "mismatch that finished long ago": lambda: mismatch(130, "completed"),
+    "early receive, in a loader": lambda: early_receive(LOADER),
+    "early receive, asleep": lambda: early_receive(stack("sleep")),
+    "late, and the others wait": lambda: lateness(C10D),
+    "late, and the others work on": lambda: lateness(stack("compute")),
+    "late on a stream": lambda: lateness(ITEM, streamed=True),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_trimming_changes_no_finding(name):
+    snapshot = STATES[name]().snapshot()
+    assert verdict(sent(snapshot)) == verdict(snapshot)
+
+
+def test_trimming_changes_no_finding_of_a_random_state():
+    kinds = set()
+    for seed in range(200):
+        snapshot = random_world(seed).snapshot()
+        findings = verdict(snapshot)
+        assert verdict(sent(snapshot)) == findings, seed
+        kinds |= {finding.kind for finding in findings}
+    assert kinds >= {"mismatch", "missing_rank", "stuck_collective", "exception"}
+
+
+def test_a_moving_rank_of_a_large_job_stays_small(monkeypatch):
+    monkeypatch.setattr(query, "MAX_SAMPLED_WORLD", 2)
+    world = World(4, streamed=True)
+    for _ in range(200):
+        world.issue(range(4))
+    world.set(range(4), at=ITEM, still_seconds=0, workers=WORKERS, samples=(ITEM,) * 20)
+    rank = sent(world.snapshot()).ranks[0]
+    assert [len(progress.history.seqs) for progress in rank.progress.values()] == [32]
+    assert rank.workers == rank.samples == ()
+
+
+def released_compact(snapshot, history, stack_ranks):
+    """What the first release sends: the newest history, and four frames unless asked for more."""
+    snapshot = copy.deepcopy(snapshot)
+    for number, rank in snapshot.ranks.items():
+        for progress in rank.progress.values():
+            progress.history = tail(progress.history, history)
+        if number not in stack_ranks:
+            rank.threads = tuple(replace(t, frames=t.frames[:4]) for t in rank.threads)
+    return snapshot
+
+
+@pytest.mark.parametrize("trim", [sent, released_compact])
+@pytest.mark.parametrize("name", ["mismatch 130 behind", "early receive, in a loader"])
+def test_watch_agrees_when_each_rank_has_its_own_node(name, trim):
+    whole = STATES[name]().snapshot()
+
+    class Nodes:
+        def jobs(self, stack_ranks, history):
+            parts = (replace(whole, ranks={n: rank}) for n, rank in whole.ranks.items())
+            trimmed = (trim(part, max(history, 32), stack_ranks) for part in parts)
+            return [Answer(str(n), "node", [part]) for n, part in enumerate(trimmed)], []
+
+    ((_, diagnosis),) = Poll(Nodes(), Thresholds()).take().jobs.values()
+    found, expected = diagnosis().report.findings, verdict(whole)
+    assert [(f.kind, f.culprit_ranks) for f in found] == [
+        (f.kind, f.culprit_ranks) for f in expected
+    ]
+
+
+def test_a_newer_daemons_values_decode_as_text_and_reach_every_output(tmp_path):
+    world = World(2).wait([0])
+    report, snapshot = world.report(), world.snapshot()
+    (finding,), rank = report.findings, snapshot.ranks[0]
+    finding.kind, finding.severity, finding.blame = "link_fault", "fatal", "network"
+    finding.evidence.streams = {0: "replaying"}
+    rank.status, rank.stream = "migrating", "replaying"
+    rank.errors = (error("from a log", source="log"),)
+    rank.gpu = Gpu("GPU-1", "resetting", events=(GpuEvent("fabric", "a link", NOW),))
+    rank.pending = [replace(rank.pending[0], state="captured")]
+    assert unpack(pack(report), Report) == report
+    assert unpack(pack(snapshot), Snapshot) == snapshot
+    incident = Incident(
+        format=1, id="a", saved_at=1, stall_after=1, report=report, snapshot=snapshot
+    )
+    loaded = load(Incidents(tmp_path).save(incident))
+    assert loaded == incident
+
+    verdict(snapshot)
+    assert "FATAL link_fault" in terminal.whole(report)
+    assert "migrating" in terminal.ranks(snapshot, report)
+    assert "Link fault" in render_incident(loaded)
+    state, metrics = JobState(snapshot, report), Metrics(Context())
+    assert incident_spans(state, finding)[0].attributes["fr.kind"] == "link_fault"
+    metrics.publish([state])
+    assert values(metrics, "findings_open", kind="link_fault", severity="fatal") == [1]
+    assert values(metrics, "rank_status", status="migrating") == [1]
