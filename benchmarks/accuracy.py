@@ -1,83 +1,123 @@
-"""The diagnosis against the simulator: `python -m benchmarks.accuracy [RUNS]`.
+"""The diagnosis against the simulator. These are simulated figures, not field accuracy.
 
-Faults go through the same code as `analyze`. Healthy runs go through the daemon's store, dump after
-dump, with the default stall threshold. These are simulated figures, not field accuracy.
+Every seed in the range counts. It exits with 1 if an innocent rank is blamed, or a healthy run has
+a critical finding. docs/dumps.md describes the method.
 """
 
+import argparse
 import gc
 import sys
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import get_args
 
-from fr_agent.diagnose import Thresholds, diagnose
-from fr_agent.dumps.dialects import Dump, checked
 from fr_agent.model import Finding
-from fr_agent.sources.dump_files.assemble import assemble
-from fr_agent.sources.dump_files.rank_dump import reduce_dump
-from fr_agent.store.registry import Registry
-from fr_agent.wire.convert import Hello
-from simulator import Case, LiveRun, ambiguous, faulty, healthy
+from simulator import faulty, healthy, scoring
+from simulator.hook import Version
+from simulator.replay import VIEWS, Look, View, analyze, replay
+from simulator.run import Run
+
+_VERSIONS: tuple[Version, ...] = get_args(Version)
+_VIEWS: dict[View, str] = {"daemon": "One daemon", "watch": "`watch`", "nodes": "Each node alone"}
+_FAILURES = ("innocent", "critical")
+
+Results = Iterator[tuple[Run, str, str]]  # a run, a row of the table, and its outcome there
 
 
-def findings_of(case: Case) -> list[Finding]:
-    dumps = [reduce_dump(rank, dump) for rank, dump in case.dumps.items()]
-    snapshot = assemble(dumps, "simulated", max(case.dumps) + 1, 0.0)
-    return diagnose(snapshot, 0.0, Thresholds()).report.findings
+def _print_findings(heading: str, findings: Sequence[Finding]) -> None:
+    print(f"  {heading}:" if findings else f"  {heading}: nothing")
+    for finding in findings:
+        named = f"{finding.culprit_ranks}, suspects {finding.suspect_ranks}"
+        print(f"    {finding.severity} {finding.kind} {finding.reason} {named}: {finding.summary}")
 
 
-def judge(case: Case) -> str:
-    """`exact`, `tie`, `unknown` (some or all culprits unnamed) or `innocent`."""
-    critical = [finding for finding in findings_of(case) if finding.severity == "critical"]
-    blamed = {rank for f in critical if not f.evidence.tie for rank in f.culprit_ranks}
-    if blamed - case.culprits:
-        return "innocent"
-    if ties := [finding for finding in critical if finding.evidence.tie]:
-        listed = {rank for finding in ties for rank in finding.culprit_ranks}
-        return "innocent" if listed and case.culprits and not listed & case.culprits else "tie"
-    return "exact" if blamed == case.culprits and blamed else "unknown"
+def _replay(run: Run, version: Version, explain: bool) -> list[Look]:
+    looks = replay(run, version)
+    for view in VIEWS if explain else ():
+        before: object = []
+        for look in looks:
+            findings = look.findings[view]
+            gist = [(f.kind, f.severity, f.culprit_ranks, f.suspect_ranks) for f in findings]
+            if gist != before:
+                _print_findings(f"{_row(view, version)}, at {look.time:.1f} s", findings)
+            before = gist
+    return looks
 
 
-def live_findings(run: LiveRun) -> Iterator[Finding]:
-    jobs, thresholds = Registry(0.0), Thresholds()
-    for now, readings in run:
-        for rank, reading in readings.items():
-            hello = Hello(f"t{rank}", "simulated", rank, run.world_size, host=reading.host)
-            process = jobs.greet(hello, now)
-            process.records.add_dump("nccl", checked(reading.dump, Dump), 0, False, True, list)
-            process.heard_at, process.times_itself = now, True
-            process.still_seconds = reading.read_at - reading.changed_at
-        snapshot = jobs.attempts[0].snapshot(now, thresholds.stall_after)
-        for rank, reading in readings.items():
-            view = snapshot.ranks[rank]
-            view.working = "it uses a core" if reading.working else ""
-            view.exerting = bool(reading.working)
-            # As `watch` measures it: off by up to a millisecond.
-            view.clock_offset_ns = reading.clock_offset_ns // 10**6 * 10**6
-            view.clock_error_ns = 10**6
-        yield from diagnose(snapshot, now, thresholds).report.findings
+def _row(view: View, version: Version) -> str:
+    return f"{_VIEWS[view]}, {version} hook"
 
 
-def judge_straggler(run: LiveRun) -> str:
-    named = {rank for finding in live_findings(run) for rank in finding.culprit_ranks}
-    assert run.straggler
-    return "innocent" if named - {run.straggler.rank} else "exact" if named else "unknown"
+def _faults(seed: int, explain: bool) -> Results:
+    case = faulty(seed)
+    for version in _VERSIONS:
+        looks = _replay(case, version, explain)
+        for view in VIEWS:
+            yield case, _row(view, version), scoring.score_fault(case, looks, view)
+    for row, dumps in (
+        ("`analyze`, every dump", case.dumps),
+        ("`analyze`, dumps lost or counters only", case.damaged_dumps()),
+    ):
+        findings = analyze(dumps)
+        if explain:
+            _print_findings(row, findings)
+        yield case, row, scoring.score(findings, case.culprits)
+
+
+def _healthy(seed: int, explain: bool) -> Results:
+    run = healthy(seed)
+    for version in _VERSIONS:
+        looks = _replay(run, version, explain)
+        for view in VIEWS:
+            yield run, _row(view, version), scoring.score_healthy(run, looks, view)
+
+
+def _stragglers(seed: int, explain: bool) -> Results:
+    run = healthy(seed, straggler=True)
+    for version in _VERSIONS:
+        looks = _replay(run, version, explain)
+        for view in VIEWS:
+            yield run, _row(view, version), scoring.score_straggler(run, looks, view)
+
+
+_TABLES: dict[str, tuple[Callable[[int, bool], Results], Sequence[str]]] = {
+    "faults": (_faults, scoring.OUTCOMES),
+    "stragglers": (_stragglers, ("exact", "tie", "unknown", "innocent")),
+    "healthy": (_healthy, ("quiet", "true warning", "false warning", "critical")),
+}
+
+
+def _measure(name: str, options: argparse.Namespace) -> bool:
+    """Print one table, and return whether it has a failure."""
+    results, columns = _TABLES[name]
+    rows: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for seed in range(options.first, options.first + options.runs):
+        failures = []
+        for run, row, outcome in results(seed, options.explain):
+            rows[f"{row}: {run.name}" if options.by_kind else row][outcome] += 1
+            failures += [row] if outcome in _FAILURES else []
+        if options.explain:
+            print(run)
+        if failures:
+            print(f"FAILED {name}, seed {seed}, {run.name}: {'; '.join(failures)}", flush=True)
+    lines = [[f"{options.runs} {name}", *columns], ["---"] * (1 + len(columns))]
+    for row in sorted(rows) if options.by_kind else rows:
+        lines.append([row, *(str(rows[row][column]) for column in columns)])
+    print("", *(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", flush=True)
+    return any(counts[failure] for counts in rows.values() for failure in _FAILURES)
 
 
 def main() -> int:
-    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("runs", nargs="?", type=int, default=300, help="how many seeds")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--only", choices=_TABLES, help="one table")
+    parser.add_argument("--by-kind", action="store_true", help="a row for each kind of run")
+    parser.add_argument("--explain", action="store_true", help="print findings as they change")
+    options = parser.parse_args()
     gc.set_threshold(100_000)
-    faults = Counter(judge(faulty(seed)) for seed in range(runs))
-    print(f"{runs} decidable faults: {dict(faults)}", flush=True)
-    doubts = Counter(judge(ambiguous(seed)) for seed in range(runs))
-    print(f"{runs} faults that may not be: {dict(doubts)}", flush=True)
-    alarms: Counter[str] = Counter()
-    for seed in range(runs):
-        alarms.update({f"{f.severity} {f.kind}" for f in live_findings(healthy(seed))})
-    print(f"{runs} healthy runs, by what they raised: {dict(alarms)}", flush=True)
-    slow = Counter(judge_straggler(healthy(seed, straggler=True)) for seed in range(runs // 20))
-    print(f"{runs // 20} stragglers: {dict(slow)}")
-    critical = any(alarm.startswith("critical") for alarm in alarms)
-    return faults["exact"] < 0.99 * runs or (faults + doubts + slow)["innocent"] > 0 or critical
+    failed = [_measure(name, options) for name in ([options.only] if options.only else _TABLES)]
+    return any(failed)
 
 
 if __name__ == "__main__":

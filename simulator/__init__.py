@@ -1,25 +1,21 @@
-"""Seeded simulations of NCCL jobs, as their Flight Recorders would show them.
+"""Seeded simulations of NCCL and Gloo jobs, for the tests and the benchmarks.
 
-The behaviour follows PyTorch's sources and real dumps. None of it has been checked on a GPU.
+`engine` plays a job, `recorder` and `hook` tell what its ranks would report, `replay` gives that to
+the daemon's own code, and `scoring` compares the findings with the truth. The behaviour follows
+PyTorch's sources, real dumps, and its NCCL back ends run without a GPU.
 """
 
-from simulator.faults import AMBIGUITIES, FAULTS, Case, ambiguous, faulty
-from simulator.live import LOOKALIKES, LiveRun, Reading, Straggler, healthy
+from simulator.faults import FAULTS, Case, faulty
+from simulator.healthy_runs import LOOKALIKES, HealthyRun, healthy
 from simulator.pickling import torch_pickle
-from simulator.recorder import START_NS
 from simulator.scale import LargeJob, large
 
 __all__ = [
-    "AMBIGUITIES",
     "FAULTS",
     "LOOKALIKES",
-    "START_NS",
     "Case",
+    "HealthyRun",
     "LargeJob",
-    "LiveRun",
-    "Reading",
-    "Straggler",
-    "ambiguous",
     "faulty",
     "healthy",
     "large",

@@ -8,7 +8,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Literal, get_args
+from typing import Literal, NamedTuple
 
 from simulator.layout import Group, Layout, random_layout
 from simulator.plan import (
@@ -28,9 +28,15 @@ from simulator.plan import (
 
 NEVER = math.inf
 DEFAULT_RING = 2000
+LAUNCH_QUEUE = 1024
 LAUNCH_SECONDS = 60e-6
 
-Dialect = Literal["legacy", "nccl2"]
+Dialect = Literal["legacy", "nccl2", "gloo"]
+# What a main thread does. It spins in the first three, which wait for the GPU. Gloo sleeps in a
+# collective's `call`, or in the `wait` for one that it has posted.
+Doing = Literal[
+    "item", "synchronize", "launch", "call", "wait", "compute", "save", "sleep", "loader", "exit"
+]
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,21 @@ class Setup:
     unit: float = 0.02  # seconds of compute in one pass of one microbatch
     ranks_per_host: int = 8
     skew: float = 0.0  # the most that a host's clock is off, in seconds
+    one_stream: bool = False  # a group's transfers share its stream, as when a device is bound
+    syncs_with: Doing = "item"
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    doing: Doing
+
+
+class Queued(NamedTuple):
+    """Work on the compute stream."""
+
+    at: float
+    done: float
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +79,8 @@ class Op:
     issued: float
     started: float
     ended: float = NEVER
+    reached: float = NEVER  # when the compute stream gets to the place where it was issued
+    call: int = 0  # the same for the entries of one batch
     seq: int = 0
     p2p_seq: int = 0
     op_id: int = 0
@@ -76,8 +99,11 @@ class Counters:
 
 @dataclass(slots=True)
 class Rank:
+    blocking: bool = False  # it has no GPU, so its CPU does all the work and all the waiting
     counters: dict[Group, Counters] = field(default_factory=dict)
     ops: list[Op] = field(default_factory=list)  # those issued, in order
+    next_call: list[Op] = field(default_factory=list)  # the first that it never gets to issue
+    calls: int = 0
     forgotten: int = 0  # entries from before the simulation
     cpu: float = 0.0  # when each is next free
     compute: float = 0.0
@@ -85,19 +111,34 @@ class Rank:
     # After a GPU error no event query succeeds, though the GPU may run a few more kernels.
     error_at: float = NEVER
     kernels_left: float = NEVER
-    busy: list[tuple[float, float]] = field(default_factory=list)  # long work on the CPU
+    spans: list[Span] = field(default_factory=list)  # between them, its main thread issues work
+    queue: list[Queued] = field(default_factory=list)
 
     def pending(self) -> list[Op]:
         """What is never seen to end."""
         return [op for op in self.ops if op.ended == NEVER or op.ended > self.error_at]
 
-    def sync(self) -> None:
-        self.cpu = max(self.cpu, self.compute) if self.error_at == NEVER else NEVER
+    def spend(self, doing: Doing, until: float) -> None:
+        if until > self.cpu:
+            self.spans.append(Span(self.cpu, until, doing))
+            self.cpu = until
 
-    def pause(self, seconds: float, working: bool) -> None:
-        if working:
-            self.busy.append((self.cpu, self.cpu + seconds))
-        self.cpu += seconds
+    def enqueue(self, doing: Doing, until: float) -> None:
+        """Keep the compute stream busy until then."""
+        if self.blocking:
+            self.spend(doing, until)
+        elif self.cpu < NEVER and (until > self.compute or until == NEVER):
+            self.queue.append(Queued(self.cpu, until))
+        self.compute = max(self.compute, until)
+
+    def work(self, seconds: float) -> None:
+        self.enqueue("compute", max(self.compute, self.cpu) + seconds)
+
+    def sync(self, doing: Doing) -> None:
+        self.spend(doing, self.compute if self.error_at == NEVER else NEVER)
+
+    def pause(self, doing: Doing, seconds: float) -> None:
+        self.spend(doing, self.cpu + seconds)
 
 
 class Job:
@@ -105,7 +146,7 @@ class Job:
         self.setup = setup
         self.rng = rng
         self.plan = training_step(setup.layout, setup.style)
-        self.ranks = [Rank() for _ in range(setup.layout.world_size)]
+        self.ranks = [Rank(setup.dialect == "gloo") for _ in range(setup.layout.world_size)]
         self._posted: dict[tuple[Group, int, int], Op] = {}
         for group in setup.layout.groups:
             for rank in group.ranks:
@@ -130,6 +171,7 @@ class Job:
             if any(rank.cpu < NEVER for rank in self.ranks):
                 self.play(self.plan)
         assert all(rank.cpu == NEVER for rank in self.ranks), "the fault did not stop the job"
+        self.play(self.plan[:1])  # so that every rank has a next call
 
     def play(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -138,9 +180,8 @@ class Job:
                     self.collective(event)
                 case Compute(stage, units):
                     for number in self.setup.layout.ranks_of(stage):
-                        rank = self.ranks[number]
-                        seconds = units * self.setup.unit * (0.98 + 0.04 * self.rng.random())
-                        rank.compute = max(rank.compute, rank.cpu) + seconds
+                        jitter = 0.98 + 0.04 * self.rng.random()
+                        self.ranks[number].work(units * self.setup.unit * jitter)
                 case Exchange():
                     for group in event.groups:
                         self._exchange(event, group)
@@ -150,10 +191,10 @@ class Job:
                         self._posted[group, source, stage] = receive
                 case Sync(stage):
                     for number in self.setup.layout.ranks_of(stage):
-                        self.ranks[number].sync()
+                        self.ranks[number].sync(self.setup.syncs_with)
                 case Join():
                     for rank in self.ranks:
-                        rank.compute = max([rank.compute, *rank.streams.values()])
+                        rank.enqueue("wait", max(rank.streams.values(), default=0.0))
 
     def collective(self, event: Collective, broken: dict[int, Op] | None = None) -> None:
         """`broken` holds calls that ranks issued in place of this one: their groups hang."""
@@ -169,7 +210,7 @@ class Job:
                 if event.background:
                     self.ranks[number].streams[group] = ended
                 else:
-                    self.ranks[number].compute = ended
+                    self.ranks[number].enqueue("call", ended)
 
     def issue(self, number: int, event: Collective, group: Group, rows: int = 0) -> Op:
         """One rank's side of a collective."""
@@ -202,17 +243,21 @@ class Job:
         """Move the CPU on by one launch, and return when the kernel starts."""
         rank.cpu += LAUNCH_SECONDS
         if len(rank.ops) >= self.setup.run_ahead:
-            rank.cpu = max(rank.cpu, rank.ops[-self.setup.run_ahead].started)
+            rank.spend("launch", rank.ops[-self.setup.run_ahead].started)
+        rank.calls += 1
         rank.kernels_left -= 1
         if rank.kernels_left < 0:
-            rank.compute = NEVER
+            rank.enqueue("compute", NEVER)
         return max(rank.cpu, rank.compute, rank.streams.get(stream, 0.0))
 
     def _record(self, rank: Rank, op: Op) -> Op:
         counters = rank.counters[op.group]
         op.seq, op.p2p_seq, op.op_id = counters.seq, counters.p2p_seq, counters.op_id
+        op.reached, op.call = max(rank.cpu, rank.compute), rank.calls
         if op.issued < NEVER:
             rank.ops.append(op)
+        elif not rank.next_call or rank.next_call[0].call == op.call:
+            rank.next_call.append(op)
         return op
 
     def _transfers(
@@ -222,7 +267,7 @@ class Job:
         rank = self.ranks[group.ranks[own]]
         counters = rank.counters[group]
         coalesced = batched and self.setup.dialect == "legacy"
-        started = self._launch(rank, _stream(group, routes[0], batched))
+        started = self._launch(rank, self._stream(group, routes[0], batched))
         ops: list[Op] = []
         for source, target in routes:
             name = f"send {own}->{target}" if own == source else f"recv {own}<-{source}"
@@ -246,7 +291,7 @@ class Job:
         for route in event.routes:
             for own in route if event.wait_for_sends else route[1:]:
                 rank = self.ranks[group.ranks[own]]
-                rank.compute = max(rank.compute, rank.streams[_stream(group, route, event.batched)])
+                rank.enqueue("wait", rank.streams[self._stream(group, route, event.batched)])
 
     def _run_kernels(
         self, event: Exchange, group: Group, routes: Sequence[tuple[int, int]]
@@ -266,7 +311,12 @@ class Job:
             ended = max(peer.started for op in ops for peer in op.meeting.values()) + wire
             for op in ops:
                 op.ended = ended
-            self.ranks[group.ranks[own]].streams[_stream(group, routes[0], event.batched)] = ended
+            stream = self._stream(group, routes[0], event.batched)
+            self.ranks[group.ranks[own]].streams[stream] = ended
+
+    def _stream(self, group: Group, route: tuple[int, int], batched: bool) -> Hashable:
+        """A batch runs on the group's stream. For the rest, each pair may have its own."""
+        return group if batched or self.setup.one_stream else (group, min(route), max(route))
 
     def _pretend_earlier_steps(self, steps: int) -> None:
         """Move every number on. Exactly one step must have been played."""
@@ -283,21 +333,24 @@ class Job:
                 counters.op_id *= steps + 1
 
 
-def _stream(group: Group, route: tuple[int, int], batched: bool) -> Hashable:
-    """A batch runs on the group's stream. Each pair of ranks has its own for the rest."""
-    return group if batched else (group, min(route), max(route))
-
-
-def random_setup(rng: Random, min_stages: int = 1) -> Setup:
+def random_setup(rng: Random, min_stages: int = 1, needs_gpu: bool = False) -> Setup:
+    """Gloo's sends and receives are not simulated, so its jobs have no pipeline."""
+    dialects: list[Dialect] = ["legacy", "nccl2", "gloo"]
+    [dialect] = rng.choices(dialects, [2, 2, 0 if needs_gpu or min_stages > 1 else 1])
+    gloo = dialect == "gloo"
     ring = rng.choice([DEFAULT_RING, rng.randint(40, 64)])
+    # Compute kernels fill the launch queue too, so a large model's CPU is only a few entries ahead.
+    queue_fills = not gloo and (ring < DEFAULT_RING or rng.random() < 0.3)
     return Setup(
-        layout=random_layout(rng, min_stages),
+        layout=random_layout(rng, min_stages, pipelined=not gloo),
         style=random_style(rng),
-        dialect=rng.choice(get_args(Dialect)),
-        timing=rng.random() < 0.5,
+        dialect=dialect,
+        timing=not gloo and rng.random() < 0.5,
         ring=ring,
-        run_ahead=rng.randint(1, min(48, ring // 3)),
+        run_ahead=rng.randint(1, min(48, ring // 3)) if queue_fills else LAUNCH_QUEUE,
         unit=rng.uniform(0.01, 0.05),
         ranks_per_host=rng.choice([2, 4, 8]),
         skew=rng.choice([0.0, 0.005, 0.5, 30.0]),
+        one_stream=dialect == "nccl2" or rng.random() < 0.5,
+        syncs_with="item" if rng.random() < 0.7 else "synchronize",
     )

@@ -1,124 +1,121 @@
 """Jobs that stall, with the ranks that are truly to blame.
 
-A fault is injected at a random place of a random job. If the outcome is not of the kind that was
-asked for, say because a second culprit never got to its own fault, another job is drawn.
+A fault is injected at a random place of a random job, and the case is kept however hard it turns
+out. A job is passed over only before it is played, if its plan has no place for the fault.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 from random import Random
+from typing import NamedTuple
 
-from simulator.engine import NEVER, Job, Setup, random_setup
-from simulator.plan import Collective
-from simulator.recorder import Dump, Mode, dumps_at_stall
+from simulator import aftermath
+from simulator.engine import NEVER, Job, Rank, random_setup
+from simulator.plan import Collective, PostReceive
+from simulator.recorder import TIMEOUT_SECONDS, Dump, Mode
+from simulator.run import Run
 
-_MAX_DRAWS = 2000
-
-
-@dataclass(frozen=True)
-class Case:
-    seed: int
-    fault: str
-    culprits: frozenset[int]
-    mode: Mode
-    setup: Setup
-    dumps: dict[int, Dump]  # by rank, at the stall
-
-    @property
-    def dialect(self) -> str:
-        return self.setup.dialect
-
-    @property
-    def world_size(self) -> int:
-        return self.setup.layout.world_size
-
-    def __repr__(self) -> str:
-        culprits = sorted(self.culprits)
-        return f"Case({self.seed}, {self.fault} of {culprits}, {self.mode} dumps, {self.setup})"
+VERDICT_DUE_SECONDS = 30.0
+_INTO_THE_STALL = (1.0, 6.0, 10.5, 13.0, VERDICT_DUE_SECONDS, 0.9 * TIMEOUT_SECONDS)
+_AROUND_A_TURN = (-0.3, 0.3, 1.2, 3.0, 5.5)
 
 
-# Plays a fresh job to its stall. Gives the culprits, or nothing if the job does not suit the fault.
-_Injection = Callable[[Job, Mode], Sequence[int]]
+@dataclass(repr=False, eq=False)
+class Case(Run):
+    stalled_at: float = 0.0
+    mode: Mode = "full"
+
+    @cached_property
+    def dumps(self) -> dict[int, Dump]:
+        """Every rank's, taken once the job stands still."""
+        return self.dumps_at(self.stalled_at + 0.9, self.mode)
+
+    def damaged_dumps(self) -> dict[int, Dump]:
+        """Only counters, or up to a third are lost: in half of those cases, a culprit's."""
+        rng = Random(f"damage {self.seed}")
+        if rng.random() < 0.5:
+            return self.dumps_at(self.stalled_at + 0.9, "counters")
+        lost = rng.sample(range(self.world_size), rng.randint(1, self.world_size // 3))
+        if rng.random() < 0.5:
+            lost[0] = min(self.culprits)
+        return {number: dump for number, dump in self.dumps.items() if number not in lost}
 
 
-def _at_nearby_places(job: Job, count: int, inject: Callable[[int], None]) -> list[int]:
-    culprits = job.rng.sample(range(len(job.ranks)), min(count, len(job.ranks) - 1))
+def _strike(job: Job, count: int, inject: Callable[[int], bool]) -> list[int]:
+    """At nearby places. A rank that another's fault stops short of its own is no culprit."""
+    chosen = job.rng.sample(range(len(job.ranks)), min(count, len(job.ranks) - 1))
     job.warm_up()
-    played, place = 0, job.rng.randrange(len(job.plan))
-    for culprit in culprits:
+    job.collective(Collective(job.setup.layout.along("control"), "all_reduce", (1,)))
+    played, place, struck = 0, job.rng.randrange(len(job.plan)), []
+    for number in chosen:
         job.play(job.plan[played:place])
-        inject(culprit)
+        if job.ranks[number].cpu < NEVER and inject(number):
+            struck.append(number)
         played, place = place, min(place + job.rng.choice([0, 0, 1, 3]), len(job.plan))
     job.play_until_stalled(job.plan[played:])
-    return culprits
+    return struck
 
 
-def _cpu_stall(job: Job, mode: Mode, several: bool = False) -> Sequence[int]:
-    def stall(culprit: int) -> None:
-        job.ranks[culprit].cpu = NEVER
-
-    culprits = _at_nearby_places(job, job.rng.randint(2, 4) if several else 1, stall)
-    awaited = {
-        number
-        for rank in job.ranks
-        for op in rank.pending()
-        for number, theirs in op.meeting.items()
-        if theirs.issued == NEVER
-    }
-    # A stalled rank that also waits for another looks exactly like an innocent one.
-    shows = all(number in awaited and not job.ranks[number].pending() for number in culprits)
-    return culprits if shows else ()
+def _stall(job: Job, rank: Rank) -> bool:
+    rank.spend("loader" if job.rng.random() < 0.5 else "sleep", NEVER)
+    return True
 
 
-def _gpu_error(job: Job, mode: Mode, decidable: bool = True) -> Sequence[int]:
-    def fail(culprit: int) -> None:
-        rank = job.ranks[culprit]
-        rank.error_at = max(rank.cpu, rank.compute)
-        rank.kernels_left = job.rng.randint(2, 30) if decidable else job.rng.randint(1, 3)
-
-    def shows(culprit: int) -> bool:
-        witnessed = [
-            (op, number)
-            for op in job.ranks[culprit].pending()
-            for number, theirs in op.meeting.items()
-            if number not in culprits and theirs.ended < NEVER
-        ]
-        if not decidable:
-            return len({op.group for op, _ in witnessed}) == 1
-        # Without finished entries, only a later pending one proves that a peer got past it.
-        groups = {
-            op.group
-            for op, number in witnessed
-            if op.role == "collective"
-            and (mode == "full" or any(o.group is op.group for o in job.ranks[number].pending()))
-        }
-        return len(groups) >= 2
-
-    culprits = _at_nearby_places(job, job.rng.choice([1, 1, 2]) if decidable else 1, fail)
-    return culprits if all(map(shows, culprits)) else ()
+def _cpu_stall(job: Job, several: bool = False) -> list[int]:
+    count = job.rng.randint(2, 4) if several else 1
+    return _strike(job, count, lambda number: _stall(job, job.ranks[number]))
 
 
-def _stuck_kernel(job: Job, mode: Mode) -> Sequence[int]:
-    def hang(culprit: int) -> None:
-        job.ranks[culprit].compute = NEVER
+def _stall_after_posting(job: Job, receive: bool) -> list[int]:
+    """The culprit has posted its part of something that its peers would get to after this step."""
+    control = job.setup.layout.along("control")
 
-    if job.setup.timing:
-        return ()
-    [culprit] = _at_nearby_places(job, 1, hang)
-    return [culprit] if job.ranks[culprit].pending() else ()
+    def post(number: int) -> bool:
+        if receive:
+            source = job.rng.choice([n for n in range(len(job.ranks)) if n != number])
+            job.play([PostReceive(control, source, number)])
+        else:
+            job.issue(number, Collective(control, "all_reduce", (1,), background=True), control[0])
+        return _stall(job, job.ranks[number])
+
+    return _strike(job, 1, post)
 
 
-def _mismatch(job: Job, mode: Mode, what: str = "", decidable: bool = True) -> Sequence[int]:
+def _exception(job: Job) -> list[int]:
+    def stop(number: int) -> bool:
+        job.ranks[number].spend("compute", NEVER)
+        return True
+
+    return _strike(job, 1, stop)
+
+
+def _gpu_error(job: Job) -> list[int]:
+    def fail(number: int) -> bool:
+        rank = job.ranks[number]
+        if rank.compute == NEVER:
+            return False
+        rank.error_at, rank.kernels_left = max(rank.cpu, rank.compute), job.rng.randint(1, 30)
+        return True
+
+    return _strike(job, job.rng.choice([1, 1, 2]), fail)
+
+
+def _frozen_gpu(job: Job) -> list[int]:
+    def freeze(number: int) -> bool:
+        job.ranks[number].work(NEVER)
+        return True
+
+    return _strike(job, 1, freeze)
+
+
+def _mismatch(job: Job, what: str) -> list[int]:
     places = [
         (place, event)
         for place, event in enumerate(job.plan)
-        if isinstance(event, Collective)
-        and event.op != "all_to_all"
-        and (len(event.groups[0].ranks) > 2) == decidable
+        if isinstance(event, Collective) and event.op != "all_to_all"
     ]
-    if not places:
-        return ()
     place, event = job.rng.choice(places)
     group = job.rng.choice(event.groups)
     culprit = job.rng.choice(group.ranks)
@@ -126,7 +123,7 @@ def _mismatch(job: Job, mode: Mode, what: str = "", decidable: bool = True) -> S
         "size": replace(event, shape=(event.shape[0] + 8, *event.shape[1:])),
         "dtype": replace(event, dtype="Half"),
         "op": replace(event, op="broadcast" if event.op == "all_reduce" else "all_reduce"),
-    }[what or job.rng.choice(["size", "dtype", "op"])]
+    }[what]
     job.warm_up()
     job.play(job.plan[:place])
     job.collective(event, {culprit: job.issue(culprit, wrong, group)})
@@ -134,83 +131,85 @@ def _mismatch(job: Job, mode: Mode, what: str = "", decidable: bool = True) -> S
     return [culprit]
 
 
-def _swapped_order(job: Job, mode: Mode, decidable: bool = True) -> Sequence[int]:
+def _swapped_order(job: Job) -> list[int]:
     """One rank swaps two blocking collectives. That deadlocks if another is in both groups."""
     culprit = job.rng.randrange(len(job.ranks))
     places = []
-    for place, (first, second) in enumerate(zip(job.plan, job.plan[1:], strict=False)):
+    for place, (first, second) in enumerate(pairwise(job.plan)):
         if not isinstance(first, Collective) or not isinstance(second, Collective):
             continue
         one, other = first.group_of(culprit), second.group_of(culprit)
-        if one and other and one is not other and not first.background and not second.background:
-            shared = len(set(one.ranks) & set(other.ranks))
-            if shared > 2 if decidable else shared == 2:
-                places.append((place, first, one, second, other))
+        blocking = not first.background and not second.background
+        if (
+            blocking
+            and one
+            and other
+            and one is not other
+            and len({*one.ranks} & {*other.ranks}) > 1
+        ):
+            places.append((place, first, second, other))
     if not places:
-        return ()
-    place, first, one, second, other = job.rng.choice(places)
+        return []
+    place, first, second, other = job.rng.choice(places)
     job.warm_up()
     job.play(job.plan[:place])
     early = job.issue(culprit, second, other)
-    job.ranks[culprit].compute = NEVER
+    job.ranks[culprit].enqueue("call", NEVER)
     job.collective(first)
     job.collective(second, {culprit: early})
     job.play_until_stalled(job.plan[place + 2 :])
     return [culprit]
 
 
-_FAULTS: dict[str, _Injection] = {
-    "cpu_stall": _cpu_stall,
-    "several_stalls": partial(_cpu_stall, several=True),
-    "gpu_error": _gpu_error,
-    "size_mismatch": partial(_mismatch, what="size"),
-    "dtype_mismatch": partial(_mismatch, what="dtype"),
-    "op_mismatch": partial(_mismatch, what="op"),
-    "swapped_order": _swapped_order,
-}
-_UNDECIDABLE: dict[str, _Injection] = {
-    "two_rank_mismatch": partial(_mismatch, decidable=False),
-    "two_rank_swap": partial(_swapped_order, decidable=False),
-    "stuck_kernel": _stuck_kernel,
-    "gpu_error_in_one_group": partial(_gpu_error, decidable=False),
+class _Fault(NamedTuple):
+    play: Callable[[Job], list[int]]  # a fresh job to its stall. Gives the culprits
+    weight: int
+    needs_gpu: bool = False
+
+
+_FAULTS = {
+    "cpu_stall": _Fault(_cpu_stall, 3),
+    "several_stalls": _Fault(partial(_cpu_stall, several=True), 2),
+    "stall_after_receive": _Fault(partial(_stall_after_posting, receive=True), 1, True),
+    "stall_after_collective": _Fault(partial(_stall_after_posting, receive=False), 1),
+    "exception": _Fault(_exception, 1),
+    "gpu_error": _Fault(_gpu_error, 2, True),
+    "frozen_gpu": _Fault(_frozen_gpu, 2, True),
+    "size_mismatch": _Fault(partial(_mismatch, what="size"), 1),
+    "dtype_mismatch": _Fault(partial(_mismatch, what="dtype"), 1),
+    "op_mismatch": _Fault(partial(_mismatch, what="op"), 1),
+    "swapped_order": _Fault(_swapped_order, 2),
 }
 FAULTS = tuple(_FAULTS)
-AMBIGUITIES = (*_UNDECIDABLE, "counters_only", "dumps_missing")
 
 
 def faulty(seed: int, fault: str | None = None) -> Case:
-    """A stall whose dumps are enough to name exactly its culprits."""
+    """A job that stalls, runs into its timeout and ends."""
     rng = Random(f"faulty {seed}")
-    fault = fault or rng.choices(FAULTS, [3, 2, 3, 1, 1, 1, 2])[0]
-    return _draw(seed, rng, fault, _FAULTS[fault], rng.choice(["full", "active"]))
+    fault = fault or rng.choices(FAULTS, [each.weight for each in _FAULTS.values()])[0]
+    culprits: list[int] = []
+    while not culprits:
+        job = Job(random_setup(rng, needs_gpu=_FAULTS[fault].needs_gpu), rng)
+        culprits = _FAULTS[fault].play(job)
+    began = min(rank.spans[-1].start for rank in job.ranks)
+    stalled_at = aftermath.stalled_at(job)
+    fates = aftermath.end(
+        job,
+        raising=culprits if fault == "exception" else (),
+        frozen=culprits if fault == "frozen_gpu" else (),
+    )
+    times = [began, *_looks(job, stalled_at, fates)]
+    mode: Mode = "full" if rng.random() < 0.5 else "active"
+    return Case(seed, fault, job, times, frozenset(culprits), fates, stalled_at, mode)
 
 
-def ambiguous(seed: int, fault: str | None = None) -> Case:
-    """A stall whose dumps need not tell its culprits from innocent ranks."""
-    rng = Random(f"ambiguous {seed}")
-    fault = fault or rng.choice(AMBIGUITIES)
-    inject = _UNDECIDABLE.get(fault) or _FAULTS[rng.choice(FAULTS)]
-    mode: Mode = "counters" if fault == "counters_only" else rng.choice(["full", "active"])
-    case = _draw(seed, rng, fault, inject, mode)
-    if fault == "dumps_missing":
-        lost = rng.sample(range(case.world_size), rng.randint(1, case.world_size // 3))
-        if rng.random() < 0.5:
-            lost[0] = min(case.culprits)
-        return replace(case, dumps={n: dump for n, dump in case.dumps.items() if n not in lost})
-    return case
-
-
-def _draw(seed: int, rng: Random, fault: str, inject: _Injection, mode: Mode) -> Case:
-    for _ in range(_MAX_DRAWS):
-        job = Job(random_setup(rng), rng)
-        culprits = inject(job, mode)
-        if culprits and _rings_hold_all_pending(job):
-            return Case(
-                seed, fault, frozenset(culprits), mode, job.setup, dumps_at_stall(job, mode)
-            )
-    raise AssertionError(f"no job of seed {seed} suits {fault}")
-
-
-def _rings_hold_all_pending(job: Job) -> bool:
-    """True of real rings, which are far longer than any CPU runs ahead."""
-    return all(set(rank.pending()) <= set(rank.ops[-job.setup.ring :]) for rank in job.ranks)
+def _looks(job: Job, stalled_at: float, fates: list[aftermath.Fate]) -> list[float]:
+    """A few moments of the stall, and more around each turn that the job then takes."""
+    turns: list[float] = []
+    for at in sorted([*(rank.spans[-1].start for rank in job.ranks), *(f.at for f in fates)]):
+        if at > stalled_at and (not turns or at > turns[-1] + 2):
+            turns.append(at)
+    times = [stalled_at + seconds for seconds in _INTO_THE_STALL]
+    times += [turn + seconds for turn in turns for seconds in _AROUND_A_TURN]
+    last = turns[-1] + _AROUND_A_TURN[-1]
+    return sorted(time for time in times if time <= last)

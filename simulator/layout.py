@@ -96,11 +96,12 @@ _LAYOUTS = [
     for tensor, data, pipeline, expert in product(
         (1, 2, 4, 8), (1, 2, 3, 4, 6, 8), (1, 2, 3, 4), (1, 2, 3, 4)
     )
-    if 4 <= tensor * data * pipeline <= 64 and data % expert == 0
+    if 4 <= tensor * data * pipeline <= 32 and data % expert == 0
 ]
 
 
-def random_layout(rng: Random, min_stages: int = 1) -> Layout:
-    """From 4 to 64 ranks. Small jobs are likelier, because they simulate faster."""
+def random_layout(rng: Random, min_stages: int = 1, pipelined: bool = True) -> Layout:
+    """From 4 to 32 ranks. Small jobs are likelier, because they simulate faster."""
     layouts = [layout for layout in _LAYOUTS if layout.pipeline >= min_stages]
+    layouts = [layout for layout in layouts if pipelined or layout.pipeline == 1]
     return rng.choices(layouts, [1 / layout.world_size for layout in layouts])[0]

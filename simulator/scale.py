@@ -80,7 +80,7 @@ class LargeJob:
             job.play(job.plan)
         place = rng.randrange(len(job.plan))
         job.play(job.plan[:place])
-        job.ranks[self.culprit % RANKS_PER_HOST].cpu = NEVER
+        job.ranks[self.culprit % RANKS_PER_HOST].spend("sleep", NEVER)
         job.play_until_stalled(job.plan[place:])
         dumps = dumps_at_stall(job, "full")
         self._templates = [_Template(dump, layout.groups) for dump in dumps.values()]

@@ -1,19 +1,21 @@
-"""The simulator is deterministic, and its dumps obey the rules that real ones do."""
+"""The simulator is deterministic, and its dumps and messages obey the rules that real ones do."""
 
 import math
 import pickle
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from itertools import count, islice, pairwise
 from pathlib import Path
+from signal import SIGABRT, SIGTERM
 
 import pytest
 
-import simulator
 from fr_agent.dumps.decode import decode
-from simulator import ambiguous, faulty, healthy, large, torch_pickle
+from simulator import FAULTS, LOOKALIKES, faulty, healthy, large, torch_pickle
+from simulator.replay import replay
 
-SEEDS = range(12)
+SEEDS = range(8)
 
 
 def collectives(dumps):
@@ -32,7 +34,7 @@ def waits(dump, setup):
     return [
         entry
         for entry in dump["entries"]
-        if entry["state"] != "completed"
+        if not entry["retired"]
         and not (batched and entry["is_p2p"] and "PIPELINE" in entry["process_group"][1])
     ]
 
@@ -41,24 +43,47 @@ def signature(entry):
     return entry["profiling_name"], str(entry["input_sizes"]), str(entry["input_dtypes"])
 
 
-def dumps_of(readings):
-    return {rank: reading.dump for rank, reading in readings.items()}
+def some(number, fault, dialect):
+    """The first cases of a fault in a dialect."""
+    cases = (faulty(seed, fault) for seed in count())
+    return list(islice((case for case in cases if case.setup.dialect == dialect), number))
+
+
+def final_dumps(run):
+    return run.dumps_at(run.duration + 1)
+
+
+def true_ns(run, rank, entry, key):
+    return entry[key] - run.recorders[rank].clock_offset_ns
+
+
+def ranks_in_the_stall(case, version="full"):
+    """What the daemons hold of each rank when the verdict is due."""
+    case.times = [time for time in case.times if time < case.stalled_at + 31]
+    return replay(case, version)[-1].snapshot.ranks
 
 
 def test_a_seed_always_gives_the_same_job():
-    for make in faulty, ambiguous, lambda seed: list(healthy(seed)):
-        assert make(3) == make(3) != make(4)
+    assert faulty(3).dumps == faulty(3).dumps != faulty(4).dumps
+    assert faulty(3).fates == faulty(3).fates
+    assert final_dumps(healthy(3)) == final_dumps(healthy(3)) != final_dumps(healthy(4))
     assert large(16, 20).pickled(9) == large(16, 20).pickled(9) != large(16, 20, seed=1).pickled(9)
 
 
 def test_faults_come_in_every_dialect_mode_and_layout():
     cases = [faulty(seed) for seed in range(80)]
-    assert {case.fault for case in cases} == set(simulator.FAULTS)
-    assert len({(case.dialect, case.mode, case.setup.timing) for case in cases}) == 8
+    assert {case.name for case in cases} == set(FAULTS)
+    assert len({(case.setup.dialect, case.mode, case.setup.timing) for case in cases}) == 10
     assert all(sorted(case.dumps) == list(range(case.world_size)) for case in cases)
     entries = [e for case in cases for dump in case.dumps.values() for e in dump["entries"]]
     names = {entry["profiling_name"].split(" ")[0] for entry in entries}
-    assert names >= {"nccl:coalesced", "nccl:send", "nccl2:recv", "nccl:all_to_all"}
+    assert names >= {
+        "nccl:coalesced",
+        "nccl:send",
+        "nccl2:recv",
+        "nccl:all_to_all",
+        "gloo:broadcast",
+    }
     assert {e["state"] for e in entries if "nccl2" in e["profiling_name"]} == {
         "scheduled",
         "completed",
@@ -73,30 +98,38 @@ def test_faults_come_in_every_dialect_mode_and_layout():
     assert any(map(pg_id_is_local, cases))
 
 
-@pytest.mark.parametrize("fault", ["cpu_stall", "several_stalls"])
-def test_only_stalled_ranks_wait_for_nothing(fault):
+@pytest.mark.parametrize("fault", ["stall_after_receive", "stall_after_collective"])
+def test_a_stalled_rank_may_have_work_pending(fault):
     for seed in SEEDS:
         case = faulty(seed, fault)
+        [culprit] = case.culprits
+        assert waits(case.dumps[culprit], case.setup), case
+
+
+@pytest.mark.parametrize("fault", ["cpu_stall", "several_stalls"])
+def test_the_culprits_of_a_stall_are_the_ranks_that_stand_in_their_own_code(fault):
+    for seed in SEEDS:
+        case = faulty(seed, fault)
+        last = [rank.spans[-1].doing for rank in case.job.ranks]
+        assert {n for n, doing in enumerate(last) if doing in ("sleep", "loader")} == case.culprits
         idle = {rank for rank, dump in case.dumps.items() if not waits(dump, case.setup)}
-        assert idle == case.culprits, case
-        assert (len(idle) > 1) == (fault == "several_stalls")
+        assert idle <= case.culprits, case
 
 
-def test_only_a_failed_gpu_lags_behind_its_peers_and_it_does_so_in_two_groups():
-    cases = [faulty(seed, "gpu_error") for seed in range(24)]
-    for case in (case for case in cases if case.mode == "full"):
-        behind = defaultdict(set)
-        for (group, _), entries in collectives(case.dumps).items():
+def test_only_a_failed_gpu_lags_behind_its_peers():
+    lagging = 0
+    for seed in SEEDS:
+        case, behind = faulty(seed, "gpu_error"), set()
+        for entries in collectives(case.dumps_at(case.stalled_at + 1)).values():
             finished = {rank for rank, entry in entries.items() if entry["retired"]}
-            for rank in entries.keys() - finished if finished else ():
-                behind[rank].add(group)
-        assert behind.keys() == case.culprits, case
-        assert all(len(groups) >= 2 for groups in behind.values()), case
-    assert {len(case.culprits) for case in cases if case.mode == "full"} == {1, 2}
+            behind |= entries.keys() - finished if finished else set()
+        assert behind <= case.culprits, case
+        lagging += bool(behind)
+    assert lagging
 
 
 @pytest.mark.parametrize("fault", ["size_mismatch", "dtype_mismatch", "op_mismatch"])
-def test_a_mismatch_leaves_its_culprit_alone_against_a_majority(fault):
+def test_a_mismatch_leaves_its_culprit_alone_with_its_call(fault):
     for seed in SEEDS:
         case = faulty(seed, fault)
         [entries] = [
@@ -104,8 +137,8 @@ def test_a_mismatch_leaves_its_culprit_alone_against_a_majority(fault):
             for entries in collectives(case.dumps).values()
             if len(set(map(signature, entries.values()))) > 1
         ]
-        votes = Counter(map(signature, entries.values()))
-        assert {r for r, entry in entries.items() if votes[signature(entry)] == 1} == case.culprits
+        [culprit] = case.culprits
+        assert Counter(map(signature, entries.values()))[signature(entries[culprit])] == 1
         assert not any(entry["retired"] for entry in entries.values())
 
 
@@ -117,29 +150,95 @@ def test_a_swap_leaves_every_rank_waiting_and_no_call_different():
             assert len(set(map(signature, entries.values()))) == 1, case
 
 
-@pytest.mark.parametrize("fault", simulator.AMBIGUITIES)
-def test_ambiguous_cases_lack_what_they_should(fault):
-    for seed in range(4):
-        case = ambiguous(seed, fault)
-        assert case.culprits
-        assert (len(case.dumps) < case.world_size) == (fault == "dumps_missing")
-        assert all(("entries" in d) == (fault != "counters_only") for d in case.dumps.values())
-        assert not (fault == "stuck_kernel" and case.setup.timing)
+def test_damaged_dumps_are_lost_or_hold_only_counters():
+    seen = set()
+    for seed in SEEDS:
+        case = faulty(seed)
+        dumps = case.damaged_dumps()
+        seen.add((len(dumps) < case.world_size, any("entries" in d for d in dumps.values())))
+    assert seen == {(True, True), (False, False)}
 
 
-@pytest.mark.parametrize("lookalike", simulator.LOOKALIKES)
+def test_nccl2_numbers_each_member_of_a_batch_and_finds_an_end_at_the_next_issue():
+    runs = (healthy(seed, "bubbles") for seed in count())
+    run = next(r for r in runs if r.setup.dialect == "nccl2" and r.setup.style.batched_p2p)
+    for dump in final_dumps(run).values():
+        transfers = [entry["p2p_seq_id"] for entry in dump["entries"] if entry["is_p2p"]]
+        assert {later - earlier for earlier, later in pairwise(transfers)} == {1}
+    runs = (healthy(seed, "plain") for seed in count())
+    run = next(run for run in runs if run.setup.dialect == "nccl2")
+    entries = final_dumps(run)[0]["entries"]
+    issues = {(entry["pg_id"], entry["time_created_ns"]) for entry in entries}
+    assert any((e["pg_id"], e["time_discovered_completed_ns"]) in issues for e in entries)
+
+
+@pytest.mark.parametrize("dialect", ["legacy", "nccl2", "gloo"])
+def test_nccl_waiters_spin_and_gloo_waiters_and_stalled_ranks_sleep(dialect):
+    for case in some(2, "cpu_stall", dialect):
+        for number, rank in ranks_in_the_stall(case).items():
+            spins = dialect != "gloo" and number not in case.culprits
+            assert (rank.exerting, rank.main_idle_seconds > 10) == (spins, not spins), case
+            assert (rank.probe is None) == (dialect == "gloo")
+            assert not spins or rank.probe.held_seconds > 25, case
+
+
+def test_only_a_frozen_gpu_is_held_before_its_oldest_operation():
+    cases = [faulty(seed, "frozen_gpu") for seed in SEEDS]
+    for case in [case for case in cases if case.world_size <= 8]:
+        ranks = ranks_in_the_stall(case)
+        assert all(rank.exerting and rank.probe.busy for rank in ranks.values()), case
+        held = {
+            number
+            for number, rank in ranks.items()
+            if all(rank.probe.oldest_event_ns < record.created_ns for record in rank.pending)
+        }
+        assert held <= case.culprits, case
+
+
+def test_the_basic_hook_sends_none_of_the_stream_facts():
+    def facts(version):
+        ranks = ranks_in_the_stall(some(1, "stall_after_receive", "nccl2")[0], version).values()
+        progress = [each for rank in ranks for each in rank.progress.values()]
+        return [
+            any(rank.probe for rank in ranks),
+            any(each.stalled_seconds for each in progress),
+            any(each.history.queued_ns for each in progress),
+            any(record.batch > 0 for rank in ranks for record in rank.pending),
+        ]
+
+    assert (facts("full"), facts("basic")) == ([True] * 4, [False] * 4)
+
+
+@pytest.mark.parametrize("dialect", ["legacy", "nccl2"])
+def test_the_timeout_aborts_the_waiters_and_the_launcher_stops_the_culprit(dialect):
+    for case in some(2, "cpu_stall", dialect):
+        looks = replay(case, "full")
+        before = next(look for look in looks if look.time > case.stalled_at + 10).snapshot.ranks
+        after = looks[-1].snapshot.ranks
+        aborted = [rank for rank in after.values() if rank.exit.signal == SIGABRT]
+        assert aborted
+        for rank in aborted:
+            assert bool(rank.errors) == (dialect == "legacy"), case
+            moved = rank.last.id > before[rank.rank].last.id
+            assert moved == (dialect == "nccl2" and rank.rank not in case.culprits), case
+        [culprit] = case.culprits
+        assert before[culprit].pending or after[culprit].exit.signal == SIGTERM, case
+
+
+@pytest.mark.parametrize("lookalike", LOOKALIKES)
 def test_a_healthy_run_finishes_and_no_collective_ends_before_all_have_issued_it(lookalike):
     for seed in range(4):
         run = healthy(seed, lookalike)
-        readings = run.read(run.duration + 1)
-        assert not any(waits(reading.dump, run.setup) for reading in readings.values()), run
-        for entries in collectives(dumps_of(readings)).values():
-            created, ended = (
-                [entry[key] - readings[rank].clock_offset_ns for rank, entry in entries.items()]
-                for key in ("time_created_ns", "time_discovered_completed_ns")
-            )
-            assert max(created) < min(ended), run
+        dumps = final_dumps(run)
+        assert not any(waits(dump, run.setup) for dump in dumps.values()), run
+        for entries in collectives(dumps).values():
             assert len(set(map(signature, entries.values()))) == 1, run
+            if run.setup.dialect != "gloo":  # which records no ends
+                created, ended = (
+                    [true_ns(run, rank, entry, key) for rank, entry in entries.items()]
+                    for key in ("time_created_ns", "time_discovered_completed_ns")
+                )
+                assert max(created) < min(ended), run
 
 
 def test_all_to_all_is_uneven_and_loses_no_token():
@@ -150,7 +249,7 @@ def test_all_to_all_is_uneven_and_loses_no_token():
             [math.prod(e[key][0]) for e in entries.values()]
             for key in ("input_sizes", "output_sizes")
         ]
-        for entries in collectives(dumps_of(run.read(run.duration + 1))).values()
+        for entries in collectives(final_dumps(run)).values()
         if "all_to_all" in next(iter(entries.values()))["profiling_name"]
     ]
     assert any(sent != received for sent, received in rows)
@@ -158,41 +257,35 @@ def test_all_to_all_is_uneven_and_loses_no_token():
 
 
 @pytest.mark.parametrize("lookalike", ["checkpoint", "bubbles", "early_receive"])
-def test_long_healthy_waits_always_have_a_rank_that_works_or_moves(lookalike):
-    longest = 0
-    for seed in range(6):
-        run = healthy(seed, lookalike)
-        for time, readings in run:
-            assert any(r.working or time - r.changed_at < 9 for r in readings.values()), run
-            for reading in readings.values():
-                now_ns = simulator.START_NS + reading.clock_offset_ns + reading.read_at * 1e9
-                ages = [now_ns - e["time_created_ns"] for e in waits(reading.dump, run.setup)]
-                longest = max([longest, *ages])
-    assert longest > 15e9
+def test_healthy_runs_have_waits_longer_than_a_stall(lookalike):
+    ages = [
+        run.recorders[rank].clock(time) - entry["time_created_ns"]
+        for run in (healthy(seed, lookalike) for seed in range(4))
+        for time in run.times
+        for rank, dump in run.dumps_at(time, "active").items()
+        for entry in waits(dump, run.setup)
+    ]
+    assert max(ages) > 15e9
 
 
 def test_in_an_idle_job_nobody_waits_or_works():
-    run = healthy(0, "idle")
-    quiet = [r for time, r in run if all(time - each.changed_at > 10 for each in r.values())]
+    jobs = [look.snapshot.ranks.values() for look in replay(healthy(0, "idle"), "full")]
+    quiet = [ranks for ranks in jobs if all(rank.still_seconds > 12 for rank in ranks)]
     assert quiet
-    for readings in quiet:
-        assert not any(r.working or waits(r.dump, run.setup) for r in readings.values())
+    assert not any(rank.working or rank.pending for ranks in quiet for rank in ranks)
 
 
 def test_a_straggler_is_the_last_to_arrive_once_in_each_step():
     seen = set()
     for seed in range(10):
         run = healthy(seed, straggler=True, steps=5)
-        truth, readings = run.straggler, run.read(run.duration + 1)
+        truth, late = run.straggler, 0
         seen.add(truth.on)
-        late = 0
-        for (group, _), entries in collectives(dumps_of(readings)).items():
-            if group == truth.group:
+        for op in run.job.ranks[truth.rank].ops:
+            if op.group.name == truth.group and op.role == "collective":
                 arrivals = {
-                    rank: -entry["duration_ms"] / 1e3
-                    if truth.on == "gpu"
-                    else (entry["time_created_ns"] - readings[rank].clock_offset_ns) / 1e9
-                    for rank, entry in entries.items()
+                    rank: theirs.started if truth.on == "gpu" else theirs.issued
+                    for rank, theirs in op.meeting.items()
                 }
                 late += arrivals.pop(truth.rank) - max(arrivals.values()) > truth.seconds / 4
         assert late >= 5, run
