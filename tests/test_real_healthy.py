@@ -9,7 +9,7 @@ from tests.harness import scenario, torchrun
 from tests.support import wait_for
 
 
-def test_healthy_patterns_raise_no_finding(lab, python):
+def test_healthy_patterns_raise_no_critical_finding_and_no_error(lab, python):
     outcome = lab.run(torchrun("looks_ill", python=python), stall=2.5, abort=False)
     assert [v for v in outcome.verdict if v[1] == "critical"] == []
     assert (outcome.code, outcome.report["errors"]) == (0, [])
