@@ -7,9 +7,9 @@ import os
 import sys
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
 
-from fr_agent.hook import describe, descriptors, identity, proto, spool, threads
+from fr_agent.hook import describe, descriptors, identity, proto, spool, streams, threads
 from fr_agent.hook.guard import contained
 
 MAX_THREADS = 32
@@ -126,15 +126,9 @@ def _in_flight() -> bytes:
     return b"".join(parts)
 
 
-def _cuda_uuid(torch: Any, local_rank: int | None) -> str:
-    """The device that the job has made a context on. None of these calls makes one."""
-    if not hasattr(torch, "cuda") or not torch.cuda.is_initialized():
-        return ""
-    used = [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
-    if len(used) > 1:
-        # Stray contexts land on device 0.
-        used = [local_rank] if local_rank in used else used[1:] if used[0] == 0 else []
-    return str(torch.cuda.get_device_properties(used[0]).uuid) if len(used) == 1 else ""
+def _cuda_uuid() -> str:
+    index = streams.device()
+    return "" if index is None else str(sys.modules["torch"].cuda.get_device_properties(index).uuid)
 
 
 class Observer:
@@ -142,15 +136,13 @@ class Observer:
         self._token = token
         self._uuid = ""
         self._main_cpu = 0.0
+        self.blocked_call: Callable[[], bytes] = bytes  # Activity.call, once there is an NCCL group
 
     def _gpu(self, communicating: bool) -> bytes:
         get = os.environ.get
-        local_rank = identity.number(
-            "LOCAL_RANK" if "LOCAL_RANK" in os.environ else "SLURM_LOCALID"
-        )
         if communicating and not self._uuid:
             with contained:
-                self._uuid = _cuda_uuid(sys.modules.get("torch"), local_rank)
+                self._uuid = _cuda_uuid()
         return proto.nested(
             6,
             proto.text(1, get("FR_AGENT_GPU_UUID") or self._uuid),
@@ -158,7 +150,7 @@ class Observer:
             # Slurm may hide devices, and then numbers the rest from 0: indices mean nothing.
             proto.text(3, get("NVIDIA_VISIBLE_DEVICES", "void" if get("SLURM_JOB_ID") else None)),
             proto.text(4, get("CUDA_DEVICE_ORDER")),
-            proto.number(5, local_rank),
+            proto.number(5, identity.local_rank()),
         )
 
     def sample(self, still: bool, communicating: bool) -> bytes:
@@ -181,5 +173,10 @@ class Observer:
             for ident, places in stacks.items()
         ]
         if still:
-            parts += [_usage(self._token), _in_flight(), proto.number(7, main_idle)]
+            parts += [
+                _usage(self._token),
+                _in_flight(),
+                proto.number(7, main_idle),
+                self.blocked_call(),
+            ]
         return proto.nested(proto.ACTIVITY, *parts, self._gpu(communicating))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 from fr_agent.hook import flight, identity, p2p, process, proto
-from fr_agent.hook.guard import contained, hide_frame
-from fr_agent.hook.operations import Log, Operation, Series, group_request
+from fr_agent.hook.guard import contained, hide_frame, wrap
+from fr_agent.hook.nccl_calls import NcclCalls
+from fr_agent.hook.operations import Log, Operation, Series, group_request, note_failure
 from fr_agent.hook.reporter import Reporter
+
+# The operation, the new group's name, and its ranks unless this one is no member.
+_Making = tuple[Operation, str, Any]
 
 
 def _milliseconds(timeout: Any) -> int:
@@ -35,16 +38,22 @@ class World:
         self.generation = -1
         self._module = module
         self._log = Log("setup", blocking=True)
+        self._split_log = Log("comm_split", blocking=True)
+        self._splits: dict[tuple[int, str], Series] = {}  # by the group that is split
+        self._nccl = NcclCalls(module)
         self._named: set[str] = set()
         self._read: set[str] = set()
         self._joining: Operation | None = None
-        reporter.logs.append(self._log)
+        reporter.logs += [self._log, self._split_log]
         reporter.each_second.append(self.discover)
 
-    def _begin(self, op: str, name: str, ranks: Any, desc: str, timeout: Any) -> Operation:
+    def declare(self, name: str, ranks: Any, desc: str) -> None:
         self._named.add(name)
         request = group_request("", self.generation, name, ranks, desc, time.time_ns())
         self.reporter.add_group(request)
+
+    def _begin(self, op: str, name: str, ranks: Any, desc: str, timeout: Any) -> Operation:
+        self.declare(name, ranks, desc)
         operation = Series(self._log, name, self.generation, _milliseconds(timeout)).record(op)
         operation.started()
         return operation
@@ -59,10 +68,18 @@ class World:
             self._joining = self._begin("init_process_group", "0", everyone, "default_pg", timeout)
         return self._joining
 
-    def begin_group(self, given: dict[str, Any]) -> Operation:
-        ranks = given["global_ranks_in_group"] or range(given["group_size"])
-        desc, timeout = given.get("group_desc") or "", given.get("timeout")
-        return self._begin("new_group", given["group_name"], ranks, desc, timeout)
+    def begin_group(self, name: str, ranks: Any, desc: str, timeout: Any) -> Operation:
+        return self._begin("new_group", name, ranks, desc, timeout)
+
+    def begin_split(self, parent: Any, timeout: Any) -> Operation:
+        """A split needs every rank of the parent, also those that join no new group."""
+        key = self.generation, parent.group_name
+        if key not in self._splits:
+            self.discover()
+            self._splits[key] = Series(self._split_log, key[1], key[0], _milliseconds(timeout))
+        operation = self._splits[key].record("comm_split")
+        operation.started()
+        return operation
 
     def read(self, group: Any, name: str, ranks: Any) -> None:
         """Follow the recorders of a group that now exists."""
@@ -77,10 +94,14 @@ class World:
             self._named.add(name)
         torch, reader = sys.modules["torch"], self.reporter.reader
         wanted = flight.recorder_names(torch, {backend.name().lower() for backend in backends})
+        for backend in [backend for backend in backends if "nccl" in backend.name().lower()][:1]:
+            self._nccl.add(group, backend, name, self.generation, hasattr(backend, "uid"))
+            self.reporter.follow_nccl(self._nccl)
         for recorder in sorted(wanted - reader.names()):
-            reader.add(flight.FlightRecorder(torch, recorder))
+            reader.add(flight.FlightRecorder(torch, recorder, self._nccl.positions))
 
     def destroyed(self, names: set[str]) -> None:
+        self._nccl.remove(names)
         listed = (proto.text(2, name) for name in sorted(names))
         parts = proto.number(1, self.generation), *listed, proto.number(3, time.time_ns())
         self.reporter.add_group(proto.nested(proto.DESTROYED, *parts))
@@ -142,77 +163,109 @@ def _wrap_rendezvous(module: Any) -> None:
     module.rendezvous = rendezvous
 
 
+def _wrap_public(module: Any, name: str, *callbacks: Callable[..., Any]) -> None:
+    """Also where torch.distributed has already imported it."""
+    original, package = getattr(module, name), vars(sys.modules["torch.distributed"])
+    wrapper = wrap(module, name, *callbacks)
+    if package.get(name) is original:
+        package[name] = wrapper
+
+
+def _is_a_split(module: Any, given: dict[str, Any], member: bool) -> bool:
+    """Whether PyTorch will make this group by splitting the default group's communicator."""
+    default, backend = module._world.default_pg, str(given["backend"]).lower()
+    lazy = getattr(given.get("backend_options"), "lazy_init", False)
+    if lazy or not getattr(default, "bound_device_id", None):
+        return False
+    if member and "nccl" not in backend and backend != "undefined":
+        return False
+    source = module._get_split_source
+    return bool(source(*(default, given["backend"])[: source.__code__.co_argcount]))
+
+
 def _wrap_group_maker(module: Any) -> None:
-    original = module._new_process_group_helper
-    signature = inspect.signature(original)
+    signature = inspect.signature(module._new_process_group_helper)
 
-    def begin(given: dict[str, Any]) -> Operation | None:
-        rank, size = given["group_rank"], given["group_size"]
-        if rank is None or rank < 0 or "fake" in str(given["backend"]):
+    def begin(*args: Any, **kwargs: Any) -> _Making | None:
+        given = signature.bind(*args, **kwargs).arguments
+        rank, size, timeout = given["group_rank"], given["group_size"], given.get("timeout")
+        member, known = rank is not None and rank >= 0, world()
+        name, ranks = given["group_name"], given["global_ranks_in_group"] or range(size)
+        if "fake" in str(given["backend"]):
             return None
-        if module._world.default_pg is None:
+        if module._world.default_pg is None and member:
             flight.switch_on(sys.modules["torch"])
-            known = world()
-            if not known or (known.reporter.identity.rank, known.reporter.identity.world_size) != (
-                rank,
-                size,
-            ):
+            who = known.reporter.identity if known else None
+            if not known or not who or (who.rank, who.world_size) != (rank, size):
                 known = _confirm(module, rank, size, _store_address(given["store"]))
-            return known.begin_init(size, given.get("timeout"))
-        known = world()
-        return known.begin_group(given) if known else None
+            return known.begin_init(size, timeout), name, ranks
+        desc = given.get("group_desc") or ""
+        if known and _is_a_split(module, given, member):
+            if member:
+                known.declare(name, ranks, desc)
+            return known.begin_split(module._world.default_pg, timeout), name, member and ranks
+        return (
+            (known.begin_group(name, ranks, desc, timeout), name, ranks)
+            if known and member
+            else None
+        )
 
-    def _new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
-        operation = None
-        with contained:
-            given = signature.bind(*args, **kwargs).arguments
-            operation = begin(given)
-        try:
-            result = original(*args, **kwargs)
-        except BaseException as error:
-            hide_frame(error)
-            if operation:
-                operation.failed(error)
-            raise
-        with contained:
-            if operation and (known := world()):
-                operation.completed()
-                ranks = given["global_ranks_in_group"] or range(given["group_size"])
-                known.read(result[0], given["group_name"], ranks)
-                known.reporter.hurry()
-        return result
+    def made(making: _Making | None, result: Any) -> None:
+        if making and (known := world()):
+            operation, name, ranks = making
+            operation.completed()
+            if ranks:
+                known.read(result[0], name, ranks)
+            known.reporter.hurry()
 
-    module._new_process_group_helper = _new_process_group_helper
+    def failed(making: _Making | None, error: BaseException) -> None:
+        note_failure(making[0] if making else None, error)
+
+    wrap(module, "_new_process_group_helper", begin, made, failed)
+
+
+def _wrap_splitter(module: Any) -> None:
+    signature = inspect.signature(module.split_group)
+
+    def begin(*args: Any, **kwargs: Any) -> Operation | None:
+        given, known = signature.bind(*args, **kwargs).arguments, world()
+        parent = given.get("parent_pg") or module._world.default_pg
+        valid = known and parent in module._world.pg_names
+        return known.begin_split(parent, given.get("timeout")) if known and valid else None
+
+    def made(operation: Operation | None, group: Any) -> None:
+        if operation and (known := world()):
+            operation.completed()
+            if (
+                ranks := module._world.pg_group_ranks.get(group)
+                if group in module._world.pg_names
+                else None
+            ):
+                members = sorted(ranks, key=ranks.get)
+                known.declare(group.group_name, members, group.group_desc)
+                known.read(group, group.group_name, members)
+
+    _wrap_public(module, "split_group", begin, made, note_failure)
 
 
 def _wrap_destroyer(module: Any) -> None:
-    original = module.destroy_process_group
+    # Only once it has returned: until then, it may be waiting for an operation.
+    def destroyed(names: set[str] | None, _result: object) -> None:
+        if names and (known := world()) and known.generation >= 0:
+            known.destroyed(names.difference(module._world.pg_names.values()))
 
-    @functools.wraps(original)
-    def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
-        names: set[str] = set()
-        with contained:
-            names.update(module._world.pg_names.values())
-        try:
-            result = original(*args, **kwargs)
-        except BaseException as error:
-            hide_frame(error)
-            raise
-        # Only now: until it returns, it may be waiting for an operation.
-        with contained:
-            if (known := world()) and known.generation >= 0:
-                known.destroyed(names.difference(module._world.pg_names.values()))
-        return result
+    def names(*_: object, **__: object) -> set[str]:
+        return set(module._world.pg_names.values())
 
-    for owner in (module, sys.modules["torch.distributed"]):
-        if vars(owner).get("destroy_process_group") is original:
-            vars(owner)["destroy_process_group"] = destroy_process_group
+    _wrap_public(module, "destroy_process_group", names, destroyed)
 
 
 def attach(module: Any) -> None:
     _wrap_rendezvous(module)
     _wrap_group_maker(module)
     _wrap_destroyer(module)
+    if hasattr(module, "split_group"):
+        _wrap_splitter(module)
     p2p.attach(module, lambda: (w.reporter, w.generation) if (w := world()) else None)
     if module.is_initialized():
         _confirm(module, module.get_rank(), module.get_world_size(), "").discover()

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from fr_agent.hook.stalls import Stalls
+
 TICK_SECONDS = 0.2
 _SHORTEST_TICK_SECONDS = 0.01
 _ROUTINE_SECONDS = 2.0
 _QUIET_SECONDS = 0.4
+_RETIRE_SECONDS = 0.1  # an entry retires just after its counter moves
 _ROUTINE_CPU_SHARE = 0.02
 _MOST_CPU_SHARE = 0.25  # beyond this, losing records is better than slowing the job
 
 
 class Cadence:
-    def __init__(self, ring_size: int, sampled: bool) -> None:
-        self._ring_size, self._sampled = ring_size, sampled
+    def __init__(self, ring_size: int, sampled: bool, sees_ends: bool = True) -> None:
+        """Without `sees_ends`, the counters do not move when an operation finishes."""
+        self._ring_size, self._sampled, self._sees_ends = ring_size, sampled, sees_ends
+        self.stalls: Stalls[int] = Stalls()
+        self._shown_at = float("-inf")  # when the last dump that was delivered began
         self.counters: dict[int, tuple[int, int]] = {}
         self._marks: dict[int, tuple[int, ...]] = {}
         self._unread = 0
@@ -36,11 +42,22 @@ class Cadence:
             self._marks[key] = (enqueued, *others[:1])
         self._rate = max(issued / max(now - self._observed_at, 1e-3), self._rate * 0.8)
         self._unread += issued
+        before = self.counters
+        self.stalls.observe(
+            [key for key, (enqueued, completed) in counters.items() if enqueued != completed],
+            {k for k, (_, done) in counters.items() if done != before.get(k, (0, -1))[1]},
+            now,
+        )
         self.counters, self._observed_at = counters, now
         if changed:
             self.version += 1
             self._changed_at = now
         return changed
+
+    def shown_stalls(self) -> dict[int, float]:
+        """The stalls whose oldest operation a dump has shown."""
+        began, until = self.stalls.began_at, self._shown_at - _RETIRE_SECONDS
+        return {key: s for key, s in self.stalls.lasting().items() if began[key] <= until}
 
     def tick_seconds(self, now: float) -> float:
         if self._sampled or now - self._changed_at > _ROUTINE_SECONDS:
@@ -50,9 +67,11 @@ class Cadence:
 
     def due(self, now: float, wall: float, stall_after: float) -> bool:
         quiet, since = now - self._changed_at, now - self._dumped_at
-        if self.settled_version == self.version:
+        if self.settled_version == self.version and (self._sees_ends or not self.version):
             return False
+        unshown_stall = len(self.shown_stalls()) < len(self.stalls.lasting())
         if self._sampled:
+            quiet = max(quiet, self.stalls.since_completion * unshown_stall)
             return quiet >= stall_after / 2 and since >= stall_after / 2
         if since < self._cost / _MOST_CPU_SHARE:
             return False
@@ -60,22 +79,28 @@ class Cadence:
         # On the wall clock's grid, so that every rank of a job pays at the same moment.
         routine = wall // _ROUTINE_SECONDS != self._slot and since >= 1.0
         affordable = since >= self._cost / _ROUTINE_CPU_SHARE
+        fell_still = quiet >= _QUIET_SECONDS and self.settled_version != self.version
         return (
             (filling and self._unread > 0)
             or (routine and affordable)
-            or (quiet >= _QUIET_SECONDS and since >= 2 * _QUIET_SECONDS)
+            or ((fell_still or unshown_stall) and since >= 2 * _QUIET_SECONDS)
         )
 
     def begin(self, now: float, wall: float) -> int:
         """Note that a dump begins, and return the version that it settles, or -1."""
         self._unread, self._dumped_at, self._slot = 0, now, int(wall // _ROUTINE_SECONDS)
-        # An entry retires just after its counter moves, so only a later dump is sure to show it.
-        return self.version if now - self._changed_at >= 0.1 else -1
+        return self.version if now - self._changed_at >= _RETIRE_SECONDS else -1
 
-    def end(self, version: int, cpu_seconds: float) -> None:
+    def end(self, version: int | None, cpu_seconds: float) -> None:
+        """`version` is what `begin` gave, or None if no dump could be taken."""
         self._cost = cpu_seconds
-        self.settled_version = max(self.settled_version, version)
+        if version is not None:
+            self.settled_version, self._shown_at = (
+                max(self.settled_version, version),
+                self._dumped_at,
+            )
 
     def forget(self) -> None:
         """The daemon has lost what it was sent."""
         self.version += bool(self.counters)
+        self._shown_at = float("-inf")

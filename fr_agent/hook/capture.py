@@ -1,4 +1,4 @@
-"""Keeps queries of CUDA events, as in a legacy NCCL dump, away from CUDA graph capture."""
+"""Keeps the hook's queries of CUDA events, as in a legacy NCCL dump, away from graph capture."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fr_agent.hook import native
-from fr_agent.hook.guard import contained, hide_frame
+from fr_agent.hook.guard import wrap
 
 T = TypeVar("T")
 _LONGEST_WAIT_SECONDS = 5.0
@@ -17,6 +17,15 @@ _LONGEST_WAIT_SECONDS = 5.0
 _lock = threading.Lock()
 _captures: set[int] = set()
 _querying = 0
+_happened = False
+
+
+def is_open() -> bool:
+    return bool(_captures)
+
+
+def has_happened() -> bool:
+    return _happened
 
 
 def unless_capturing(query: Callable[[], T]) -> T | None:
@@ -46,25 +55,14 @@ def _count(graph: object, capturing: bool) -> None:
 
 
 def attach(module: ModuleType) -> None:
-    begin, end = module.CUDAGraph.capture_begin, module.CUDAGraph.capture_end
+    def begin(graph: object, *_: object, **__: object) -> object:
+        global _happened
+        _happened = True
+        _count(graph, True)
+        return graph
 
-    def capture_begin(self: object, *args: Any, **kwargs: Any) -> Any:
-        with contained:
-            _count(self, True)
-        try:
-            return begin(self, *args, **kwargs)
-        except BaseException as error:
-            _count(self, False)
-            hide_frame(error)
-            raise
+    def end(graph: object, _outcome: object) -> None:
+        _count(graph, False)
 
-    def capture_end(self: object, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return end(self, *args, **kwargs)
-        except BaseException as error:
-            hide_frame(error)
-            raise
-        finally:
-            _count(self, False)
-
-    module.CUDAGraph.capture_begin, module.CUDAGraph.capture_end = capture_begin, capture_end
+    wrap(module.CUDAGraph, "capture_begin", begin, raised=end)
+    wrap(module.CUDAGraph, "capture_end", lambda graph: graph, end, end)

@@ -6,11 +6,14 @@ import ctypes
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from fr_agent.hook import capture, native
+from fr_agent.hook import capture, native, streams
 
 LEGACY_NCCL = "nccl"
+# Entries are dumped all the time; only at a stall, a failure and the exit; or never.
+STREAMED, SAMPLED, COUNTED = "streamed", "sampled", "counted"
+_TRANSFERS = -1  # in place of a local id, for the count of all sends and receives
 _SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _DEFAULT_SIZE = 2000
 _STRING = "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
@@ -60,40 +63,77 @@ def _version(torch: Any) -> tuple[int, ...]:
 
 def switch_on(torch: Any) -> None:
     """Before the first group is made: older releases record nothing unless they are asked to."""
-    if _version(torch) < (2, 13) and not any(variable in os.environ for variable in _SIZES):
-        os.environ.update(dict.fromkeys(_SIZES, str(_DEFAULT_SIZE)))
+    if _version(torch) < (2, 11) and not any(variable in os.environ for variable in _SIZES):
+        # From 2.8 on, the older name prints a warning.
+        os.environ[_SIZES[_version(torch) < (2, 8)]] = str(_DEFAULT_SIZE)
 
 
-def legacy_dumps_are_safe(torch: Any) -> bool:
-    """Up to 2.13 a dump can query a CUDA event that was just freed. No feature reveals the fix."""
-    return _version(torch) >= (2, 14, 1)
+def _switch(*variables: str) -> bool | None:
+    """The first of these variables that is set, read as PyTorch reads it."""
+    values = [os.environ[name].lower() for name in variables if os.environ.get(name)]
+    return values[0] in ("1", "y", "yes", "t", "true", "on") if values else None
+
+
+def blocking_wait() -> bool:
+    return bool(_switch("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"))
+
+
+def legacy_mode(torch: Any) -> str:
+    """How often legacy NCCL's entries may be dumped. A dump queries each unretired one's events.
+
+    PyTorch's event cache never destroys an event. Without it, an entry that never retires points
+    at a destroyed one, and from 2.8 to 2.14.0 any entry's can be destroyed during the dump. Before
+    2.8 a dump lets CUDA's errors escape, so it has to go through the binding that holds the GIL.
+    """
+    version, opted_in = _version(torch), _switch("FR_AGENT_STREAM_LEGACY_NCCL")
+    cached = _switch("TORCH_NCCL_CUDA_EVENT_CACHE")
+    if version >= (2, 6) if cached is None else cached and version >= (2, 5):
+        streamed = version >= (2, 8) if opted_in is None else opted_in
+        return STREAMED if streamed else SAMPLED
+    if not opted_in or blocking_wait():
+        return COUNTED
+    return SAMPLED if (2, 8) <= version < (2, 14, 1) else STREAMED
+
+
+class Position(NamedTuple):
+    """How many operations of each sort a group has begun."""
+
+    collectives: int
+    transfers: int
 
 
 class FlightRecorder:
-    def __init__(self, torch: Any, name: str) -> None:
+    def __init__(
+        self, torch: Any, name: str, positions: Callable[[], dict[int, Position]] = dict
+    ) -> None:
+        """`positions` gives legacy NCCL's groups by local id, for where the counters fall short."""
         bindings = torch._C._distributed_c10d
-        self.name = name
+        self.name, self._positions = name, positions
         self._legacy = name == LEGACY_NCCL
-        opted_in = os.environ.get("FR_AGENT_STREAM_LEGACY_NCCL", "").lower() in ("1", "on", "true")
-        self.sampled = self._legacy and not opted_in and not legacy_dumps_are_safe(torch)
+        self.mode = legacy_mode(torch) if self._legacy else STREAMED
+        self.sampled = self.mode != STREAMED
+        self.has_watchdog = not (self._legacy and blocking_wait())
         reset = "_reset_fr_recording_nccl" if self._legacy else "_reset_fr_trace"
         self.resettable = hasattr(bindings, reset)
         function = "dump_nccl_trace" if self._legacy else "dump_fr_trace"
         library = "libtorch_cuda.so" if self._legacy else "libtorch_cpu.so"
         path = os.path.join(os.path.dirname(torch.__file__), "lib", library)
         backend = name if not self._legacy and has_backends(bindings) else None
-        self._entries = self._find(bindings, path, function, 3, backend)
+        may_throw = self._legacy and _version(torch) < (2, 8)
+        self._entries = self._find(bindings, None if may_throw else path, function, 3, backend)
         self._counters = self._find(bindings, path, f"{function}_json", 2, backend)
 
     @staticmethod
     def _find(
-        bindings: Any, path: str, name: str, flags: int, backend: str | None
+        bindings: Any, path: str | None, name: str, flags: int, backend: str | None
     ) -> Callable[..., bytes]:
         try:
-            return _Exported(path, name, flags, backend)
+            if path:
+                return _Exported(path, name, flags, backend)
         except (OSError, AttributeError):
-            binding, named = getattr(bindings, f"_{name}"), {"backend": backend} if backend else {}
-            return lambda *arguments: binding(*arguments, **named)
+            pass
+        binding, named = getattr(bindings, f"_{name}"), {"backend": backend} if backend else {}
+        return lambda *arguments: binding(*arguments, **named)
 
     @property
     def releases_gil(self) -> bool:
@@ -101,7 +141,7 @@ class FlightRecorder:
 
     def offer_last_dump(self) -> None:
         """Let the native library dump this recorder when Python no longer can."""
-        if native.library and isinstance(self._entries, _Exported):
+        if native.library and isinstance(self._entries, _Exported) and self.mode != COUNTED:
             function, release = self._entries.function, self._entries.release
             native.library.fr_add_source(
                 function, release, self.name.encode(), self._legacy, self.sampled
@@ -109,14 +149,37 @@ class FlightRecorder:
 
     def counters(self) -> dict[int, tuple[int, int]]:
         """Enqueued and completed, by process-local group id. No entry or event is touched."""
+        if not self.has_watchdog:  # which is what moves PyTorch's counters
+            positions = self._positions()
+            begun = {key: position.collectives for key, position in positions.items()}
+            begun[_TRANSFERS] = sum(position.transfers for position in positions.values())
+            return {key: (count, count) for key, count in begun.items() if count}
         text = self._counters(False, False)
         found = _STATUS.findall(text, max(text.rfind(b'"pg_status"'), 0))
         return {int(key): (int(enqueued), int(done)) for key, done, enqueued in found}
 
+    def in_collectives(self, counters: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
+        """Those counters that can be read as positions among their group's collectives.
+
+        Sends and receives share the counters, so a group that has had any is read only when idle.
+        """
+        found = {}
+        for key, (collectives, transfers) in self._positions().items():
+            enqueued, completed = counters.get(key, (-1, -1))
+            if not transfers:
+                found[key] = max(enqueued, 0), max(completed, 0)
+            elif enqueued == completed:
+                found[key] = collectives, collectives
+        return found
+
     def entries(self) -> bytes | None:
         """A pickle, or None during CUDA graph capture. Stacks would import torch._inductor."""
         if self._legacy:
-            return capture.unless_capturing(lambda: self._entries(True, False, False))
+            return capture.unless_capturing(self._legacy_entries)
+        return self._entries(True, False, False)
+
+    def _legacy_entries(self) -> bytes:
+        streams.bind_thread()
         return self._entries(True, False, False)
 
 

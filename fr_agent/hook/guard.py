@@ -7,7 +7,9 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType, TracebackType
+    from typing import Any
 
 
 def is_signal_handler(frame: FrameType) -> bool:
@@ -70,3 +72,55 @@ def hide_frame(error: BaseException) -> None:
     if error.__traceback__ is not None:
         # Not by assignment, which a frozen dataclass refuses.
         BaseException.with_traceback(error, error.__traceback__.tb_next)
+
+
+_NOTHING: Any = object()
+
+
+def wrap(
+    owner: Any,
+    name: str,
+    before: Callable[..., Any],
+    returned: Callable[[Any, Any], None] | None = None,
+    raised: Callable[[Any, BaseException], None] | None = None,
+) -> Callable[..., Any]:
+    """Observe a function or method of the job's, whose result and errors stay as they are.
+
+    `before` gets its arguments. The other two get what `before` gave, and the result or the error.
+    """
+    # Popen calls some methods from __del__, when this module's globals may be gone.
+    original, guard, nothing = getattr(owner, name), contained, _NOTHING
+
+    def wrapper(self: Any = nothing, /, *args: Any, **kwargs: Any) -> Any:
+        args, state = args if self is nothing else (self, *args), None
+        with guard:
+            state = before(*args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            if raised:
+                with guard:
+                    raised(state, error)
+            raise
+        if returned:
+            with guard:
+                returned(state, result)
+        return result
+
+    # pybind11 takes a Python function on the class for a subclass's override, and calls it again
+    # unless the running frame has the method's name and `self` as its first argument.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(wrapper, attribute, getattr(original, attribute, name) or "")
+    vars(wrapper)["__wrapped__"] = original
+    setattr(owner, name, wrapper)
+    return wrapper
+
+
+def untraced(function: Callable[..., Any]) -> None:
+    """Keep torch.compile out of a wrapper, as it is out of the method inside."""
+    frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
+    if frames and hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

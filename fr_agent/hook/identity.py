@@ -50,6 +50,10 @@ def number(variable: str) -> int | None:
     return int(value) if value.isascii() and value.isdigit() and len(value) < 10 else None
 
 
+def local_rank() -> int | None:
+    return number("LOCAL_RANK" if "LOCAL_RANK" in os.environ else "SLURM_LOCALID")
+
+
 def namespace(kind: str) -> str:
     try:
         return str(os.stat(f"/proc/self/ns/{kind}").st_ino)

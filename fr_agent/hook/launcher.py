@@ -6,7 +6,7 @@ import os
 import time
 
 from fr_agent.hook import identity, proto, spool
-from fr_agent.hook.guard import contained, hide_frame
+from fr_agent.hook.guard import wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,36 +17,13 @@ if TYPE_CHECKING:
 _STOP_SIGNALS = (1, 2, 3, 9, 15)  # SIGHUP, SIGINT, SIGQUIT, SIGKILL and SIGTERM
 
 
-def observe(
-    owner: Any,
-    name: str,
-    before: Callable[..., None] | None = None,
-    after: Callable[[Any], None] | None = None,
-) -> None:
-    """Call back around a method, with its `self`, and beforehand its arguments too."""
-    original = getattr(owner, name)
-
-    # Popen calls some of these from __del__, when module globals may be gone.
-    def method(self: Any, *args: Any, _contained: Any = contained, **kwargs: Any) -> Any:
-        if before:
-            with _contained:
-                before(self, *args, *kwargs.values())
-        try:
-            result = original(self, *args, **kwargs)
-        except BaseException as error:
-            hide_frame(error)
-            raise
-        if after:
-            with _contained:
-                after(self)
-        return result
-
-    method.__name__, method.__wrapped__ = name, original  # type: ignore[attr-defined]
-    setattr(owner, name, method)
+def _after(owner: Any, name: str, callback: Callable[[Any], None]) -> None:
+    """Call back with a method's `self` once it has returned."""
+    wrap(owner, name, lambda self, *_, **__: self, lambda self, _: callback(self))
 
 
-def _stopping(child: Any, number: object = 15, *_: object) -> None:
-    if child.returncode is None and number in _STOP_SIGNALS:
+def _stopping(child: Any, sig: object = 15, *_: object) -> None:
+    if child.returncode is None and sig in _STOP_SIGNALS:
         note = proto.number(1, True) + proto.number(3, time.time_ns())
         spool.append(spool.alias(child.pid), proto.nested(proto.LAUNCHER_NOTE, note))
 
@@ -63,17 +40,17 @@ def _ended(child: Any) -> None:
 
 
 def attach_subprocess(module: ModuleType) -> None:
-    observe(module.Popen, "_handle_exitstatus", after=_ended)
-    observe(module.Popen, "send_signal", before=_stopping)
+    _after(module.Popen, "_handle_exitstatus", _ended)
+    wrap(module.Popen, "send_signal", _stopping)
 
 
 def attach_multiprocessing(module: ModuleType) -> None:
-    observe(module.Popen, "poll", after=_ended)
-    observe(module.Popen, "_send_signal", before=_stopping)
+    _after(module.Popen, "poll", _ended)
+    wrap(module.Popen, "_send_signal", _stopping)
 
 
 def attach_torchrun(module: ModuleType) -> None:
-    observe(module.SubprocessHandler, "close", before=lambda handler, *_: _stopping(handler.proc))
+    wrap(module.SubprocessHandler, "close", lambda handler, *_, **__: _stopping(handler.proc))
 
 
 def attach_rendezvous(module: ModuleType) -> None:
@@ -84,4 +61,4 @@ def attach_rendezvous(module: ModuleType) -> None:
     def joined(handler: Any) -> None:
         os.environ["FR_AGENT_ATTEMPT"] = str(handler._state_holder.state.round)
 
-    observe(module.DynamicRendezvousHandler, "next_rendezvous", after=joined)
+    _after(module.DynamicRendezvousHandler, "next_rendezvous", joined)

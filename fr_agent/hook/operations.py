@@ -5,10 +5,11 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import time_ns
+from time import monotonic, time_ns
 from typing import Any, Protocol
 
 from fr_agent.hook import proto
+from fr_agent.hook.stalls import Stalls
 
 RING_SIZE = 8192
 _BATCH = 1024
@@ -23,7 +24,7 @@ class Series:
     """One group's operations."""
 
     def __init__(self, log: Log, name: str, generation: int, timeout_ms: int = 0) -> None:
-        self.name = name
+        self.name, self.generation = name, generation
         self._log = log
         self._seq = self._epoch = 0
         self._encoded = (
@@ -109,6 +110,11 @@ class Operation:
         return _COMPLETED if self._completed_ns else _STARTED if self._started_ns else _QUEUED
 
 
+def note_failure(operation: Operation | None, error: BaseException) -> None:
+    if operation:
+        operation.failed(error)
+
+
 def _encode_call(op: str, sizes: Any, dtype: object, peer: int | None) -> bytes:
     try:
         shapes = [sizes] if len(sizes) and isinstance(sizes[0], int) else sizes
@@ -130,6 +136,7 @@ class Log:
         self.fresh: deque[Operation] = deque(maxlen=RING_SIZE)
         self.on_failure: Callable[[Operation, str, str], None] = lambda *_: None
         self.watch: Callable[[Operation, Event], None] = lambda *_: None
+        self.stalls: Stalls[Series] = Stalls()
         self._blocking = blocking
         self._open: dict[Operation, int] = {}  # unfinished, with the state last observed
         self._recent: deque[Operation] = deque(maxlen=2048)  # to send again after a reconnect
@@ -153,6 +160,9 @@ class Log:
             else:
                 self._open.pop(operation, None)
             self._unsent[operation] = None
+        completing = {op.series for op in changed + fresh if op not in self._open}
+        pending = {op.series for op in self._open if op.epoch == self.epoch}
+        self.stalls.observe(pending, completing, monotonic())
         if len(self._unsent) > 2 * RING_SIZE:
             self._unsent = {}
             self.forget()
@@ -162,6 +172,19 @@ class Log:
         """The daemon has lost what it was sent."""
         self._unsent |= dict.fromkeys([*self._open, *self._recent])
         self._sent_epoch = 0
+
+    def report_stalls(self) -> bytes:
+        """Pulse.stalls."""
+        return b"".join(
+            proto.nested(
+                7,
+                proto.text(1, self.name),
+                proto.text(3, series.name),
+                proto.number(4, series.generation),
+                proto.double(5, seconds),
+            )
+            for series, seconds in self.stalls.lasting().items()
+        )
 
     def drain(self) -> list[bytes]:
         operations = sorted(self._unsent, key=lambda operation: (operation.epoch, operation.id))

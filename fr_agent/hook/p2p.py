@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from fr_agent.hook.guard import contained, hide_frame
-from fr_agent.hook.operations import Log, Operation, Series
+from fr_agent.hook.guard import untraced, wrap
+from fr_agent.hook.operations import Log, Operation, Series, note_failure
 from fr_agent.hook.reporter import Reporter
 
 Locate = Callable[[], "tuple[Reporter, int] | None"]
-
-
-def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep torch.compile out of a wrapper, as it is out of the method inside."""
-    frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
-    if frames and hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 class _Tracker:
@@ -63,7 +53,7 @@ class _Tracker:
             self._waits_wrapped = True
             self._wrap(self._module.Work, "wait", self._await)
 
-    def _await(self, work: Any, *_: object) -> Operation | None:
+    def _await(self, work: Any, *_: object, **__: object) -> Operation | None:
         operation, _reference = self._works.pop(id(work), (None, None))
         if operation:
             operation.started()  # again, so that its time is the wait's and not the overlap's
@@ -72,39 +62,26 @@ class _Tracker:
     def _wrap(
         self, owner: Any, name: str, begin: Callable[..., Operation | None], waits: bool = True
     ) -> None:
-        original = getattr(owner, name)
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            operation = None
-            with contained:
-                operation = begin(*args)
-            try:
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                hide_frame(error)
-                if operation:
-                    operation.failed(error)
-                raise
-            if operation and (waits or result is None):
+        def returned(operation: Operation | None, work: Any) -> None:
+            if operation and (waits or work is None):
                 operation.completed()
             elif operation:
-                with contained:
-                    self._follow(result, operation)
-            return result
+                self._follow(work, operation)
 
-        method.__name__, method.__doc__ = name, original.__doc__
-        setattr(owner, name, _untraced(method))
+        untraced(wrap(owner, name, begin, returned, note_failure))
 
     def attach(self) -> None:
         group, begin = self._module.ProcessGroup, self._begin
         self._wrap(
-            group, "monitored_barrier", lambda g, *_: begin(g, "monitored_barrier", (), None)
+            group, "monitored_barrier", lambda g, *_, **__: begin(g, "monitored_barrier", (), None)
         )
         if hasattr(self._module._world, "pg_flight_recorder_hooks"):
             return
         for name, op in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
 
-            def start(g: Any, *args: Any, name: str = name, op: str = op) -> Operation | None:
+            def start(
+                g: Any, *args: Any, name: str = name, op: str = op, **_: object
+            ) -> Operation | None:
                 known = name == op and len(args) > 1
                 return begin(g, op, args[0], args[1] if known else None) if args else None
 

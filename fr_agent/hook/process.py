@@ -14,7 +14,7 @@ from fr_agent.hook import describe, identity, native, proto, spool, startup, thr
 from fr_agent.hook.guard import contained, from_signal_handler, hide_frame, is_signal_handler
 from fr_agent.hook.reporter import MAX_ERRORS, Reporter
 
-RESERVED_NAMES = {"setup", "p2p", "gloo", "nccl", "nccl2"}
+RESERVED_NAMES = {"setup", "comm_split", "p2p", "gloo", "nccl", "nccl2"}
 
 current: Reporter | None = None
 _lock = threading.RLock()

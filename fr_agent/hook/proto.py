@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import struct
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
 # Field numbers of ReportRequest.
 HELLO, GROUP, PULSE, RECORDS, RAW_DUMP, ACTIVITY, ERROR, GOODBYE = range(1, 9)
-THROWN, LAUNCHER_NOTE, DESTROYED = range(11, 14)
+THROWN, LAUNCHER_NOTE, DESTROYED, ARRIVALS = range(11, 15)
 
 _SMALL = [bytes([value]) for value in range(128)]
 
@@ -24,7 +28,7 @@ def varint(value: int) -> bytes:
 
 
 def number(field: int, value: int | None) -> bytes:
-    return b"" if value is None else _SMALL[field << 3] + varint(int(value))
+    return b"" if value is None else varint(field << 3) + varint(int(value))
 
 
 def signed(field: int, value: int | None) -> bytes:
@@ -32,12 +36,17 @@ def signed(field: int, value: int | None) -> bytes:
 
 
 def double(field: int, value: float) -> bytes:
-    return _SMALL[field << 3 | 1] + struct.pack("<d", value)
+    return varint(field << 3 | 1) + struct.pack("<d", value)
 
 
 def nested(field: int, *parts: bytes) -> bytes:
     body = b"".join(parts)
-    return _SMALL[field << 3 | 2] + varint(len(body)) + body
+    return varint(field << 3 | 2) + varint(len(body)) + body
+
+
+def fixed(field: int, values: Sequence[int]) -> bytes:
+    """A repeated fixed64."""
+    return nested(field, struct.pack(f"<{len(values)}q", *values))
 
 
 def text(field: int, value: str | None) -> bytes:

@@ -23,6 +23,7 @@ class Reader:
         self._wanted: queue.SimpleQueue[tuple[flight.FlightRecorder, Cadence, int]]
         self._wanted = queue.SimpleQueue()
         self._done: deque[tuple[Cadence, int, float, bytes]] = deque()
+        self.batches: Callable[[], bytes] = bytes  # RawDump.batches, once there is an NCCL group
         self.in_flight = 0
         self.off = False
 
@@ -35,7 +36,7 @@ class Reader:
             threads.start(self._run)
         self._sources = [
             *self._sources,
-            (recorder, Cadence(flight.buffer_size(), recorder.sampled)),
+            (recorder, Cadence(flight.buffer_size(), recorder.sampled, recorder.has_watchdog)),
         ]
         recorder.offer_last_dump()
 
@@ -49,23 +50,38 @@ class Reader:
         )
 
     @property
-    def behind(self) -> bool:
-        return any(cadence.version != cadence.settled_version for _, cadence in self._sources)
+    def since_completion(self) -> list[float]:
+        return [cadence.stalls.since_completion for _, cadence in self._sources]
 
-    def counters(self) -> bytes:
-        """Pulse.counters, for the recorders whose entries are not streamed."""
-        return b"".join(
-            proto.nested(
-                3,
-                proto.text(1, recorder.name),
-                proto.number(2, key),
-                proto.signed(3, enqueued),
-                proto.signed(4, completed),
-            )
-            for recorder, cadence in self._sources
-            if recorder.sampled
-            for key, (enqueued, completed) in cadence.counters.items()
-        )
+    def report(self) -> bytes:
+        """Pulse.records_behind, and the counters and stalls."""
+        behind, parts = False, []
+        for recorder, cadence in self._sources:
+            counted = recorder.mode == flight.COUNTED
+            counters, stalls = cadence.counters, cadence.shown_stalls()
+            if counted:
+                counters, stalls = recorder.in_collectives(counters), cadence.stalls.lasting()
+                behind |= not cadence.stalls.seconds.keys() <= counters.keys()
+            else:
+                behind |= cadence.version != cadence.settled_version
+            name = proto.text(1, recorder.name)
+            parts += [
+                proto.nested(
+                    3,
+                    name,
+                    proto.number(2, key),
+                    proto.signed(3, enqueued),
+                    proto.signed(4, completed),
+                    proto.number(5, counted),
+                )
+                for key, (enqueued, completed) in counters.items()
+                if recorder.sampled and key >= 0
+            ]
+            parts += [
+                proto.nested(7, name, proto.number(2, key), proto.double(5, seconds))
+                for key, seconds in stalls.items()
+            ]
+        return proto.number(2, behind) + b"".join(parts)
 
     def request(self, now: float, stall_after: float, urgent: bool = False) -> None:
         """Start the dumps that are due, or if urgent, all that would show anything new."""
@@ -74,7 +90,8 @@ class Reader:
         wall = time.time()
         for recorder, cadence in self._sources:
             stale = cadence.version != cadence.settled_version
-            if (urgent and stale) or cadence.due(now, wall, stall_after):
+            wanted = (urgent and stale) or cadence.due(now, wall, stall_after)
+            if wanted and recorder.mode != flight.COUNTED:
                 self.in_flight += 1
                 self._wanted.put((recorder, cadence, cadence.begin(now, wall)))
 
@@ -84,7 +101,7 @@ class Reader:
         while self._done:
             cadence, version, cost, request = self._done.popleft()
             self.in_flight -= 1
-            cadence.end(version if request else -1, cost)
+            cadence.end(version if request else None, cost)
             requests += [request] if request else []
         return requests
 
@@ -102,8 +119,7 @@ class Reader:
             del request
             self._wake()
 
-    @staticmethod
-    def _dump(recorder: flight.FlightRecorder) -> bytes:
+    def _dump(self, recorder: flight.FlightRecorder) -> bytes:
         taken = time.monotonic_ns()
         data = recorder.entries()
         if data is None:
@@ -117,4 +133,5 @@ class Reader:
             proto.number(3, taken),
             proto.number(4, recorder.sampled),
             proto.number(5, recorder.resettable),
+            self.batches() if "nccl" in recorder.name else b"",
         )

@@ -8,11 +8,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from fr_agent.hook import describe, descriptors, identity, native, proto, startup, threads
+from fr_agent.hook import describe, descriptors, flight, identity, native, proto, startup, threads
 from fr_agent.hook.activity import Observer, in_flight
 from fr_agent.hook.channel import Channel
 from fr_agent.hook.guard import contained
 from fr_agent.hook.heartbeat import Heartbeat
+from fr_agent.hook.nccl_calls import NcclCalls
 from fr_agent.hook.operations import Log
 from fr_agent.hook.reader import Reader
 from fr_agent.hook.spool_files import Spool
@@ -47,10 +48,13 @@ class Reporter:
         self._channel: Channel | None = None
         self._spool: Spool | None = None
         self._heartbeat: Heartbeat | None = None
+        self._nccl: NcclCalls | None = None
         self._stall_after = 10.0
         self._still = 0.0
         self._ticked_at = time.monotonic()
-        self._due = dict.fromkeys(("tick", "connect", "pulse", "activity", "second", "throws"), 0.0)
+        self._due = dict.fromkeys(
+            ("tick", "connect", "pulse", "activity", "second", "arrivals", "throws"), 0.0
+        )
         self._urgent = self._was_still = False
         self._deadline: float | None = None
         self._goodbye = b""
@@ -89,6 +93,10 @@ class Reporter:
         self._urgent = True
         self._tell(self._errors[-1], reserve=0 if fatal else 1 << 20)
 
+    def follow_nccl(self, calls: NcclCalls) -> None:
+        self._nccl = calls
+        self.reader.batches, self._observer.blocked_call = calls.batches, calls.blocked_call
+
     def hurry(self) -> None:
         """Send what there is now, rather than at the next tick."""
         self._due["tick"] = 0.0
@@ -99,6 +107,8 @@ class Reporter:
             return
         if self._heartbeat:
             self._heartbeat.stop()
+        if self._nccl:
+            self._nccl.probe.stop()
         self._goodbye = proto.nested(proto.GOODBYE, proto.signed(1, exit_code))
         self._deadline = time.monotonic() + EXIT_SECONDS
         self.wake()
@@ -109,6 +119,8 @@ class Reporter:
     def abandon(self) -> None:
         """In a forked child: let go of the parent's descriptors without a word."""
         self._deadline = 0.0
+        if self._nccl:
+            self._nccl.probe.device = None
         if self._heartbeat:
             self._heartbeat.abandon()
         if self._channel:
@@ -260,18 +272,24 @@ class Reporter:
         if self._is_due("activity", now, 0.5 if watched else 2.0 if still else 1.0):
             communicating = bool(self._groups) and not self.identity.provisional
             self._send([self._observer.sample(still, communicating)])
+        if self._nccl and self._is_due("arrivals", now, 1.0):
+            self._send(self._nccl.probe.drain())
         if self._is_due("throws", now, _THROWS_SECONDS):
             self._send(self._throws())
 
     def _pulse(self) -> bytes:
+        since_completion = [log.stalls.since_completion for log in self.logs]
         return proto.nested(
             proto.PULSE,
             proto.double(1, self._still),
-            proto.number(2, self.reader.behind),
-            self.reader.counters(),
+            self.reader.report(),
             proto.number(4, self.reader.off),
             proto.number(5, contained.failures),
             proto.number(6, self._errors_hidden),
+            *(log.report_stalls() for log in self.logs),
+            proto.double(8, min([*self.reader.since_completion, *since_completion], default=0.0)),
+            self._nccl.probe.report() if self._nccl else b"",
+            proto.number(10, bool(self._nccl) and flight.blocking_wait()),
         )
 
     @staticmethod

@@ -10,10 +10,11 @@ from fr_agent.hook.guard import contained
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE}
 
+Lock = _thread.LockType
 own: dict[int, int] = {}  # kernel thread ids by Python's
 
 
-def start(target: Callable[[], None]) -> _thread.LockType:
+def start(target: Callable[[], None]) -> Lock:
     """Run `target` on a new thread. The lock is held until it returns."""
     running = _thread.allocate_lock()
     running.acquire()

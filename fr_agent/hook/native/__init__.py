@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -27,6 +28,12 @@ def load() -> ctypes.PyDLL | None:
     return library
 
 
+@functools.cache
+def blocking() -> ctypes.CDLL:
+    """The same library, for calls that may take long and so release the GIL."""
+    return ctypes.CDLL(PATH)
+
+
 def reports_every_throw() -> bool:
     return os.environ.get("FR_AGENT_THROWS", "").lower() in ("1", "all", "on", "true")
 
@@ -39,7 +46,7 @@ def pauser() -> Callable[[float], object]:
     """A sleep that a fatal signal cuts short."""
     if not library:
         return time.sleep
-    pause = ctypes.CDLL(PATH).fr_pause  # without the GIL
+    pause = blocking().fr_pause
     return lambda seconds: pause(int(seconds * 1000))
 
 
@@ -62,7 +69,7 @@ def new_throws() -> list[bytes]:
     """A Throw message for each place that has thrown since the last call."""
     if not library:
         return []
-    describe = ctypes.CDLL(PATH).fr_place  # looking up symbols is slow, so without the GIL
+    describe = blocking().fr_place  # looking up symbols is slow
     buffer = ctypes.create_string_buffer(_BUFFER_BYTES)
     sizes = (describe(place, buffer, ctypes.c_size_t(_BUFFER_BYTES)) for place in range(_PLACES))
     return [buffer.raw[:size] for size in sizes if size]

@@ -1,4 +1,4 @@
-// Shared by the two halves of the native library: deaths.c and throws.c.
+// Shared by the parts of the native library: deaths.c, probe.c and throws.c.
 //
 // It is C, and links to no C++ runtime, because it is loaded before torch: bringing in the
 // system's libstdc++ first would break packages that need the newer one in their environment.

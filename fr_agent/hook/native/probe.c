@@ -1,0 +1,169 @@
+// CUDA events of the hook's own, which show how far the GPU has come in the job's streams.
+//
+// It uses the CUDA runtime that the job has loaded, and only the device that the job has a context
+// on. One thread owns the events: it makes, queries and frees them. The job's threads only record.
+#include "native.h"
+
+#include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#define EVENTS 1024
+#define EVENTS_PER_POLL 100  // bounds the cost to a job that issues thousands of collectives a second
+#define MAX_STREAMS 32
+#define CALIBRATION_ERROR_NS 2000000
+#define CALIBRATION_AGE_NS 10000000000LL
+#define NO_GROUP (-1)
+
+enum { NOT_READY = 600, NON_BLOCKING = 1, RELAXED_CAPTURE = 2 };  // CUDA's own values
+enum { UNMADE, FREE, CLAIMED, RECORDED };
+
+static struct {
+  int (*set_device)(int);
+  int (*exchange_capture_mode)(int *);
+  int (*is_capturing)(void *, int *);
+  int (*query_stream)(void *);
+  int (*create_stream)(void **, unsigned);
+  int (*create_event)(void **, unsigned);
+  int (*record)(void *, void *);
+  int (*query)(void *);
+  int (*elapsed)(float *, void *, void *);
+  int (*take_error)(void);
+} cuda;
+
+typedef struct {
+  atomic_int state;
+  int group;
+  void *event, *stream;
+  int64_t recorded_ns;
+} slot;
+
+// What a poll found. streams.py has the same layout.
+typedef struct {
+  int64_t oldest_ns, busy, count;
+  struct {
+    int64_t group, recorded_ns, reached_ns;
+  } arrivals[EVENTS];
+} reading;
+
+static slot slots[EVENTS];
+static atomic_uint next_slot;
+static atomic_int allowance;
+static atomic_bool failed;
+// An event that the GPU reached at a known time, by which the others' times are told.
+static void *idle_stream, *reference, *candidate;
+static int64_t reference_ns;
+
+// PyTorch would take an error that is left on this thread for that of its own next kernel.
+static bool succeeded(int result) {
+  if (result) cuda.take_error();
+  if (result && result != NOT_READY) failed = true;
+  return !result;
+}
+
+static bool is_captured(void *stream) {
+  int status = 0;
+  if (!cuda.is_capturing(stream, &status)) return status;
+  cuda.take_error();  // the default stream answers so while a stream that it waits for is captured
+  return true;
+}
+
+// Gives this thread the job's context, and exempts its queries from other threads' captures.
+EXPORT int fr_bind_thread(int device) {
+  const char *names[] = {
+      "cudaSetDevice",   "cudaThreadExchangeStreamCaptureMode", "cudaStreamIsCapturing",
+      "cudaStreamQuery", "cudaStreamCreateWithFlags",           "cudaEventCreateWithFlags",
+      "cudaEventRecord", "cudaEventQuery",                      "cudaEventElapsedTime",
+      "cudaGetLastError"};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+    if (!(((void **)&cuda)[i] = dlsym(RTLD_DEFAULT, names[i]))) return false;
+  int mode = RELAXED_CAPTURE;
+  return succeeded(cuda.set_device(device)) && succeeded(cuda.exchange_capture_mode(&mode));
+}
+
+static void record(void *stream, int group) {
+  slot *taken = &slots[next_slot % EVENTS];
+  if (failed || is_captured(stream)) return;
+  next_slot++;
+  if (!atomic_compare_exchange_strong(&taken->state, &(int){FREE}, CLAIMED)) return;
+  taken->stream = stream, taken->group = group, taken->recorded_ns = now_ns(CLOCK_REALTIME);
+  taken->state = succeeded(cuda.record(taken->event, stream)) ? RECORDED : FREE;
+}
+
+// From the job's thread, just before it issues an operation behind `stream`.
+EXPORT void fr_mark(void *stream, int group) {
+  if (allowance <= 0) return;
+  allowance--;
+  record(stream, group);
+}
+
+static void calibrate(void) {
+  int64_t began = now_ns(CLOCK_REALTIME), ended = began;
+  if (began - reference_ns < CALIBRATION_AGE_NS) return;
+  // The stream may share a hardware queue with one that is stuck, so nothing piles up or waits.
+  if (!succeeded(cuda.query(candidate)) || !succeeded(cuda.record(candidate, idle_stream))) return;
+  bool reached = false;
+  while (!reached && !failed && ended - began < CALIBRATION_ERROR_NS) {
+    nanosleep(&(struct timespec){0, 100000}, NULL);
+    reached = succeeded(cuda.query(candidate)), ended = now_ns(CLOCK_REALTIME);
+  }
+  if (!reached || ended - began > CALIBRATION_ERROR_NS) return;
+  void *old = reference;
+  reference = candidate, candidate = old, reference_ns = (began + ended) / 2;
+}
+
+static void make_events(void) {
+  if (!idle_stream)
+    (void)(succeeded(cuda.create_stream(&idle_stream, NON_BLOCKING)) &&
+           succeeded(cuda.create_event(&reference, 0)) && succeeded(cuda.create_event(&candidate, 0)));
+  for (unsigned i = 0, first = next_slot; i <= EVENTS_PER_POLL && !failed; i++) {
+    slot *next = &slots[(first + i) % EVENTS];
+    if (next->state == UNMADE && succeeded(cuda.create_event(&next->event, 0))) next->state = FREE;
+  }
+}
+
+static void note_arrival(const slot *reached, reading *found) {
+  float milliseconds;
+  bool timed = reached->group != NO_GROUP && reference_ns &&
+               reached->recorded_ns - reference_ns < 6 * CALIBRATION_AGE_NS;
+  if (!timed || !succeeded(cuda.elapsed(&milliseconds, reference, reached->event))) return;
+  found->arrivals[found->count].group = reached->group;
+  found->arrivals[found->count].recorded_ns = reached->recorded_ns;
+  found->arrivals[found->count++].reached_ns = reference_ns + (int64_t)(milliseconds * 1e6);
+}
+
+// Frees the events that the GPU has reached. Returns whether the default stream has one left.
+static bool collect(reading *found) {
+  const slot *heads[MAX_STREAMS];
+  int held = 0;
+  bool default_marked = false;
+  for (unsigned i = 0, first = next_slot; i < EVENTS && !failed; i++) {
+    slot *each = &slots[(first + i) % EVENTS];
+    if (each->state != RECORDED) continue;
+    bool behind = false;
+    for (int h = 0; h < held; h++)
+      behind |= heads[h]->stream == each->stream && heads[h]->recorded_ns <= each->recorded_ns;
+    if (behind) continue;
+    if (succeeded(cuda.query(each->event))) {
+      note_arrival(each, found);
+      each->state = FREE;
+      continue;
+    }
+    if (held < MAX_STREAMS) heads[held++] = each;
+    default_marked |= !each->stream;
+    if (!found->oldest_ns || each->recorded_ns < found->oldest_ns) found->oldest_ns = each->recorded_ns;
+  }
+  return default_marked;
+}
+
+// From the thread that owns the events. Returns false, for good, once CUDA has given an error.
+EXPORT int fr_poll_streams(reading *found) {
+  found->oldest_ns = found->busy = found->count = 0;
+  make_events();
+  if (!failed) calibrate();
+  bool default_marked = collect(found);
+  found->busy = !failed && !is_captured(NULL) && !succeeded(cuda.query_stream(NULL));
+  if (found->busy && !default_marked) record(NULL, NO_GROUP);
+  allowance = EVENTS_PER_POLL;
+  return !failed;
+}

@@ -1,0 +1,194 @@
+"""What NCCL's Flight Recorders leave out, seen at the calls that the job makes.
+
+These are the point in the caller's stream at which an operation was issued, which transfers were
+issued together, and the call that a thread stays in while NCCL makes a communicator.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import deque
+from types import FrameType
+from typing import Any
+
+from fr_agent.hook import flight, proto
+from fr_agent.hook.guard import contained, untraced, wrap
+from fr_agent.hook.streams import NO_GROUP, Probe
+
+MAX_BATCHES = 1024  # as many as CUDA's launch queue holds
+# Methods of ProcessGroup in any release. torch.distributed's own functions stay as they are,
+# because torch.compile knows them by identity.
+_COLLECTIVES = (
+    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "gather", "scatter"),
+    *("allgather", "_allgather_base", "all_gather_single", "all_gather_single_coalesced"),
+    *("allgather_into_tensor_coalesced", "alltoall", "alltoall_base", "all_to_all_single"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
+    *("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+)
+_C10D = "/distributed/distributed_c10d.py"
+_TRANSFERS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
+_GROUP_NAMES = ("group", "process_group", "pg", "group_name")
+
+
+class NcclGroup:
+    def __init__(self, group: Any, backend: Any, name: str, generation: int, number: int) -> None:
+        self.name, self.generation, self.number = name, generation, number
+        self.local_id: int | None = getattr(backend, "uid", None)
+        # Otherwise legacy NCCL gives each pair of ranks a communicator and a stream of its own.
+        self.has_one_stream = getattr(group, "bound_device_id", None) is not None
+        self.transfers = 0
+
+
+def _waits_at_once(frame: FrameType | None) -> bool:
+    """Whether the caller is `send` or `recv`, which make the stream wait for the transfer."""
+    for _ in range(5):
+        code = frame and frame.f_code
+        if code and code.co_name in ("send", "recv") and code.co_filename.endswith(_C10D):
+            return True
+        frame = frame and frame.f_back
+    return False
+
+
+def _sequence_number(group: Any) -> int:
+    """How many collectives have been begun, the one that waits for its communicator included."""
+    cuda = sys.modules["torch"].device("cuda")
+    return int(group._get_backend(cuda)._get_sequence_number_for_group())
+
+
+class NcclCalls:
+    """It holds no reference to a process group, which would delay that group's destruction."""
+
+    def __init__(self, module: Any) -> None:
+        self.probe = Probe()
+        self._module = module
+        self._groups: dict[int, NcclGroup] = {}  # by the id of the process group
+        self._batches: deque[list[int]] = deque(maxlen=MAX_BATCHES)  # when each began and ended
+        self._open: dict[int, list[int]] = {}  # by group
+        self._blocked: tuple[object, float] = (None, 0.0)  # in which call, and since when
+        self._legacy = False
+
+    def add(self, group: Any, backend: Any, name: str, generation: int, legacy: bool) -> None:
+        if not hasattr(self._module.ProcessGroup, "_fr_agent_wrapped"):
+            self._wrap(self._module.ProcessGroup)
+        number = self.probe.add_group(name, generation)
+        self._legacy |= legacy
+        self._groups = {
+            **self._groups,
+            id(group): NcclGroup(group, backend, name, generation, number),
+        }
+
+    def remove(self, names: set[str]) -> None:
+        self._groups = {
+            key: known for key, known in self._groups.items() if known.name not in names
+        }
+
+    def _existing(self) -> list[tuple[Any, NcclGroup]]:
+        groups, known = list(self._module._world.pg_names), self._groups
+        return [(group, known[id(group)]) for group in groups if id(group) in known]
+
+    # On the job's threads.
+
+    def _wrap(self, owner: Any) -> None:
+        owner._fr_agent_wrapped = True
+        for name in filter(vars(owner).__contains__, _COLLECTIVES):
+            untraced(wrap(owner, name, self._before_collective))
+        for name in ("send", "recv"):
+            untraced(wrap(owner, name, self._before_transfer, self._end, self._end))
+        untraced(wrap(owner, "_start_coalescing", self._before_batch))
+        untraced(wrap(owner, "_end_coalescing", self._take_batch, self._end, self._end))
+
+    def _before_collective(self, group: Any, *_: object, **__: object) -> None:
+        if (known := self._groups.get(id(group))) and id(group) not in self._open:
+            self.probe.mark(known.number)
+
+    def _begin(self) -> list[int]:
+        self._batches.append(batch := [time.time_ns(), 0])
+        return batch
+
+    def _end(self, batch: list[int] | None, _outcome: object) -> None:
+        if batch:
+            batch[1] = time.time_ns()
+
+    def _before_transfer(self, group: Any, *_: object, **__: object) -> list[int] | None:
+        if not (known := self._groups.get(id(group))):
+            return None
+        known.transfers += 1
+        if id(group) in self._open:
+            return None
+        self.probe.mark(NO_GROUP)
+        return self._begin() if known.has_one_stream or _waits_at_once(sys._getframe()) else None
+
+    def _before_batch(self, group: Any, *_: object, **__: object) -> None:
+        if id(group) in self._groups:
+            self.probe.mark(NO_GROUP)
+            self._open[id(group)] = self._begin()
+
+    def _take_batch(self, group: Any, *_: object, **__: object) -> list[int] | None:
+        return self._open.pop(id(group), None)
+
+    # On the hook's threads.
+
+    def batches(self) -> bytes:
+        """RawDump.batches."""
+        calls = sorted(map(tuple, self._batches.copy()))
+        began, ended = [call[0] for call in calls], [call[1] for call in calls]
+        return proto.nested(6, proto.fixed(1, began), proto.fixed(2, ended))
+
+    def positions(self) -> dict[int, flight.Position]:
+        """Where each legacy group stands, by its local id, without Flight Recorder."""
+        return {
+            known.local_id: flight.Position(_sequence_number(group), known.transfers)
+            for group, known in self._existing()
+            if known.local_id is not None
+        }
+
+    def blocked_call(self) -> bytes:
+        """Activity.call, for a thread that stands in one legacy group's call.
+
+        Legacy NCCL makes a communicator in a group's first collective and in a pair's first
+        transfer, and records the operation only afterwards.
+        """
+        (before, since), self._blocked = self._blocked, (None, 0.0)
+        frames = sys._current_frames() if self._legacy else {}
+        for thread in threading.enumerate():
+            frame = frames.get(thread.ident or 0)
+            while frame and frame.f_globals.get("__name__", "").startswith("fr_agent.hook."):
+                frame = frame.f_back
+            call = b""
+            with contained:
+                call = self._describe(frame) if frame else b""
+            if call and frame:
+                place, now = (call, id(frame), frame.f_lasti), time.monotonic()
+                self._blocked = place, since if place == before else now
+                return proto.nested(8, call, proto.double(7, now - self._blocked[1]))
+        return b""
+
+    def _describe(self, frame: FrameType) -> bytes:
+        if not frame.f_globals.get("__name__", "").startswith(("torch.distributed.", "torch._ops")):
+            return b""
+        if frame.f_globals["__name__"] == "torch._ops" and frame.f_back:  # a functional collective
+            return self._describe(frame.f_back)
+        function, values = frame.f_code.co_name, frame.f_locals
+        named = [values[name] for name in _GROUP_NAMES if name in values]
+        if named[:1] == [None] and frame.f_code.co_filename.endswith(_C10D):
+            named = [self._module._world.default_pg]
+        for group, known in self._existing():
+            if any(it is group or (type(it) is str and it == known.name) for it in named):
+                head = proto.text(1, flight.LEGACY_NCCL) + proto.text(2, known.name)
+                position = self._position(function, values, group, known)
+                return head + proto.number(3, known.generation) + position if position else b""
+        return b""
+
+    def _position(self, function: str, values: Any, group: Any, known: NcclGroup) -> bytes:
+        seq = _sequence_number(group)
+        if id(group) in self._open:
+            # A batch uses the whole group's communicator, which the first collective also makes.
+            return b"" if seq else proto.text(4, "batch_isend_irecv") + proto.number(5, 1)
+        if side := _TRANSFERS.get(function):
+            members = self._module._world.pg_group_ranks[group]
+            peer = values.get(f"group_{side}")
+            peer = members.get(values.get(side)) if peer is None else peer
+            return proto.text(4, function.removeprefix("i")) + proto.number(6, peer)
+        return proto.text(4, function.strip("_")) + proto.number(5, seq) if seq else b""

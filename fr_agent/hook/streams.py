@@ -1,0 +1,135 @@
+"""Follows the GPU's progress through the job's streams, with the events of native/probe.c."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from collections import deque
+
+from fr_agent.hook import capture, identity, native, proto, threads
+
+NO_GROUP = -1
+_POLL_SECONDS = 0.2
+_EVENTS = 1024  # as in probe.c
+_SHARE_SAMPLES = 150
+_LEAST_SHARE_SAMPLES = 10
+_STALE_SECONDS = 3.0  # a poll that takes longer is stuck in the driver, and shows nothing
+
+_device: int | None = None
+
+
+def device() -> int | None:
+    """The device that the job has made a context on. None of these calls makes one."""
+    global _device
+    torch = sys.modules.get("torch")
+    if _device is None and torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
+        used = [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
+        if len(used) > 1:
+            # Stray contexts land on device 0.
+            own = identity.local_rank()
+            used = [own] if own is not None and own in used else used[1:] if used[0] == 0 else []
+        _device = used[0] if len(used) == 1 else None
+    return _device
+
+
+def bind_thread() -> bool:
+    """Let the calling thread query events without making a context or disturbing a capture."""
+    index = device()
+    return bool(native.library and index is not None and native.blocking().fr_bind_thread(index))
+
+
+class Probe:
+    """Its thread may block in the driver, so others only read what it last found."""
+
+    def __init__(self) -> None:
+        self._groups: list[tuple[str, int]] = []  # names and generations, by the events' numbers
+        self._reading = (ctypes.c_int64 * (3 + 3 * _EVENTS))()
+        self._arrivals: deque[list[int]] = deque(maxlen=64)
+        self._busy: deque[bool] = deque(maxlen=_SHARE_SAMPLES)
+        self._oldest_ns, self._held_seconds, self._polled_at = 0, 0.0, float("-inf")
+        self._stopping = threading.Event()
+        self._running: threads.Lock | None = None
+        self.device: int | None = None  # set while the job's threads may record events
+
+    def add_group(self, name: str, generation: int) -> int:
+        """The number by which `mark` knows an NCCL group. The first starts the probe."""
+        wanted = os.environ.get("FR_AGENT_STREAM_PROBE", "").lower() not in ("0", "off", "false")
+        if not self._running and wanted and native.library:
+            self._mark = native.blocking().fr_mark
+            self._mark.argtypes, self._mark.restype = (ctypes.c_void_p, ctypes.c_int), None
+            self._running = threads.start(self._run)
+        self._groups.append((name, generation))
+        return len(self._groups) - 1
+
+    def mark(self, group: int) -> None:
+        """Record an event in the caller's stream, ahead of the operation that it now issues."""
+        bindings, index = sys.modules["torch"]._C, self.device
+        if index is not None and bindings._cuda_getDevice() == index and not capture.is_open():
+            self._mark(bindings._cuda_getCurrentRawStream(index), group)
+
+    def stop(self) -> None:
+        """Before CUDA is torn down, after which no call into it is safe."""
+        self.device = None
+        self._stopping.set()
+        if self._running:
+            self._running.acquire(timeout=_POLL_SECONDS)
+
+    def _run(self) -> None:
+        while not capture.unless_capturing(bind_thread):
+            if self._stopping.wait(_POLL_SECONDS / 4):
+                return
+        poll = native.blocking().fr_poll_streams
+        while not self._stopping.is_set():
+            healthy = capture.unless_capturing(lambda: poll(self._reading))
+            if healthy == 0:
+                break
+            if healthy:
+                self.device = device()
+                self._take_reading()
+            self._stopping.wait(_POLL_SECONDS)
+        self.device = None
+
+    def _take_reading(self) -> None:
+        now, (oldest_ns, busy, count) = time.monotonic(), self._reading[:3]
+        # A poll counts for a second at most, so that a suspended job does not wake up stalled.
+        held = self._held_seconds + min(now - self._polled_at, 1.0)
+        self._held_seconds = held if oldest_ns and oldest_ns == self._oldest_ns else 0.0
+        self._oldest_ns, self._polled_at = oldest_ns, now
+        self._busy.append(bool(busy))
+        if count:
+            self._arrivals.append(self._reading[3 : 3 + 3 * count])
+
+    def report(self) -> bytes:
+        """Pulse.probe."""
+        busy = self._busy.copy()
+        if self.device is None or not busy or time.monotonic() - self._polled_at > _STALE_SECONDS:
+            return b""
+        return proto.nested(
+            9,
+            proto.number(1, self._oldest_ns),
+            proto.double(2, self._held_seconds),
+            proto.number(3, busy[-1]),
+            proto.double(4, sum(busy) / len(busy)) if len(busy) >= _LEAST_SHARE_SAMPLES else b"",
+            proto.number(5, capture.has_happened()),
+        )
+
+    def drain(self) -> list[bytes]:
+        """An Arrivals request for each group that has new ones."""
+        by_group: dict[int, list[int]] = {}
+        while self._arrivals:
+            flat = self._arrivals.popleft()
+            for at in range(0, len(flat), 3):
+                by_group.setdefault(flat[at], []).extend(flat[at + 1 : at + 3])
+        return [
+            proto.nested(
+                proto.ARRIVALS,
+                proto.text(1, self._groups[group][0]),
+                proto.number(2, self._groups[group][1]),
+                proto.fixed(3, times[0::2]),
+                proto.fixed(4, times[1::2]),
+            )
+            for group, times in by_group.items()
+        ]
