@@ -24,6 +24,7 @@ class Cadence:
         self._unread = 0
         self._rate = 0.0
         self._observed_at = self._changed_at = self._dumped_at = float("-inf")
+        self._stall_ended = False
         self._slot = 0
         self._cost = 0.0
         self.version = 0  # rises whenever the counters change
@@ -42,12 +43,13 @@ class Cadence:
             self._marks[key] = (enqueued, *others[:1])
         self._rate = max(issued / max(now - self._observed_at, 1e-3), self._rate * 0.8)
         self._unread += issued
-        before = self.counters
+        before, stalled = self.counters, self.shown_stalls()
         self.stalls.observe(
             [key for key, (enqueued, completed) in counters.items() if enqueued != completed],
             {k for k, (_, done) in counters.items() if done != before.get(k, (0, -1))[1]},
             now,
         )
+        self._stall_ended |= not stalled.keys() <= self.stalls.lasting().keys()
         self.counters, self._observed_at = counters, now
         if changed:
             self.version += 1
@@ -80,14 +82,16 @@ class Cadence:
         routine = wall // _ROUTINE_SECONDS != self._slot and since >= 1.0
         affordable = since >= self._cost / _ROUTINE_CPU_SHARE
         fell_still = quiet >= _QUIET_SECONDS and self.settled_version != self.version
+        news = fell_still or unshown_stall or self._stall_ended
         return (
             (filling and self._unread > 0)
             or (routine and affordable)
-            or ((fell_still or unshown_stall) and since >= 2 * _QUIET_SECONDS)
+            or (news and since >= 2 * _QUIET_SECONDS)
         )
 
     def begin(self, now: float, wall: float) -> int:
         """Note that a dump begins, and return the version that it settles, or -1."""
+        self._stall_ended = False
         self._unread, self._dumped_at, self._slot = 0, now, int(wall // _ROUTINE_SECONDS)
         return self.version if now - self._changed_at >= _RETIRE_SECONDS else -1
 

@@ -109,6 +109,8 @@ class FlightRecorder:
         """`positions` gives legacy NCCL's groups by local id, for where the counters fall short."""
         bindings = torch._C._distributed_c10d
         self.name, self._positions = name, positions
+        self._begun: dict[int, int] = {}
+        self._latest: set[int] = set()  # the groups in which collectives were last begun
         self._legacy = name == LEGACY_NCCL
         self.mode = legacy_mode(torch) if self._legacy else STREAMED
         self.sampled = self.mode != STREAMED
@@ -152,21 +154,30 @@ class FlightRecorder:
         if not self.has_watchdog:  # which is what moves PyTorch's counters
             positions = self._positions()
             begun = {key: position.collectives for key, position in positions.items()}
+            self._latest = {
+                k for k, n in begun.items() if n != self._begun.get(k, 0)
+            } or self._latest
+            self._begun = dict(begun)
             begun[_TRANSFERS] = sum(position.transfers for position in positions.values())
             return {key: (count, count) for key, count in begun.items() if count}
         text = self._counters(False, False)
         found = _STATUS.findall(text, max(text.rfind(b'"pg_status"'), 0))
         return {int(key): (int(enqueued), int(done)) for key, done, enqueued in found}
 
-    def in_collectives(self, counters: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
+    def in_collectives(
+        self, counters: dict[int, tuple[int, int]], held: bool
+    ) -> dict[int, tuple[int, int]]:
         """Those counters that can be read as positions among their group's collectives.
 
         Sends and receives share the counters, so a group that has had any is read only when idle.
+        Without a watchdog they show no ends, and a stream that is `held` stands in the latest.
         """
         found = {}
         for key, (collectives, transfers) in self._positions().items():
             enqueued, completed = counters.get(key, (-1, -1))
-            if not transfers:
+            if held and key in self._latest:
+                found[key] = collectives, collectives - 1
+            elif not transfers:
                 found[key] = max(enqueued, 0), max(completed, 0)
             elif enqueued == completed:
                 found[key] = collectives, collectives

@@ -53,14 +53,14 @@ class Reader:
     def since_completion(self) -> list[float]:
         return [cadence.stalls.since_completion for _, cadence in self._sources]
 
-    def report(self) -> bytes:
-        """Pulse.records_behind, and the counters and stalls."""
+    def report(self, held: bool) -> bytes:
+        """Pulse.records_behind, and the counters and stalls. `held`: the GPU does not advance."""
         behind, parts = False, []
         for recorder, cadence in self._sources:
             counted = recorder.mode == flight.COUNTED
             counters, stalls = cadence.counters, cadence.shown_stalls()
             if counted:
-                counters, stalls = recorder.in_collectives(counters), cadence.stalls.lasting()
+                counters, stalls = recorder.in_collectives(counters, held), cadence.stalls.lasting()
                 behind |= not cadence.stalls.seconds.keys() <= counters.keys()
             else:
                 behind |= cadence.version != cadence.settled_version

@@ -282,7 +282,7 @@ class Reporter:
         return proto.nested(
             proto.PULSE,
             proto.double(1, self._still),
-            self.reader.report(),
+            self.reader.report(bool(self._nccl and self._nccl.probe.held)),
             proto.number(4, self.reader.off),
             proto.number(5, contained.failures),
             proto.number(6, self._errors_hidden),

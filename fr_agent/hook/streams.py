@@ -102,6 +102,10 @@ class Probe:
         if count:
             self._arrivals.append(self._reading[3 : 3 + 3 * count])
 
+    @property
+    def held(self) -> bool:
+        return self._held_seconds >= 1.0
+
     def report(self) -> bytes:
         """Pulse.probe."""
         busy = self._busy.copy()
