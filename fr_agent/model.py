@@ -4,6 +4,7 @@ These types are also the stored incident format and the snapshot that daemons ex
 with defaults; never rename or remove one.
 """
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
@@ -111,6 +112,11 @@ class Group(Struct, frozen=True):
     @property
     def ranks(self) -> Sequence[int]:
         return unpack_ranks(self.members)
+
+    @property
+    def is_qualified(self) -> bool:
+        """Whether its name ends in its members, as that of a library's own group does."""
+        return self.name.endswith("]")
 
     @property
     def label(self) -> str:
@@ -293,7 +299,7 @@ class Rank(Struct, omit_defaults=True):
     since_completion_seconds: float = 0.0  # since it last finished an operation
     main_idle_seconds: float = 0.0  # for which its main thread has hardly run
     main_still_seconds: float = 0.0  # since that thread issued or finished a blocking operation
-    blocking_wait: bool = False  # TORCH_NCCL_BLOCKING_WAIT: it waits in the call, as with Gloo
+    blocking_wait: bool = False  # TORCH_NCCL_BLOCKING_WAIT, under which ends go unrecorded
     call: BlockedCall | None = None
     probe: StreamProbe | None = None
     # Flight Recorder's counters while its records are behind. They mix in the numbers of sends and
@@ -327,20 +333,15 @@ class Snapshot(Struct, omit_defaults=True):
     notes: tuple[str, ...] = ()
 
     @property
+    def name(self) -> str:
+        """The job's own name. Each daemon numbers jobs that share one in its own order."""
+        return re.sub(r"~\d+$", "", self.job)
+
+    @property
     def ended(self) -> bool:
         return bool(self.ranks) and all(r.status == "ended" for r in self.ranks.values())
 
 
-Kind = Literal[
-    "gpu_fault",
-    "exception",
-    "mismatch",
-    "rank_died",
-    "deadlock",
-    "missing_rank",
-    "stuck_collective",
-    "straggler",
-]
 Severity = Literal["critical", "warning"]
 
 
@@ -393,7 +394,7 @@ class Remedy(Struct, frozen=True):
 
 
 class Finding(Struct):
-    kind: OrText[Kind]
+    kind: str  # each rule in diagnose/rules has its own
     severity: OrText[Severity]
     culprit_ranks: list[int]
     waiting_ranks: list[int]

@@ -1,5 +1,7 @@
 """Dumps as PyTorch writes them, and snapshots, small enough to read in a test."""
 
+from msgspec.structs import replace
+
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.dumps.calls import make_call
 from fr_agent.model import Error, Frame, Group, Rank, Record, Snapshot, Thread
@@ -93,6 +95,14 @@ class World:
 
     def wait(self, ranks, *args, **options):
         return self.issue(ranks, *args, state="scheduled", **options)
+
+    def finish(self, ranks):
+        """Complete whatever they have pending."""
+        for rank in ranks:
+            records = self._records[rank]
+            done = [replace(record, state="completed") for record in records.ordered()]
+            records.add_records("lib", 0, done, list)
+        return self
 
     def set(self, ranks, at=None, **fields):
         for rank in ranks:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.diagnose.tracker import Tracker
-from fr_agent.model import Exit, Frame, Gpu, GpuEvent, Progress
+from fr_agent.model import Exit, Frame, Gpu, GpuEvent, Group, Progress
 from tests.builders import CLOSED, NOW, World, error, stack
 
 IN_C10D = (Frame("all_reduce", "/site-packages/torch/distributed/distributed_c10d.py", 1),)
@@ -68,6 +68,7 @@ def test_records_that_cannot_be_true_together_blame_nobody():
 def test_a_spare_rank_whose_generations_differ_is_not_blamed():
     snapshot = hang().snapshot()
     snapshot.groups = {key: replace(group, name="0") for key, group in snapshot.groups.items()}
+    snapshot.groups["setup/1/0"] = Group("setup", 1, "0", "default_pg", "0-3")
     snapshot.ranks[2].progress = {"setup/1/0": Progress(1, 1)}
     snapshot.ranks[2].whole = False
     (finding,) = diagnose(snapshot, NOW, Thresholds()).report.findings
@@ -225,6 +226,8 @@ def test_a_finding_is_revised_in_place_resolves_and_stays_in_the_report():
     world.set(range(4), status="silent")
     assert update(NOW + 3) == ([], 0)  # not hearing of it is not the same as its end
     world.set(range(4), status="running", still_seconds=0)
+    assert update(NOW + 3.5) == ([], 0)  # nor is issuing more
+    world.issue([2]).finish(range(4))
     assert update(NOW + 4) == ([], 1)
     assert [finding.resolved_at for finding in tracker.report().findings] == [NOW + 4]
 
@@ -241,7 +244,7 @@ def test_a_hang_that_ends_is_not_rewritten_before_the_waiters_report(waiters_mov
     assert world.set([2], still_seconds=0).verdict() == missing(2, severity="warning")
     assert update(NOW + 0.25) == []
     if waiters_move:
-        world.set(range(4), still_seconds=0)
+        world.issue([2]).finish(range(4)).set(range(4), still_seconds=0)
     update(NOW + 3)
     (finding,) = tracker.findings
     assert (finding.severity, bool(finding.resolved_at)) == (severity, waiters_move)

@@ -1,7 +1,6 @@
 """Joins the parts of a job that several daemons hold into one snapshot."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -17,9 +16,7 @@ JobKey = tuple[str, str, int, str]  # name, attempt, world size and rendezvous
 
 
 def key_of(snapshot: Snapshot) -> JobKey:
-    # A daemon numbers jobs that share a name, and each daemon does so in its own order.
-    name = re.sub(r"~\d+$", "", snapshot.job)
-    return name, snapshot.attempt, snapshot.world_size, snapshot.rendezvous
+    return snapshot.name, snapshot.attempt, snapshot.world_size, snapshot.rendezvous
 
 
 def _on_our_clock(rank: Rank, answer: Answer) -> Rank:

@@ -9,8 +9,7 @@ from fr_agent.config import Settings
 from fr_agent.context import Context
 from fr_agent.daemon.dispatch import Observed
 from fr_agent.daemon.service import Service
-from fr_agent.diagnose import Diagnosis, Thresholds, diagnose
-from fr_agent.diagnose.gpus import stream_state
+from fr_agent.diagnose import Diagnosis, Thresholds, diagnose, stream_state
 from fr_agent.model import Record, Snapshot
 from fr_agent.server import listeners
 from fr_agent.server.ingest import Ingest

@@ -1,16 +1,25 @@
-"""Diagnosis: a pure function of a snapshot, a time and thresholds."""
+"""Diagnosis: a pure function of a snapshot, a time and thresholds.
+
+Facts become one state for each rank (state/), the states are joined (analysis/), rules yield causes
+(rules/), causes are weighed (root_causes.py), and only then are they put into words (wording/).
+"""
 
 from dataclasses import dataclass
-from typing import get_args
 
-from fr_agent.diagnose import failures, gpus, hangs, mismatches, stragglers, verdicts
-from fr_agent.diagnose.error_groups import group_errors, group_throws
-from fr_agent.diagnose.standing import Job, Thresholds
-from fr_agent.model import Coverage, Finding, Kind, Report, Snapshot
+from fr_agent.diagnose.cause import Course
+from fr_agent.diagnose.root_causes import root_causes
+from fr_agent.diagnose.rules import KINDS, RULES
+from fr_agent.diagnose.state.activity import stream_state
+from fr_agent.diagnose.state.rank import RankState
+from fr_agent.diagnose.thresholds import Thresholds
+from fr_agent.diagnose.view import View
+from fr_agent.diagnose.wording.error_groups import group_errors, group_throws
+from fr_agent.diagnose.wording.finding import finding_of
+from fr_agent.model import Coverage, Finding, Report, Snapshot
 
-__all__ = ["Diagnosis", "Thresholds", "diagnose", "root_cause_first"]
+__all__ = ["KINDS", "Diagnosis", "Thresholds", "diagnose", "root_cause_first", "stream_state"]
 
-_ORDER = {kind: place for place, kind in enumerate(get_args(Kind))}
+_ORDER = {kind: place for place, kind in enumerate(KINDS)}
 
 
 @dataclass
@@ -18,6 +27,7 @@ class Diagnosis:
     report: Report
     wait_caused: dict[int, float]  # by rank: rank-seconds of waiting per second
     settling: bool  # something has failed, and the other ranks' evidence is still coming in
+    states: dict[int, RankState]
 
 
 def root_cause_first(finding: Finding) -> tuple[object, ...]:
@@ -25,44 +35,30 @@ def root_cause_first(finding: Finding) -> tuple[object, ...]:
         finding.severity != "critical",
         finding.resolved_at is not None,
         not finding.culprit_ranks,
-        _ORDER[finding.kind],
+        _ORDER.get(finding.kind, len(_ORDER)),
         finding.detected_at,
     )
 
 
 def diagnose(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Diagnosis:
-    job = Job(snapshot, now, thresholds)
-    settling = failures.is_settling(job)
-    findings: list[Finding] = []
-    origins: set[tuple[int, int]] = set()
-    disagreements = [] if settling else mismatches.find(job)
-    settling = settling or (bool(disagreements) and mismatches.is_settling(job, disagreements))
-    if not settling:
-        failed = failures.find(job, disagreements)
-        stalls = hangs.find(job, disagreements, failed.roots)
-        findings, origins = verdicts.combine(job, failed, disagreements, stalls)
-        findings = gpus.apply(job, findings)
-    wait_caused: dict[int, float] = {}
-    if not settling and not any(finding.severity == "critical" for finding in findings):
-        slow, wait_caused = stragglers.find(job)
-        findings += slow
-    for finding in findings:
-        job.complete(finding)
-    errors, hidden = group_errors(job, origins, findings) if not settling else ([], 0)
+    view = View(snapshot, now, thresholds)
+    rules = [] if view.settling else RULES
+    trends = [rule for rule in rules if rule.KIND.course is Course.TREND]
+    causes = root_causes(view, [c for r in rules if r not in trends for c in r.find(view)])
+    # Trends cost the most to measure, and mean nothing in a job that has stopped.
+    going = bool(rules) and not any(cause.critical for cause in causes)
+    causes += [cause for rule in trends if going for cause in rule.find(view)]
+    errors, hidden = group_errors(view, causes) if rules else ([], 0)
     ranks = snapshot.ranks.values()
+    lost = sum(rank.records_lost for rank in ranks)
     report = Report(
         job=snapshot.job,
         attempt=snapshot.attempt,
-        coverage=Coverage(
-            snapshot.world_size,
-            len(ranks),
-            sum(rank.records_lost for rank in ranks),
-            list(snapshot.unreachable),
-        ),
-        findings=sorted(findings, key=root_cause_first),
+        coverage=Coverage(snapshot.world_size, len(ranks), lost, list(snapshot.unreachable)),
+        findings=sorted((finding_of(view, cause) for cause in causes), key=root_cause_first),
         errors=errors,
         errors_hidden=hidden + sum(rank.errors_hidden for rank in ranks),
-        throws=group_throws(job),
+        throws=group_throws(view),
         notes=list(snapshot.notes),
     )
-    return Diagnosis(report, wait_caused, settling)
+    return Diagnosis(report, view.delays.caused if going else {}, view.settling, view.ranks)

@@ -1,198 +1,244 @@
-"""Follows one job's findings through time: they open, are revised, and resolve."""
+"""Follows one job's findings through time: they open, change, are confirmed, and close."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from fr_agent.diagnose import Diagnosis, root_cause_first
+from fr_agent.diagnose import KINDS, Diagnosis, root_cause_first
+from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.cause import Course, Kind
+from fr_agent.diagnose.state.rank import RankState
+from fr_agent.diagnose.state.waits import Wait
 from fr_agent.model import Finding, FindingEvent, Report, Snapshot
+from fr_agent.text import count
 
-MAX_FINDINGS = 100
-_REVISABLE_SECONDS = 10.0
-_RESUMING_SECONDS = 2.0  # by then, those who waited for a rank that moved have reported moving too
-_STRAGGLER_SECONDS = 3.0  # it has to last this long, in its window or across diagnoses
-_STRAGGLER_GONE_SECONDS = 10.0
+States = dict[int, RankState]
 
 
 @dataclass(eq=False)
 class _Tracked:
     finding: Finding
-    seen_at: float
-    revised_at: float
-    culprits_still: dict[int, float]  # at that time
+    changed_at: float  # when its verdict last did
+    seen_at: float = 0.0
+    revised_at: float = 0.0
+    confirmed: bool = False
+    # As of its last revision: for how long each culprit had been still, and each waiter's wait.
+    culprits_still: dict[int, float] = field(default_factory=dict)
+    awaited: dict[int, Wait] = field(default_factory=dict)
+
+    def note(self, finding: Finding, states: States, now: float) -> None:
+        self.finding, self.seen_at, self.revised_at = finding, now, now
+        self.culprits_still = {n: states[n].still_seconds for n in finding.culprit_ranks}
+        involved = (states[number] for number in _involved(finding))
+        hang = _kind(finding).course is Course.HANG
+        self.awaited = {r.number: r.awaited[0] for r in involved if hang and r.awaited}
 
 
-def _gist(finding: Finding) -> tuple[object, ...]:
-    return finding.kind, finding.severity, finding.culprit_ranks, finding.suspect_ranks
+def _kind(finding: Finding) -> Kind:
+    return KINDS[finding.kind]
+
+
+def _is_critical(finding: Finding) -> bool:
+    return finding.severity == "critical"
 
 
 def _named(finding: Finding) -> set[int]:
     return {*finding.culprit_ranks, *finding.suspect_ranks}
 
 
-def _culprits_still(finding: Finding, snapshot: Snapshot) -> dict[int, float]:
-    ranks = snapshot.ranks
-    return {n: ranks[n].still_seconds for n in finding.culprit_ranks if n in ranks}
+def _involved(finding: Finding) -> set[int]:
+    return _named(finding).union(finding.waiting_ranks)
 
 
-def _is_resuming(tracked: _Tracked, finding: Finding, snapshot: Snapshot, now: float) -> bool:
-    """A hang that is ending looks, for a moment, like a wait for a rank that is busy elsewhere."""
-    old, before = tracked.finding, tracked.culprits_still
-    worse = (old.severity, finding.severity) == ("warning", "critical")
-    if worse or not old.kind == finding.kind == "missing_rank":
-        return False
-    moved = any(still < before.get(n, 0) for n, still in _culprits_still(old, snapshot).items())
-    return moved and now - tracked.revised_at < _RESUMING_SECONDS
+def _verdict(finding: Finding) -> tuple[object, ...]:
+    return finding.kind, finding.severity, finding.culprit_ranks, finding.suspect_ranks
 
 
-def _explains(finding: Finding, warning: Finding) -> bool:
-    """Whether a verdict says all that the warning did. A death ends a story without telling it."""
-    lesser = (finding.severity, warning.severity) == ("critical", "warning")
+def _overturns(finding: Finding, old: Finding, now: float) -> bool:
+    """Whether a finding takes the place of an open one that is no longer diagnosed."""
+    courses = {_kind(old).course, _kind(finding).course}
+    overlap = not _named(old).isdisjoint(finding.culprit_ranks)
+    if Course.TREND in courses:
+        return old.kind == finding.kind and overlap
+    if not _is_critical(old) or not old.culprit_ranks:
+        related = not _involved(finding).isdisjoint(_involved(old))
+        return related and (_is_critical(finding) or not _is_critical(old))
+    young = courses == {Course.EVENT} and now - old.detected_at < limits.REVISABLE_SECONDS
+    # A hang whose culprit is then killed stays on record beside the death.
+    better = young or (overlap and _kind(finding).tells_why)
+    return _is_critical(finding) and bool(finding.culprit_ranks) and better
+
+
+def _covers(finding: Finding, warning: Finding) -> bool:
+    """Whether a verdict says all that an earlier warning did."""
+    lesser = _is_critical(finding) and not _is_critical(warning)
     theirs = set() < set(warning.culprit_ranks) <= set(finding.culprit_ranks)
-    return lesser and theirs and finding.kind != "rank_died" and warning.kind != "straggler"
+    return (
+        lesser and theirs and _kind(finding).tells_why and _kind(warning).course is not Course.TREND
+    )
+
+
+def _adds_nothing(tracked: _Tracked, finding: Finding, states: States, now: float) -> bool:
+    """A hang looks different for a moment while the job is torn down, or while it resumes."""
+    old = tracked.finding
+    if old.kind != finding.kind or _kind(old).course is not Course.HANG:
+        return False
+    ranks = [states[number] for number in _involved(old) if number in states]
+    if _is_critical(old) and any(rank.ended or rank.timed_out for rank in ranks):
+        return True
+    moved = any(r.still_seconds < tracked.culprits_still.get(r.number, 0.0) for r in ranks)
+    worse = _is_critical(finding) and not _is_critical(old)
+    return moved and not worse and now - tracked.revised_at < limits.RESUMING_SECONDS
+
+
+def _is_over(tracked: _Tracked, states: States, now: float) -> bool:
+    """Whether the job has moved on from a finding that is no longer diagnosed."""
+    finding, unseen_for = tracked.finding, now - tracked.seen_at
+    if _kind(finding).course is Course.TREND:
+        return unseen_for > limits.TREND_GONE_SECONDS
+    ranks = [states[n] for n in finding.waiting_ranks or _named(finding) if n in states]
+    if any(rank.crashed or rank.timed_out for rank in ranks):
+        return False
+    slack = limits.TIMING_SLACK_SECONDS
+    recently = min(max(finding.evidence.blocked_seconds, slack), unseen_for + slack)
+    return any(
+        rank.moved_within(recently) and not rank.still_waits_for(tracked.awaited.get(rank.number))
+        for rank in ranks
+    )
+
+
+def _continued(old: Finding, new: Finding, states: States) -> Finding:
+    """A revision, with what it inherits."""
+    same = _verdict(old) == _verdict(new)
+    ending = any(states[number].ended for number in _involved(old) if number in states)
+    earlier = {k: v for k, v in old.evidence.figures.items() if k == "earlier_incidents" and same}
+    return replace(
+        new,
+        waiting_ranks=new.waiting_ranks or (old.waiting_ranks if same and ending else []),
+        advice=old.advice if earlier else new.advice,
+        evidence=replace(new.evidence, figures=new.evidence.figures | earlier),
+        detected_at=old.detected_at if old.severity == new.severity else new.detected_at,
+        incident=old.incident,
+        trace_id=old.trace_id,
+        key=old.key if old.kind == new.kind else new.key,
+    )
 
 
 class Tracker:
     def __init__(self) -> None:
-        self._tracked: list[_Tracked] = []
-        self._candidates: dict[str, float] = {}
+        self._open: list[_Tracked] = []
+        self._resolved: list[Finding] = []
+        self._forgotten = 0
+        self._trends_since: dict[str, float] = {}
         self._report: Report | None = None
+        self._events: list[FindingEvent] = []
 
     @property
     def findings(self) -> list[Finding]:
-        return sorted((tracked.finding for tracked in self._tracked), key=root_cause_first)
-
-    def _open(self) -> list[_Tracked]:
-        return [tracked for tracked in self._tracked if tracked.finding.resolved_at is None]
-
-    def update(self, snapshot: Snapshot, diagnosis: Diagnosis, now: float) -> list[FindingEvent]:
-        """What this diagnosis changes, closed findings first."""
-        if diagnosis.settling and self._report:
-            return []
-        self._report = diagnosis.report
-        current = [finding for finding in diagnosis.report.findings if self._has_lasted(finding)]
-        causes = {finding.cause for finding in diagnosis.report.findings}
-        self._candidates = {cause: at for cause, at in self._candidates.items() if cause in causes}
-        same = {tracked.finding.cause: tracked for tracked in self._open()}
-        left = [tracked for tracked in self._open() if tracked.finding.cause not in causes]
-        blamed = {n for f in current if f.cause not in same for n in f.culprit_ranks}
-        resolved = [
-            tracked
-            for tracked in left
-            if blamed.isdisjoint(tracked.finding.culprit_ranks)
-            and self._has_moved_on(tracked, snapshot, now)
-        ]
-        left = [tracked for tracked in left if tracked not in resolved]
-        news = []
-        for finding in current:
-            earlier = same.get(finding.cause) or self._overturned(finding, left, now)
-            if earlier in left:
-                left.remove(earlier)
-            if earlier is None and not finding.culprit_ranks and self._has_verdict():
-                continue  # the fallout of what is already known
-            if self._revise(earlier, finding, snapshot, now):
-                news.append(FindingEvent("changed" if earlier else "opened", finding))
-                for tracked in [each for each in left if _explains(finding, each.finding)]:
-                    left.remove(tracked)
-                    self._tracked.remove(tracked)
-        for tracked in resolved:
-            tracked.finding = replace(tracked.finding, resolved_at=now)
-        while len(self._tracked) > MAX_FINDINGS:
-            self._tracked.remove(max(self._tracked, key=lambda t: root_cause_first(t.finding)[:2]))
-        return [FindingEvent("closed", tracked.finding) for tracked in resolved] + news
-
-    def _has_verdict(self) -> bool:
-        return any(tracked.finding.severity == "critical" for tracked in self._open())
-
-    def _has_lasted(self, finding: Finding) -> bool:
-        if finding.kind != "straggler":
-            return True
-        figures = finding.evidence.figures
-        since = self._candidates.setdefault(finding.cause, figures["late_since"])
-        return figures["late_until"] - since >= _STRAGGLER_SECONDS
-
-    @staticmethod
-    def _overturned(finding: Finding, left: list[_Tracked], now: float) -> _Tracked | None:
-        """An open finding that is no longer diagnosed, and that this one takes the place of."""
-        involved = _named(finding) | set(finding.waiting_ranks)
-        for tracked in left:
-            old = tracked.finding
-            if "straggler" in (old.kind, finding.kind):
-                if old.kind == finding.kind and not _named(old).isdisjoint(finding.culprit_ranks):
-                    return tracked
-                continue
-            related = not involved.isdisjoint([*_named(old), *old.waiting_ranks])
-            failure = {old.kind, finding.kind} <= {
-                "exception",
-                "rank_died",
-                "mismatch",
-                "gpu_fault",
-            }
-            if old.severity == "warning" or not old.culprit_ranks:
-                if related and (finding.severity == "critical" or old.severity == "warning"):
-                    return tracked
-            elif finding.severity == "critical" and finding.culprit_ranks:
-                young = now - old.detected_at < _REVISABLE_SECONDS
-                overlap = not _named(old).isdisjoint(finding.culprit_ranks)
-                # A hang whose culprit is then killed stays on record beside the death.
-                if (failure and young) or (overlap and finding.kind != "rank_died"):
-                    return tracked
-        return None
-
-    def _revise(
-        self, tracked: _Tracked | None, finding: Finding, snapshot: Snapshot, now: float
-    ) -> bool:
-        if tracked is None:
-            self._tracked.append(_Tracked(finding, now, now, _culprits_still(finding, snapshot)))
-            return True
-        old, tracked.seen_at = tracked.finding, now
-        changed = _gist(old) != _gist(finding)
-        ranks = [snapshot.ranks.get(number) for number in (*old.culprit_ranks, *old.waiting_ranks)]
-        ending = any(rank and rank.status == "ended" for rank in ranks)
-        hang = old.kind in ("missing_rank", "deadlock", "stuck_collective")
-        if hang and ending and old.kind == finding.kind and old.severity == "critical":
-            return False  # what the job looks like while it is torn down adds nothing
-        if _is_resuming(tracked, finding, snapshot, now):
-            return False
-        if ending and not changed and old.kind == "gpu_fault":
-            finding.waiting_ranks = finding.waiting_ranks or old.waiting_ranks
-        if old.severity == finding.severity:
-            finding.detected_at = old.detected_at
-        finding.incident, finding.trace_id = old.incident, old.trace_id
-        if not changed and old.evidence.figures.get("earlier_incidents"):
-            finding.advice = old.advice
-            finding.evidence.figures["earlier_incidents"] = old.evidence.figures[
-                "earlier_incidents"
-            ]
-        tracked.finding, tracked.revised_at = finding, now
-        tracked.culprits_still = _culprits_still(finding, snapshot)
-        return changed
-
-    @staticmethod
-    def _has_moved_on(tracked: _Tracked, snapshot: Snapshot, now: float) -> bool:
-        finding, unseen_for = tracked.finding, now - tracked.seen_at
-        if finding.kind == "straggler":
-            return unseen_for > _STRAGGLER_GONE_SECONDS
-        numbers = finding.waiting_ranks or sorted(_named(finding))
-        ranks = [snapshot.ranks[number] for number in numbers if number in snapshot.ranks]
-        if any(error.source in ("main", "native") for rank in ranks for error in rank.errors):
-            return False
-        lasted = max(finding.evidence.blocked_seconds, 1.0)
-        return any(
-            rank.exit.orderly and not rank.exit.code and not rank.pending
-            if rank.exit
-            else rank.status == "running" and rank.still_seconds < min(lasted, unseen_for + 1.0)
-            for rank in ranks
-        )
-
-    def close_all(self, resolved_at: float | None) -> list[FindingEvent]:
-        """A later attempt replaced this one at that time. None: the job is being forgotten."""
-        closing = self._open()
-        for tracked in closing:
-            tracked.finding = replace(tracked.finding, resolved_at=resolved_at)
-        return [FindingEvent("closed", tracked.finding) for tracked in closing]
+        return sorted([*(t.finding for t in self._open), *self._resolved], key=root_cause_first)
 
     def report(self) -> Report:
         """A copy that later updates do not change."""
         assert self._report is not None
-        return replace(self._report, findings=[replace(f) for f in self.findings])
+        cut = [f"{count(self._forgotten, 'earlier finding')} left out."] * bool(self._forgotten)
+        findings = [replace(finding) for finding in self.findings]
+        return replace(self._report, findings=findings, notes=self._report.notes + cut)
+
+    def update(self, snapshot: Snapshot, diagnosis: Diagnosis, now: float) -> list[FindingEvent]:
+        """What this diagnosis changes, in order."""
+        if diagnosis.settling and self._report:
+            return []
+        self._report, self._events, states = diagnosis.report, [], diagnosis.states
+        causes = {finding.cause for finding in diagnosis.report.findings}
+        self._trends_since = {c: at for c, at in self._trends_since.items() if c in causes}
+        current = list(filter(self._has_lasted, diagnosis.report.findings))
+        known = {tracked.finding.cause for tracked in self._open}
+        newly_blamed = {n for f in current if f.cause not in known for n in f.culprit_ranks}
+        for tracked in self._undiagnosed(causes):
+            if newly_blamed.isdisjoint(tracked.finding.culprit_ranks) and _is_over(
+                tracked, states, now
+            ):
+                self._close(tracked, resolved_at=now)
+        for finding in current:
+            self._take(finding, causes, states, now)
+        self._confirm(
+            now, limits.ENDED_REVISABLE_SECONDS if snapshot.ended else limits.REVISABLE_SECONDS
+        )
+        self._bound(causes)
+        return self._events
+
+    def close_all(self, resolved_at: float | None) -> list[FindingEvent]:
+        """A later attempt replaced this one at that time. None: the job is being forgotten."""
+        self._events = []
+        for tracked in list(self._open):
+            self._close(tracked, resolved_at)
+        return self._events
+
+    def _undiagnosed(self, causes: set[str]) -> list[_Tracked]:
+        return [tracked for tracked in self._open if tracked.finding.cause not in causes]
+
+    def _has_lasted(self, finding: Finding) -> bool:
+        if _kind(finding).course is not Course.TREND:
+            return True
+        figures = finding.evidence.figures
+        since = self._trends_since.setdefault(finding.cause, figures["late_since"])
+        return figures["late_until"] - since >= limits.TREND_SECONDS
+
+    def _close(self, tracked: _Tracked, resolved_at: float | None) -> None:
+        self._open.remove(tracked)
+        finding = replace(tracked.finding, resolved_at=resolved_at)
+        self._resolved += [finding] if resolved_at is not None else []
+        self._events.append(FindingEvent("closed", finding))
+
+    def _take(self, finding: Finding, causes: set[str], states: States, now: float) -> None:
+        same = (tracked for tracked in self._open if tracked.finding.cause == finding.cause)
+        overturned = (t for t in self._undiagnosed(causes) if _overturns(finding, t.finding, now))
+        if tracked := next(same, None) or next(overturned, None):
+            self._revise(tracked, finding, states, now)
+        # With a verdict in hand, a new finding that names nobody is its fallout.
+        elif finding.culprit_ranks or not any(_is_critical(t.finding) for t in self._open):
+            self._add(finding, states, now)
+        for tracked in self._undiagnosed(causes):
+            if _covers(finding, tracked.finding):
+                self._close(tracked, resolved_at=None)
+
+    def _add(self, finding: Finding, states: States, now: float) -> None:
+        self._open.append(tracked := _Tracked(finding, now))
+        tracked.note(finding, states, now)
+        self._events.append(FindingEvent("opened", finding))
+
+    def _revise(self, tracked: _Tracked, finding: Finding, states: States, now: float) -> None:
+        old, tracked.seen_at = tracked.finding, now
+        if _adds_nothing(tracked, finding, states, now):
+            return
+        finding = _continued(old, finding, states)
+        if finding.key != old.key:  # so that each key is opened once and closed once
+            self._close(tracked, resolved_at=None)
+            self._add(finding, states, now)
+            return
+        tracked.note(finding, states, now)
+        if _verdict(finding) != _verdict(old):
+            tracked.confirmed, tracked.changed_at = False, now
+            self._events.append(FindingEvent("changed", finding))
+
+    def _confirm(self, now: float, after_seconds: float) -> None:
+        for tracked in self._open:
+            finding = tracked.finding
+            if (
+                _is_critical(finding)
+                and not tracked.confirmed
+                and now - tracked.changed_at >= after_seconds
+            ):
+                tracked.confirmed = True
+                self._events.append(FindingEvent("confirmed", finding))
+
+    def _bound(self, causes: set[str]) -> None:
+        """Resolved warnings go first, then old verdicts, and never what is still diagnosed."""
+        while len(self._open) + len(self._resolved) > limits.MAX_FINDINGS:
+            if self._resolved:
+                self._resolved.remove(min(self._resolved, key=_is_critical))
+            elif stale := self._undiagnosed(causes):
+                self._close(min(stale, key=lambda tracked: _is_critical(tracked.finding)), None)
+            else:
+                return
+            self._forgotten += 1

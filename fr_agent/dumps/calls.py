@@ -60,6 +60,11 @@ def _elements(sizes: Sizes) -> int:
     return min(sum(map(math.prod, sizes)), _MAX_BYTES)
 
 
+def op_of(signature: str) -> str:
+    """The operation that one of `make_call`'s signatures begins with."""
+    return signature.partition(" ")[0]
+
+
 def make_call(
     name: str,
     inputs: Sizes,

@@ -139,7 +139,7 @@ def without_watchdog(dump: Dump) -> bool:
 def settle_reused_events(dump: Dump, records: list[Record]) -> list[Record]:
     """Without a watchdog, old entries show the state of whichever operation has their event now.
 
-    The caller then waits for each operation before the next, so only the newest can be pending.
+    Only the newest entry is sure to have its own, so no other is taken for pending.
     """
     if not records or not _counts_nothing(dump):
         return records

@@ -8,7 +8,8 @@ from typing import get_args
 
 from fr_agent.export.metrics.ranks import rank_series
 from fr_agent.export.metrics.series import MAX_JOBS, MAX_RANKS, Labels, Series, label
-from fr_agent.model import JobState, Kind, Severity
+from fr_agent.diagnose import KINDS
+from fr_agent.model import JobState, Severity
 
 MAX_CULPRITS = 32  # per job, kind and severity
 
@@ -51,7 +52,7 @@ def _findings(series: Series, labels: Labels, attempts: Sequence[JobState]) -> N
                     hosts.setdefault(number, rank.host if rank else "")
         for error in job.report.errors:
             errors[error.role] += 1
-    for kind, severity in dict.fromkeys([*product(get_args(Kind), get_args(Severity)), *opened]):
+    for kind, severity in dict.fromkeys([*product(KINDS, get_args(Severity)), *opened]):
         which = {**labels, "kind": label(kind), "severity": label(severity)}
         series.gauge("findings_open", "Findings not resolved.", which, opened[kind, severity])
         for number, host in list(culprits[kind, severity].items())[:MAX_CULPRITS]:

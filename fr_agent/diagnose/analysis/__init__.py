@@ -1,0 +1,1 @@
+"""What takes more than one rank to know, and what several rules share."""

@@ -1,0 +1,195 @@
+"""Follows the waits to where they end: at a rank, in a cycle, or in an operation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fr_agent.diagnose import components
+from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.analysis.wait_graph import Operation, WaitGraph
+from fr_agent.diagnose.job import JobStates
+from fr_agent.diagnose.state.rank import RankState
+from fr_agent.diagnose.state.waits import Blocking
+
+
+@dataclass(frozen=True)
+class Absence:
+    """Ranks that others wait for, and that wait for nobody."""
+
+    ranks: list[RankState]
+    waiting: list[RankState]
+    operations: list[Operation]  # all that wait for them, the nearest first
+    operation: Operation  # the one to name
+    blocked: bool  # some waiter has nothing else to do
+    departed: list[RankState]  # those of the ranks whose exit is what the others suffer from
+
+
+@dataclass(frozen=True)
+class Cycle:
+    sides: list[tuple[Operation, list[int]]]  # ranks by their oldest operation, the most first
+    order_known: bool
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted(number for _, numbers in self.sides for number in numbers)
+
+    @property
+    def tie(self) -> bool:
+        return 2 * len(self.sides[0][1]) <= len(self.ranks) or len(self.sides) == 1
+
+    @property
+    def minority(self) -> list[int]:
+        return self.ranks if self.tie else sorted(set(self.ranks) - set(self.sides[0][1]))
+
+
+@dataclass
+class DeadEnds:
+    absences: list[Absence] = field(default_factory=list)
+    cycles: list[Cycle] = field(default_factory=list)
+    # These have waited for long, and lead to no rank that can be seen.
+    operations: list[Operation] = field(default_factory=list)
+    suspects: list[int] = field(default_factory=list)  # dead ends that may be no rank's doing
+    doubts: list[Operation] = field(default_factory=list)  # that have long waited for the suspects
+
+
+def timeout_nears(job: JobStates, operations: Sequence[Operation]) -> bool:
+    for operation in operations:
+        timeout = operation.wait.timeout_ms / 1000 or limits.USUAL_TIMEOUT_SECONDS
+        late = timeout * job.thresholds.timeout_share
+        if any(r.timed_out or r.stalled_seconds >= late for r in job.states(operation.waiting)):
+            return True
+    return False
+
+
+def _is_overdue(job: JobStates, operation: Operation) -> bool:
+    waiting = job.states(operation.waiting)
+    stalled = (rank.stalled for rank in waiting + job.states(operation.finished))
+    long = any(stalled) if operation.unknown else all(stalled)
+    return any(r.timed_out for r in waiting) or (long and not any(r.ended for r in waiting))
+
+
+def _is_proven(job: JobStates, graph: WaitGraph, rank: RankState) -> bool:
+    """Whether a dead end is this rank's doing, as opposed to something that cannot be seen."""
+    if rank.number == graph.stuck_gpu:
+        return True
+    if unfinished := graph.unfinished.get(rank.number):
+        # In one group alone, a link that failed at the very end would look the same.
+        groups = {op.wait.group for op in unfinished if op.wait.call.signature}
+        settled = all(peer.stalled for op in unfinished for peer in job.states(op.finished))
+        halted = rank.gpu in ("idle", "lost") and unfinished[0].wait.on_stream
+        return settled and rank.stalled and (len(groups) > 1 or halted)
+    # Where starts are recorded, they show that a rank's own side is at fault.
+    maybe_in_a_kernel = rank.behind_kernels and not rank.working and not rank.waits
+    return not rank.in_unknown_wait and not maybe_in_a_kernel
+
+
+def _not_really_waiting(
+    graph: WaitGraph, ranks: list[RankState], operations: list[Operation]
+) -> list[int]:
+    """Ranks that close a cycle only with work that they posted before getting stuck elsewhere."""
+    absent = {number for operation in operations for number in operation.absent}
+    first = {rank: graph.operations[rank.number][0].wait for rank in ranks}
+    blocking = {rank: rank.blocking(wait) for rank, wait in first.items()}
+    least, needed = min(blocking.values()), [rank for rank in ranks if rank.number in absent]
+    if least < max(blocking.values()):
+        return [rank.number for rank in needed if blocking[rank] == least]
+    # A blocking wait takes no CPU, so a rank that works has a thread that may yet end the cycle.
+    in_calls = [rank for rank in needed if not first[rank].on_stream and rank.working]
+    return [rank.number for rank in in_calls if least < Blocking.BLOCKED or rank.has_free_thread]
+
+
+def _is_deadlocked(graph: WaitGraph, ranks: list[RankState]) -> bool:
+    long = all(rank.stalled for rank in ranks) or any(rank.timed_out for rank in ranks)
+    return long and any(r.is_held_up(graph.operations[r.number][0].wait) for r in ranks)
+
+
+def _cycle(graph: WaitGraph, ranks: list[int]) -> Cycle:
+    # What ranks have queued further back widens the cycle, so the oldest operations decide.
+    cores = [part for part in graph.dead_ends(ranks, oldest_only=True) if len(part) > 1]
+    core = [node for part in cores for node in part if isinstance(node, int)] or ranks
+    sides: dict[Operation, list[int]] = {}
+    for number in sorted(core):
+        sides.setdefault(graph.operations[number][0], []).append(number)
+    ordered = sorted(sides.items(), key=lambda side: (-len(side[1]), side[1]))
+    return Cycle(ordered, all(map(graph.order_is_known, core)))
+
+
+def _departed(job: JobStates, ranks: list[RankState], waiting: list[RankState]) -> list[RankState]:
+    gone = [rank for rank in ranks if rank.ended and not rank.victim]
+    if left := [rank for rank in gone if not rank.was_stopped]:
+        return left
+    # A launcher that ends the job stops the waiters too, and they are given a moment to follow.
+    untold = [r.number for r in waiting if r.facts.stopping_at is None and not r.timed_out]
+    since = max((rank.facts.exit.at for rank in gone if rank.facts.exit), default=0.0)
+    lasting = job.blocked_seconds(untold) >= job.thresholds.stall_after
+    return gone if lasting and job.now - since >= limits.EXIT_GRACE_SECONDS else []
+
+
+def _absence(job: JobStates, graph: WaitGraph, numbers: list[int], after_failure: bool) -> Absence:
+    # A stuck kernel may be waiting, without a record, for a rank that is plainly missing.
+    numbers = [number for number in numbers if number != graph.stuck_gpu] or numbers
+    upstream, operations = graph.upstream(numbers)
+    operations, absent = operations or graph.unfinished[numbers[0]], set(numbers)
+    direct = [op for op in operations if not absent.isdisjoint(op.absent)] or operations
+
+    def telling(operation: Operation) -> tuple[int, bool]:
+        first_in_line = any(graph.operations[n][0] is operation for n in operation.waiting)
+        return len(absent.intersection(operation.absent)), first_in_line
+
+    ranks, waiting = job.states(numbers), job.states(sorted(upstream))
+    blocked = any(rank.is_held_up(graph.operations[rank.number][0].wait) for rank in waiting)
+    departed = [] if after_failure else _departed(job, ranks, waiting)
+    return Absence(ranks, waiting, operations, max(direct, key=telling), blocked, departed)
+
+
+def _by_operation(graph: WaitGraph, ranks: list[int]) -> list[list[int]]:
+    """Ranks that are missing from the same operation are one cause, as are all beyond the limit."""
+    groups = components.sharing(
+        ranks, lambda number: graph.waited_for_in(number) + graph.unfinished.get(number, [])
+    )
+    rest = sorted(number for group in groups[limits.MAX_CAUSES - 1 :] for number in group)
+    return groups[: limits.MAX_CAUSES - 1] + ([rest] if rest else [])
+
+
+def _unaccounted(operations: list[Operation], accounted: set[int]) -> list[Operation]:
+    """Those that are not just a second view of another cause's waiters, if there are any."""
+    return [op for op in operations if not accounted.issuperset(op.waiting)] or operations
+
+
+def find(job: JobStates, graph: WaitGraph, failed: set[int], mismatched: set[str]) -> DeadEnds:
+    """`failed` ranks and `mismatched` groups are explained already, with all that waits on them."""
+    troubled = failed or job.victims or any(rank.ended for rank in job.troubled)
+    starts = [number for number in graph.operations if troubled or job.ranks[number].stalled]
+    ends, absent = DeadEnds(), []
+    for part in graph.dead_ends(starts):
+        numbers = [node for node in part if isinstance(node, int)]
+        operations = [node for node in part if isinstance(node, Operation)]
+        around = operations or graph.waited_for_in(numbers[0]) + graph.unfinished.get(
+            numbers[0], []
+        )
+        if any(operation.wait.group in mismatched for operation in around):
+            continue
+        if not operations:
+            absent += [number for number in numbers if number not in failed]
+        elif not numbers or any(operation.unknown for operation in operations):
+            ends.operations += [op for op in operations if not numbers or op.unknown]
+        elif elsewhere := _not_really_waiting(graph, job.states(numbers), operations):
+            absent += elsewhere
+        elif _is_deadlocked(graph, job.states(numbers)):
+            ends.cycles.append(_cycle(graph, numbers))
+    proven = sorted(n for n in absent if _is_proven(job, graph, job.ranks[n]))
+    ends.absences = [_absence(job, graph, n, bool(failed)) for n in _by_operation(graph, proven)]
+    if not mismatched:
+        accounted = set(graph.upstream([*failed, *proven])[0])
+        ends.suspects = sorted(set(absent) - set(proven))
+        doubts = [
+            op for n in ends.suspects for op in graph.unfinished.get(n) or graph.waited_for_in(n)
+        ]
+        ends.doubts = _unaccounted(
+            [op for op in dict.fromkeys(doubts) if _is_overdue(job, op)], accounted
+        )
+        ends.operations = _unaccounted(
+            [op for op in ends.operations if _is_overdue(job, op)], accounted
+        )
+    else:
+        ends.operations = []
+    return ends

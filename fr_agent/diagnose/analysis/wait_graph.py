@@ -1,0 +1,306 @@
+"""Who waits for whom: a graph of ranks and the operations that hold them."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from fr_agent.diagnose import components
+from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.job import SYMMETRIC, JobStates
+from fr_agent.diagnose.state.rank import Life, RankState
+from fr_agent.diagnose.state.waits import UNKNOWN_OP, Wait, heads
+from fr_agent.dumps.calls import op_of
+from fr_agent.model import ANY_PEER, SETUP_RECORDER, UNKNOWN_BATCH, Progress
+
+
+@dataclass(eq=False)
+class Operation:
+    """A collective, or one rank's side of a transfer."""
+
+    wait: Wait
+    waiting: list[int] = field(default_factory=list)
+    absent: list[int] = field(default_factory=list)  # have not begun it
+    behind: list[int] = field(default_factory=list)  # issued it, behind other work of their own
+    unknown: list[int] = field(default_factory=list)
+    finished: list[int] = field(default_factory=list)
+    counterpart: Wait | None = None  # of a transfer
+
+    @property
+    def needs(self) -> list[int]:
+        return self.absent + self.behind
+
+
+Node = int | Operation
+
+
+def _same_batch(one: Wait, other: Wait) -> bool:
+    both = one.is_transfer and other.is_transfer and one.group == other.group
+    return both and one.batch == other.batch
+
+
+class WaitGraph:
+    def __init__(self, job: JobStates, failed: set[int]) -> None:
+        """`failed` are ranks that failed by themselves, and so wait for nobody."""
+        self._job = job
+        self._least_issued: dict[str, float] = {}
+        self._member_sets: dict[str, frozenset[int] | range] = {}
+        self._collectives: dict[tuple[str, int], Operation] = {}
+        waits = {n: self._open(r, r.waits) for n, r in job.ranks.items() if n not in failed}
+        self._heads = {number: heads(its) for number, its in waits.items() if its}
+        self._first = {number: its[0] for number, its in waits.items() if its}
+        # Kernels can wait for other GPUs without a record, as in a CUDA graph. So one stuck GPU is
+        # taken for the cause only when it is alone, and its rank replays no graphs.
+        stuck = [rank for rank in job.ranks.values() if rank.facts.probe and rank.behind_kernels]
+        alone = len(stuck) == 1 and not any(r.facts.probe and r.facts.probe.graphs for r in stuck)
+        self.stuck_gpu = stuck[0].number if alone else None
+        self.operations: dict[int, list[Operation]] = {}  # by waiting rank, likeliest first
+        self.unfinished: dict[int, list[Operation]] = {}  # what peers finished and it did not
+        for number in self._heads:
+            self._add(job.ranks[number])
+        self._waited_for: dict[int, list[Operation]] = {}
+        for operation in dict.fromkeys(op for ops in self.operations.values() for op in ops):
+            for number in operation.needs:
+                self._waited_for.setdefault(number, []).append(operation)
+
+    # Building it
+
+    def _open(self, rank: RankState, waits: list[Wait]) -> list[Wait]:
+        """A rank that is exiting waits only for a collective that some member never issued."""
+        if not rank.exiting:
+            return waits
+        for group in {wait.group for wait in waits} - self._least_issued.keys():
+            known = [r for r in self._job.states(self._job.members(group)) if r.facts.current]
+            issued = [member.progress_in(group).issued for member in known]
+            self._least_issued[group] = min((n for n in issued if n >= 0), default=math.inf)
+        return [w for w in waits if not w.is_transfer and self._least_issued[w.group] < w.seq]
+
+    def _is_member(self, number: int, group: str) -> bool:
+        if group not in self._member_sets:
+            members = self._job.members(group)
+            self._member_sets[group] = members if isinstance(members, range) else frozenset(members)
+        return number in self._member_sets[group]
+
+    def _visible(self, number: int) -> RankState | None:
+        rank = self._job.ranks.get(number)
+        return rank if rank and rank.visible else None
+
+    def _add(self, rank: RankState) -> None:
+        number = rank.number
+        awaited = [w for w in self._open(rank, rank.awaited) if self._is_member(number, w.group)]
+        found = [
+            self._transfer(rank, wait, len(awaited) == 1)
+            if wait.is_transfer
+            else self._join(number, wait)
+            for wait in awaited
+        ]
+        operations = [operation for operation in found if operation]
+        # A batch ends as a whole, so a member of it stays pending after its peer has finished.
+        open_batches = [op.wait for op in operations if op.wait.is_transfer and not op.finished]
+        operations = [
+            op
+            for op in operations
+            if not (op.finished and any(_same_batch(op.wait, wait) for wait in open_batches))
+        ]
+        if operations:
+            self.operations[number] = operations
+        if unfinished := [op for op in operations if self._others_finished(op)]:
+            self.unfinished[number] = unfinished
+
+    @staticmethod
+    def _others_finished(operation: Operation) -> bool:
+        wait = operation.wait
+        needs_all = wait.is_transfer or wait.call.op in SYMMETRIC or wait.call.op == UNKNOWN_OP
+        return bool(operation.finished) and not operation.absent and needs_all
+
+    def _is_first(self, number: int, wait: Wait) -> bool:
+        """Whether none of the rank's other waits may have to end before this one can begin."""
+        first = self._first[number]
+        if first is wait or not wait.on_stream or not first.on_stream:
+            return True
+        ordered = bool(wait.created_ns and first.created_ns)
+        return ordered and _same_batch(first, wait) and wait.batch != UNKNOWN_BATCH
+
+    def _join(self, number: int, wait: Wait) -> Operation:
+        key = wait.group, wait.seq
+        if key not in self._collectives:
+            self._collectives[key] = self._collective(wait)
+        self._collectives[key].waiting.append(number)
+        return self._collectives[key]
+
+    def _collective(self, wait: Wait) -> Operation:
+        operation, channel = Operation(wait), wait.channel
+        inside: dict[int, Wait] = {}
+        for number in self._job.members(wait.group):
+            rank, head = self._visible(number), self._heads.get(number, {}).get(channel)
+            if rank is None:
+                operation.unknown.append(number)
+            elif head and head.seq == wait.seq:
+                inside[number] = head
+            elif head and head.seq < wait.seq:
+                operation.behind.append(number)
+            else:
+                self._place_outsider(operation, rank).append(number)
+        operation.wait = next((head for head in inside.values() if head.call.signature), wait)
+        self._place_insiders(operation, inside)
+        return operation
+
+    def _place_insiders(self, operation: Operation, inside: dict[int, Wait]) -> None:
+        """A member that has issued the operation may not have begun it."""
+        begun = any(head.state == "started" for head in inside.values())
+        for number, head in inside.items():
+            if head.state == "started":
+                continue
+            if not self._is_first(number, head):
+                operation.behind.append(number)
+            elif head.state == "queued" or (begun and head.on_stream and head.state == "scheduled"):
+                operation.absent.append(number)
+        if self.stuck_gpu in inside and len(inside) > 1 and not operation.absent:
+            operation.behind = [number for number in operation.behind if number != self.stuck_gpu]
+            operation.absent += [number for number in inside if number == self.stuck_gpu]
+
+    def _place_outsider(self, operation: Operation, rank: RankState) -> list[int]:
+        """The list in which a member belongs that does not wait in the operation."""
+        wait = operation.wait
+        progress = rank.progress_in(wait.group)
+        if progress.finished >= wait.seq:
+            return operation.finished
+        if progress.issued >= wait.seq and rank.number in self._heads:
+            return operation.behind
+        settled = rank.life is Life.RUNNING and rank.facts.current
+        doubtful = self._counts_differently(rank, wait.group) or (
+            settled and self._contradicted(wait, progress)
+        )
+        return operation.unknown if doubtful else operation.absent
+
+    def _counts_differently(self, rank: RankState, key: str) -> bool:
+        groups = self._job.snapshot.groups
+        group = groups[key]
+        if group.recorder == SETUP_RECORDER:
+            return False
+        if group.is_qualified:  # this rank may have reset its library on its own
+            theirs = (groups.get(record.group) for record in rank.facts.pending)
+            return any(g and g != group and replace(g, epoch=group.epoch) == group for g in theirs)
+        # A spare that joins a job restarted in place has called init_process_group less often.
+        joined = (groups.get(k) for k, p in rank.facts.progress.items() if p.finished > 0)
+        return any(
+            g and g.recorder == SETUP_RECORDER and g.generation != group.generation for g in joined
+        )
+
+    def _contradicted(self, wait: Wait, progress: Progress) -> bool:
+        """Whether a waiting peer has finished what it could not have finished without this rank."""
+        if progress.issued < 0 or progress.issued >= wait.seq - 1:
+            return False
+        peers = (self._job.ranks[n] for n in self._job.members(wait.group) if n in self._heads)
+        known = (peer.progress_in(wait.group) for peer in peers if not peer.victim)
+        theirs = next((each for each in known if each.finished > progress.issued), None)
+        if theirs is None:
+            return False
+        history, until = theirs.history, min(theirs.finished, wait.seq - 1)
+        calls = zip(history.seqs, history.signatures, strict=False)
+        if done := [signature for seq, signature in calls if progress.issued < seq <= until]:
+            return any(op_of(signature) in SYMMETRIC for signature in done)
+        unseen = not history.seqs or history.seqs[0] > progress.issued
+        far = theirs.finished - progress.issued > limits.ROOTED_LEAD or not progress.issued
+        return unseen and far
+
+    def _from_anyone(self, operation: Operation) -> Operation:
+        others = [n for n in self._job.members(operation.wait.group) if n != operation.waiting[0]]
+        alive = [n for n in others if not (rank := self._visible(n)) or not rank.ended]
+        for number in alive or others:
+            (operation.absent if self._visible(number) else operation.unknown).append(number)
+        return operation
+
+    def _other_side(self, wait: Wait, peer: RankState, me: int) -> tuple[Wait | None, bool]:
+        """The peer's pending side of a transfer, and whether the peer has issued its side."""
+        sending, its = wait.call.kind == "send", self._heads.get(peer.number, {})
+        other = its.get((wait.group, "recv" if sending else "send", me))
+        other = other or (its.get((wait.group, "recv", ANY_PEER)) if sending else None)
+        if other and other.ordinal and wait.ordinal and other.ordinal != wait.ordinal:
+            other = other if other.ordinal < wait.ordinal and wait.on_stream else None
+        progress = peer.progress_in(wait.group)
+        counts = progress.received if sending else progress.sent
+        return other, bool(other or (counts and 0 < wait.ordinal <= counts.get(me, 0)))
+
+    def _transfer(self, rank: RankState, wait: Wait, alone: bool) -> Operation | None:
+        """None if the peer has done its part, and something else holds the rank."""
+        operation, members = Operation(wait, [rank.number]), self._job.members(wait.group)
+        if not 0 <= wait.call.peer < len(members):
+            return self._from_anyone(operation)
+        peer = self._visible(members[wait.call.peer])
+        if peer is None:
+            operation.unknown.append(members[wait.call.peer])
+            return operation
+        operation.counterpart, issued = self._other_side(wait, peer, members.index(rank.number))
+        if not issued:
+            operation.absent.append(peer.number)
+            return operation
+        if wait.on_stream:
+            return self._on_streams(operation, peer)
+        # Gloo shows a transfer as pending until it is waited for, long after it is over.
+        halted = peer.facts.status in ("stopped", "ended") and peer.number not in self._heads
+        operation.absent += [peer.number] * halted
+        return operation if alone and rank.in_c10d else None
+
+    def _on_streams(self, operation: Operation, peer: RankState) -> Operation | None:
+        """For a transfer that both sides have issued."""
+        number, wait, other = operation.waiting[0], operation.wait, operation.counterpart
+        unstarted = other and (other.state, wait.state) == ("scheduled", "started")
+        if other and (peer.number == self.stuck_gpu or other.state == "queued"):
+            operation.absent.append(peer.number)
+        elif other and not self._is_first(peer.number, other):
+            operation.behind.append(peer.number)
+        elif unstarted:
+            operation.absent.append(peer.number)
+        elif not self._is_first(number, wait):
+            return None
+        elif number == self.stuck_gpu:
+            operation.absent.append(number)
+        elif other is None:
+            cut = len(peer.facts.pending) >= limits.CUT_PENDING and not peer.facts.pending_hidden
+            (operation.behind if cut else operation.finished).append(peer.number)
+        return operation
+
+    # Reading it
+
+    def order_is_known(self, number: int) -> bool:
+        """Counters give no order, and nor do transfers that may or may not be one batch."""
+        first, its = self._first[number], self._heads[number].values()
+        unmarked = first.batch == UNKNOWN_BATCH and sum(wait.is_transfer for wait in its) > 1
+        return first.origin != "counters" and first.call.op != UNKNOWN_OP and not unmarked
+
+    def is_dead_end(self, number: int) -> bool:
+        """A rank that waits for nobody, or whose own side of its oldest operation is at fault."""
+        operations = self.operations.get(number)
+        return not operations or number in self.unfinished or number in operations[0].absent
+
+    def dead_ends(self, starts: Iterable[int], oldest_only: bool = False) -> Iterator[list[Node]]:
+        """Where the waits of `starts` end."""
+
+        def successors(node: Node) -> Iterable[Node]:
+            if isinstance(node, Operation):
+                return node.needs
+            return () if self.is_dead_end(node) else self.operations[node][: oldest_only or None]
+
+        return components.attracting(starts, successors)
+
+    def waited_for_in(self, number: int) -> list[Operation]:
+        return self._waited_for.get(number, [])
+
+    def upstream(self, nodes: Iterable[Node]) -> tuple[list[int], list[Operation]]:
+        """The ranks and operations that wait for `nodes`, the nearest first."""
+        queue = list(nodes)
+        start, seen = set(queue), set(queue)
+        for node in queue:
+            onward: Iterable[Node]
+            if isinstance(node, Operation):
+                onward = [number for number in node.waiting if not self.is_dead_end(number)]
+            else:
+                onward = self.waited_for_in(node)
+            for other in onward:
+                if other not in seen:
+                    seen.add(other)
+                    queue.append(other)
+        ranks = [node for node in queue if isinstance(node, int) and node not in start]
+        return ranks, [node for node in queue if isinstance(node, Operation)]

@@ -1,0 +1,63 @@
+"""What a rule yields: a verdict without words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from fr_agent.diagnose.analysis.wait_graph import Operation
+from fr_agent.diagnose.state.failure import Failure
+from fr_agent.model import GpuEvent
+
+D = TypeVar("D", covariant=True)
+Blame = Literal["code", "machine", "unknown"]
+
+
+class Course(Enum):
+    """How findings of a kind come and go."""
+
+    EVENT = auto()  # it has happened, and better evidence may overturn it for a while
+    HANG = auto()  # it lasts until the operation that is waited for finishes
+    TREND = auto()  # it opens once it has lasted, and closes once it has been gone for a while
+
+
+class Kind(NamedTuple):
+    name: str
+    course: Course
+    tells_why: bool = True  # if not, it does not replace an earlier finding, which may say why
+
+
+class Point(NamedTuple):
+    """An operation that several ranks share."""
+
+    group: str
+    seq: int  # 0 for a send or receive
+    op: str = ""
+
+    @classmethod
+    def of(cls, operation: Operation) -> "Point":
+        wait = operation.wait
+        return cls(wait.group, 0 if wait.is_transfer else wait.seq, wait.call.op)
+
+
+@dataclass(frozen=True)
+class Cause(Generic[D]):
+    kind: Kind
+    reason: str  # wording.py has a sentence for each
+    details: D  # what that sentence needs
+    culprits: Sequence[int] = ()
+    suspects: Sequence[int] = ()
+    waiting: Sequence[int] = ()
+    unknown: Sequence[int] = ()  # waited for, but not visible from here
+    critical: bool = True
+    blame: Blame = "unknown"  # of all its culprits: those that differ in it make separate causes
+    tie: bool = False
+    at: Point | None = None
+    operations: Sequence[Operation] = ()  # the waits that lead to it
+    blocked_seconds: float = 0.0
+    origins: Sequence[Failure] = ()  # the errors and deaths that began it
+    xid: tuple[int, GpuEvent] | None = None  # a rank, and the application Xid of its GPU
+    identity: str = ""  # by which it is known again while its culprits change
+    # Ranks whose waits it accounts for. It is dropped if other causes account for them all.
+    about: Sequence[int] = ()
+    last_resort: bool = False  # it holds only when nothing else explains the job's state

@@ -1,0 +1,54 @@
+"""A snapshot with every rank's state."""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+
+from fr_agent.diagnose.state.rank import RankState
+from fr_agent.diagnose.thresholds import Thresholds
+from fr_agent.model import SETUP_RECORDER, SPLIT_RECORDER, Node, Snapshot
+
+# No member can finish one of these until every member has begun it.
+SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
+
+
+class JobStates:
+    def __init__(self, snapshot: Snapshot, now: float, thresholds: Thresholds) -> None:
+        self.snapshot, self.now, self.thresholds = snapshot, now, thresholds
+        self.ranks = {
+            number: RankState(rank, snapshot, thresholds.stall_after)
+            for number, rank in snapshot.ranks.items()
+        }
+        self.sees_every_rank = len(self.ranks) == snapshot.world_size
+        self._members: dict[str, Sequence[int]] = {}
+
+    @cached_property
+    def troubled(self) -> list[RankState]:
+        """The ranks that have an error, have ended, or are victims."""
+        return [r for r in self.ranks.values() if r.facts.errors or r.facts.exit or r.victim]
+
+    @cached_property
+    def victims(self) -> list[RankState]:
+        return [rank for rank in self.troubled if rank.victim]
+
+    def states(self, numbers: Iterable[int]) -> list[RankState]:
+        return [self.ranks[number] for number in numbers if number in self.ranks]
+
+    def members(self, group: str) -> Sequence[int]:
+        if group not in self._members:
+            known = self.snapshot.groups.get(group)
+            self._members[group] = known.ranks if known else ()
+        return self._members[group]
+
+    def nodes_of(self, numbers: Collection[int]) -> list[Node]:
+        """The daemons that do not answer, and that may have some of these ranks."""
+        wanted, silent = set(numbers), self.snapshot.unreachable
+        return [node for node in silent if not node.ranks or not wanted.isdisjoint(node.ranks)]
+
+    def is_setup(self, group: str) -> bool:
+        """Whether a group's operations are the making of groups."""
+        known = self.snapshot.groups.get(group)
+        return known is not None and known.recorder in (SETUP_RECORDER, SPLIT_RECORDER)
+
+    def blocked_seconds(self, numbers: Iterable[int]) -> float:
+        """How long the longest of these waits has lasted, among ranks that still live."""
+        return max((r.still_seconds for r in self.states(numbers) if not r.ended), default=0.0)

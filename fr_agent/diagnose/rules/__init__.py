@@ -1,0 +1,36 @@
+"""The rules, root causes first. Each has a KIND and `find(view)`."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from fr_agent.diagnose.cause import Cause, Kind
+from fr_agent.diagnose.rules import (
+    deadlock,
+    exception,
+    gpu_fault,
+    mismatch,
+    missing_rank,
+    rank_died,
+    straggler,
+    stuck_collective,
+)
+from fr_agent.diagnose.view import View
+
+
+class Rule(Protocol):
+    KIND: Kind
+
+    def find(self, view: View) -> Iterator[Cause[Any]]: ...
+
+
+RULES: list[Rule] = [
+    gpu_fault,
+    exception,
+    mismatch,
+    rank_died,
+    deadlock,
+    missing_rank,
+    stuck_collective,
+    straggler,
+]
+KINDS = {rule.KIND.name: rule.KIND for rule in RULES}

@@ -1,0 +1,37 @@
+"""Waits form a cycle."""
+
+from collections.abc import Iterator
+
+from fr_agent.diagnose.analysis.dead_ends import Cycle
+from fr_agent.diagnose.cause import Cause, Course, Kind, Point
+from fr_agent.diagnose.view import View
+
+KIND = Kind("deadlock", Course.HANG)
+
+
+def of_cycle(view: View, kind: Kind, reason: str, cycle: Cycle) -> Cause[Cycle]:
+    waiting, operations = view.graph.upstream(cycle.minority)
+    return Cause(
+        kind,
+        reason,
+        cycle,
+        culprits=cycle.minority if cycle.order_known else (),
+        suspects=() if cycle.order_known else cycle.ranks,
+        waiting=sorted(waiting),
+        blame="code" if cycle.order_known else "unknown",
+        tie=cycle.tie,
+        at=Point.of(cycle.sides[0][0]),
+        operations=operations,
+        blocked_seconds=view.blocked_seconds(cycle.ranks),
+    )
+
+
+def skips_setup(view: View, cycle: Cycle) -> bool:
+    """Whether most ranks make a group, and the rest have gone on without it."""
+    return not cycle.tie and view.is_setup(cycle.sides[0][0].wait.group)
+
+
+def find(view: View) -> Iterator[Cause[Cycle]]:
+    for cycle in view.dead_ends.cycles:
+        if cycle.order_known and not skips_setup(view, cycle):
+            yield of_cycle(view, KIND, "orders_tied" if cycle.tie else "order_differs", cycle)

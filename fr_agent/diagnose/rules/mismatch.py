@@ -1,0 +1,72 @@
+"""Ranks disagree on an operation, its size or its type."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fr_agent.diagnose.analysis.disagreements import Disagreement
+from fr_agent.diagnose.analysis.wait_graph import Operation
+from fr_agent.diagnose.cause import Cause, Course, Kind, Point
+from fr_agent.diagnose.state.errors import Nature
+from fr_agent.diagnose.view import View
+
+KIND = Kind("mismatch", Course.EVENT)
+
+
+def _collective(view: View, found: Disagreement) -> Cause[Disagreement]:
+    culprits, stopped = [] if found.tie else found.named, view.states(found.ranks * found.at_front)
+    waiting = {rank.number for rank in stopped if rank.waits}
+    return Cause(
+        KIND,
+        "calls_tied" if found.tie else "calls_differ",
+        found,
+        culprits,
+        suspects=found.named if found.tie else (),
+        waiting=sorted(waiting.difference(culprits)),
+        unknown=found.unseen,
+        blame="code",
+        tie=found.tie,
+        at=Point(found.group, found.seq),
+        blocked_seconds=view.blocked_seconds(r.number for r in stopped if r.facts.pending),
+        identity=f"mismatch {found.group}",
+    )
+
+
+def is_unequal(operation: Operation) -> bool:
+    theirs = operation.counterpart
+    sizes = {operation.wait.call.nbytes, theirs.call.nbytes} if theirs else set()
+    return len(sizes) == 2 and 0 not in sizes
+
+
+def _transfer(view: View, operation: Operation) -> Cause[Operation]:
+    wait = operation.wait
+    pair = sorted([operation.waiting[0], view.members(wait.group)[wait.call.peer]])
+    return Cause(
+        KIND,
+        "transfer_sizes_differ",
+        operation,
+        suspects=pair,
+        waiting=pair,
+        blame="code",
+        tie=True,
+        at=Point.of(operation),
+        blocked_seconds=view.blocked_seconds(pair),
+        about=operation.waiting,
+    )
+
+
+def find(view: View) -> Iterator[Cause[Any]]:
+    yield from (_collective(view, found) for found in view.disagreements)
+    if unequal := next(filter(is_unequal, view.dead_ends.operations), None):
+        yield _transfer(view, unequal)
+    aborted = view.aborted
+    if sizes := [rank.number for rank in aborted if rank.suffered is Nature.SIZES]:
+        waiting = [rank.number for rank in aborted]
+        yield Cause(
+            KIND,
+            "size_error",
+            None,
+            suspects=sizes,
+            waiting=waiting,
+            blame="code",
+            last_resort=True,
+        )

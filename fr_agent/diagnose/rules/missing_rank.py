@@ -1,0 +1,120 @@
+"""A live rank has not reached what others wait for, and itself waits for nobody."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.analysis.dead_ends import Absence, timeout_nears
+from fr_agent.diagnose.analysis.wait_graph import Operation
+from fr_agent.diagnose.cause import Blame, Cause, Course, Kind, Point
+from fr_agent.diagnose.rules import deadlock
+from fr_agent.diagnose.state.rank import RankState
+from fr_agent.diagnose.view import View
+
+KIND = Kind("missing_rank", Course.HANG)
+
+
+class Missing(NamedTuple):
+    operation: Operation
+    busy: RankState | None  # a culprit that works, and that the idle ones may be waiting for
+    overdue: bool  # the group's timeout is near, or has passed
+
+
+def _busy(ranks: list[RankState], waiting: list[RankState]) -> RankState | None:
+    longest = max((rank.stalled_seconds for rank in waiting), default=0.0)
+    # After a timeout PyTorch's own dump burns CPU in every rank, on a thread of its own.
+    dumping = any(rank.timed_out for rank in waiting)
+    stalled = [r for r in ranks if r.stalled and not (dumping and r.facts.main_idle_seconds)]
+    elsewhere = (
+        rank
+        for rank in ranks
+        if not rank.stalled and longest - rank.still_seconds >= limits.ELSEWHERE_SECONDS
+    )
+    return next((rank for rank in stalled if rank.working), None) or next(elsewhere, None)
+
+
+def _why(view: View, absence: Absence, rank: RankState, busy: bool) -> tuple[str, Blame]:
+    if rank.number in view.graph.unfinished and not rank.behind_kernels:
+        return "did_not_finish", "unknown"
+    if rank.facts.status == "stopped":
+        return "process_stopped", "unknown"
+    if busy:
+        return "still_working", "unknown"
+    if not absence.blocked:
+        return "not_awaited_yet", "unknown"
+    if rank.behind_kernels or (rank.gpu == "spinning" and rank.in_device_sync):
+        return "gpu_stuck", "unknown"
+    if not rank.stack or rank.number in absence.operation.waiting:
+        return "absent", "unknown"
+    return "holds_gil" if rank.facts.status == "gil" else "stuck_in_code", "code"
+
+
+def _absent(view: View, absence: Absence) -> Iterator[Cause[Missing]]:
+    ranks = [rank for rank in absence.ranks if not rank.victim]
+    lagging = absence.ranks[0].number in view.graph.unfinished
+    stalled = lagging or any(rank.stalled for rank in absence.waiting)
+    overdue = view.snapshot.live and timeout_nears(view, absence.operations)
+    # After another rank's failure, only a live rank that is long overdue is a second cause.
+    fallout = view.origins.failed and (not stalled or any(rank.ended for rank in ranks))
+    if not ranks or absence.departed or fallout or not (stalled or overdue):
+        return
+    busy = _busy(ranks, absence.waiting)
+    if not (busy or overdue or all(rank.stalled for rank in ranks)):
+        return  # they stopped a moment after the others, and will be stalled a moment later
+    reason, blame = _why(view, absence, ranks[0], bool(busy))
+    waiting = [rank.number for rank in absence.waiting]
+    yield Cause(
+        KIND,
+        reason,
+        Missing(absence.operation, busy, overdue),
+        [rank.number for rank in ranks],
+        waiting=waiting,
+        critical=overdue or lagging or (absence.blocked and not busy),
+        blame=blame,
+        at=Point.of(absence.operation),
+        operations=absence.operations,
+        blocked_seconds=view.blocked_seconds(waiting),
+    )
+
+
+def _is_starting_them(view: View, operation: Operation) -> bool:
+    """Lightning's first rank starts the others as children, which are unseen until they join."""
+    joining = operation.wait.call.op == "init_process_group"
+    working = all(rank.working for rank in view.states(operation.waiting))
+    return joining and working and not timeout_nears(view, [operation])
+
+
+def _unseen(view: View, operations: list[Operation]) -> Cause[None]:
+    snapshot, (waiting, upstream) = view.snapshot, view.graph.upstream(operations)
+    unknown = {number for operation in operations for number in operation.unknown}
+    reasons = {
+        "node_unreachable": bool(view.nodes_of(unknown)),
+        "no_dump": not snapshot.live,
+        "peer_silent": bool(view.states(unknown)),
+    }
+    reason = next((reason for reason, holds in reasons.items() if holds), "on_other_nodes")
+    late = not snapshot.live or timeout_nears(view, operations)
+    return Cause(
+        KIND,
+        reason,
+        None,
+        waiting=sorted(waiting),
+        unknown=sorted(unknown),
+        critical=late and any(reasons.values()),
+        at=Point.of(operations[0]),
+        operations=upstream,
+        blocked_seconds=view.blocked_seconds(waiting),
+        identity="unseen",
+        about=[number for operation in operations for number in operation.waiting],
+    )
+
+
+def find(view: View) -> Iterator[Cause[Any]]:
+    ends = view.dead_ends
+    for cycle in ends.cycles:
+        if cycle.order_known and deadlock.skips_setup(view, cycle):
+            yield deadlock.of_cycle(view, KIND, "skipped_new_group", cycle)
+    for absence in ends.absences:
+        yield from _absent(view, absence)
+    if unseen := [op for op in ends.operations if op.unknown and not _is_starting_them(view, op)]:
+        yield _unseen(view, unseen)

@@ -1,0 +1,92 @@
+"""A stall that the evidence pins on nobody."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.analysis.dead_ends import timeout_nears
+from fr_agent.diagnose.analysis.wait_graph import Operation
+from fr_agent.diagnose.cause import Cause, Course, Kind, Point
+from fr_agent.diagnose.rules import deadlock, mismatch
+from fr_agent.diagnose.state.activity import Activity
+from fr_agent.diagnose.state.rank import Life, RankState
+from fr_agent.diagnose.view import View
+
+KIND = Kind("stuck_collective", Course.HANG)
+
+
+class _Reading(NamedTuple):
+    reason: str
+    suspects: list[int]
+
+
+def _suspicion(view: View, first: Operation, ranks: list[RankState]) -> _Reading:
+    suspects = view.dead_ends.suspects if view.dead_ends.doubts else []
+    if first.finished:
+        return _Reading("finished_by_some", suspects or sorted(first.waiting))
+    if suspects:
+        in_kernels = all(rank.behind_kernels for rank in view.states(suspects))
+        return _Reading("gpus_stuck" if in_kernels else "unrecorded_call", suspects)
+    if 0 < len(stuck := [rank.number for rank in ranks if rank.behind_kernels]) < len(ranks):
+        return _Reading("gpus_stuck", stuck)
+    odd = [rank.number for rank in ranks if rank.gpu not in ("spinning", "unknown")]
+    if odd and 2 * sum(rank.gpu == "spinning" for rank in ranks) >= len(ranks):
+        return _Reading("one_gpu_differs", odd)
+    return _Reading("all_arrived", [])
+
+
+def _sign_of_progress(view: View, first: Operation, ranks: list[RankState]) -> str:
+    """The reason to think that the operation is only slow, if there is one."""
+    gpus, wait = Counter(rank.gpu for rank in ranks), first.wait
+    if (
+        gpus["transferring"]
+        and limits.SPINNERS_PER_TRANSFER * gpus["transferring"] >= gpus["spinning"]
+    ):
+        return "slow_transfer"
+    if wait.origin == "call" or view.is_setup(wait.group):
+        # NCCL spins while it makes a communicator, which takes minutes in a large job.
+        active = any(rank.activity is not Activity.IDLE for rank in ranks)
+        return "slow_setup" if active and not first.finished else ""
+    if not wait.on_stream:
+        return "slow_operation" if all(rank.working for rank in ranks) else ""
+    # Issued is not begun: in a pipeline it may lie behind kernels, while other stages go on.
+    goes_on = any(rank.life is Life.RUNNING and not rank.stalled for rank in view.ranks.values())
+    return "slow_operation" if gpus["computing"] or goes_on else ""
+
+
+def _stuck(view: View, operations: list[Operation]) -> Cause[Operation]:
+    first, inside = operations[0], sorted({n for each in operations for n in each.waiting})
+    reason, suspects = _suspicion(view, first, view.states(inside))
+    upstream, leading = view.graph.upstream([*operations, *view.dead_ends.suspects])
+    slow = (
+        ""
+        if timeout_nears(view, operations)
+        else _sign_of_progress(view, first, view.states(inside))
+    )
+    if slow == "slow_transfer" or (slow and not suspects):
+        reason, suspects = slow, []
+    waiting = sorted({*upstream, *inside})
+    return Cause(
+        KIND,
+        reason,
+        first,
+        suspects=suspects,
+        waiting=waiting,
+        critical=not slow,
+        at=Point.of(first),
+        operations=leading,
+        blocked_seconds=view.blocked_seconds(waiting),
+        identity="stuck",
+        about=inside,
+    )
+
+
+def find(view: View) -> Iterator[Cause[Any]]:
+    ends = view.dead_ends
+    for cycle in ends.cycles:
+        if not cycle.order_known:
+            yield deadlock.of_cycle(view, KIND, "order_unknown", cycle)
+    operations = ends.doubts + [operation for operation in ends.operations if not operation.unknown]
+    if operations and not any(map(mismatch.is_unequal, operations)):
+        yield _stuck(view, operations)

@@ -1,0 +1,162 @@
+"""How a rank has failed: by itself, through a peer, or because it was told to stop."""
+
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.state import errors
+from fr_agent.diagnose.state.errors import FATAL_SOURCES, SIDE_SOURCES, Nature
+from fr_agent.model import Error, Frame, Rank
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+DEATH = -1  # stands for a rank's exit where its errors are numbered
+
+
+class Failure(NamedTuple):
+    rank: int
+    number: int  # among the rank's errors, or DEATH
+    error: Error = Error("", "")  # empty for a death
+
+
+def failed_at(rank: Rank) -> float | None:
+    times = [error.at for error in rank.errors if error.source in FATAL_SOURCES]
+    return min([*times, rank.exit.at] if rank.exit else times, default=None)
+
+
+def was_stopped(rank: Rank) -> bool:
+    """Whether it ended because its launcher, or someone at a keyboard, told it to."""
+    if rank.exit and (rank.exit.by_launcher or rank.exit.signal == signal.SIGINT):
+        return True
+    return any(e.source == "main" and errors.nature(e) is Nature.STOP for e in rank.errors)
+
+
+def died(rank: Rank) -> bool:
+    """Whether it ended badly, and none of its errors says why."""
+    end, sources = rank.exit, {error.source for error in rank.errors}
+    if end is None or sources & {"main", "native"}:
+        return False
+    clean = not end.signal and (end.code == 0 or (end.code is None and end.orderly))
+    return not clean and not (end.code and sources & {"device", "operation", "trapped"})
+
+
+def crash_stack(rank: Rank) -> tuple[Frame, ...]:
+    """Where it died. Only a signal's handler leaves the stack of that very moment."""
+    end = rank.exit
+    caught = end and end.stacks_written and end.signal not in (None, signal.SIGKILL)
+    return rank.threads[0].frames if end and caught and rank.threads and not end.by_launcher else ()
+
+
+def _timed_out(rank: Rank) -> bool:
+    """Whether an operation on a stream outlived its timeout before anything else went wrong.
+
+    NCCL's watchdog then aborts the communicator. The rank wakes up with garbage, and may raise
+    anything or die of a bare SIGABRT.
+    """
+    first_failure = failed_at(rank)
+    for record in rank.pending:
+        if not (record.streamed and record.timeout_ms) or rank.blocking_wait:
+            continue
+        timeout, progress = record.timeout_ms / 1000, rank.progress.get(record.group)
+        waited = max(rank.still_seconds, progress.stalled_seconds if progress else 0.0)
+        if first_failure is None:
+            return waited >= timeout and not rank.leaving
+        expired_at = (record.created_ns - rank.clock_offset_ns) / 1e9 + timeout
+        believed = rank.current or waited >= timeout - limits.TIMING_SLACK_SECONDS
+        clean = rank.exit is not None and not rank.errors and not died(rank)
+        if believed and not clean and first_failure >= expired_at:
+            return True
+    return False
+
+
+def suffered(rank: Rank) -> Nature | None:
+    """How a peer's failure has reached this rank, unless it failed by itself first."""
+    if rank.pending and _timed_out(rank):
+        return Nature.TIMEOUT
+    for error in rank.errors:
+        if error.source in (*FATAL_SOURCES, "trapped", "handled"):
+            found = errors.nature(error)
+            if found in (Nature.PEER_GONE, Nature.TIMEOUT, Nature.SIZES):
+                return found
+            if found is Nature.OWN and error.source != "handled":
+                return None
+    return None
+
+
+class Failures:
+    """What a rank's errors and its exit amount to at one time."""
+
+    def __init__(self, rank: Rank, victim: bool, now: float) -> None:
+        self._rank, self._victim = rank, victim
+        self._moved_at = (rank.exit.at if rank.exit else now) - rank.still_seconds
+
+    def _numbered(self, *sources: str) -> Iterator[tuple[int, Error]]:
+        return ((n, e) for n, e in enumerate(self._rank.errors) if e.source in sources)
+
+    def _after_stop(self, error: Error) -> bool:
+        return self._rank.stopping_at is not None and error.at > self._rank.stopping_at
+
+    def recovered(self, error: Error) -> bool:
+        """Whether the rank has worked past an error, or outlived it."""
+        rank = self._rank
+        if error.source == "trapped":  # sys.exit was caught after all
+            return self._moved_at > error.at + limits.CLEANUP_SECONDS
+        if error.source != "operation":
+            return False
+        if rank.exit:
+            return not rank.exit.signal and rank.exit.code == 0 and not rank.pending
+        return self._moved_at > error.at + limits.RECOVERY_SECONDS
+
+    def _is_held_up(self, error: Error) -> bool:
+        return error.source == "trapped" and not (self._after_stop(error) or self.recovered(error))
+
+    def has_fatal_error(self, before: float) -> bool:
+        return any(
+            e.at < before and not self.recovered(e) for _, e in self._numbered(*FATAL_SOURCES)
+        )
+
+    def trapped(self) -> Failure | None:
+        """An exception of its own that is held up in cleanup, or that it left by sys.exit."""
+        if self._victim or any(self._numbered("main")):
+            return None
+        found = (p for p in self._numbered("trapped") if self._is_held_up(p[1]))
+        return next((Failure(self._rank.rank, *p) for p in found if errors.is_own(p[1])), None)
+
+    def own(self, mismatched: bool) -> list[Failure]:
+        """What it failed of by itself. After a mismatch, no error of communication is its own."""
+        rank, end = self._rank, self._rank.exit
+        found: list[Failure] = []
+        if self._victim and _timed_out(rank):
+            return []
+        ended_badly = end is not None and not was_stopped(rank) and (end.signal or end.code != 0)
+        if ended_badly and (trapped := self.trapped()):
+            return [trapped]
+        for number, error in self._numbered(*FATAL_SOURCES):
+            if self.recovered(error):
+                continue
+            caused = mismatched and errors.from_communication(error)
+            if self._after_stop(error) or caused or not errors.is_own(error):
+                return found
+            found.append(Failure(rank.rank, number, error))
+            if error.source != "device":  # each device has an error of its own
+                return found
+        killed = ended_badly and end and end.signal and not self._victim and died(rank)
+        return found or ([Failure(rank.rank, DEATH)] if killed else [])
+
+    def hidden(self, harmless: set[object]) -> Failure | None:
+        """The latest error that did not end the rank, but would explain why it has stopped."""
+        for number, error in reversed(list(self._numbered("trapped", *SIDE_SOURCES))):
+            recent = error.at > self._moved_at - limits.SIDE_ERROR_SECONDS
+            telling = error.source != "trapped" and errors.fingerprint(error) not in harmless
+            if (self._is_held_up(error) or (recent and telling)) and errors.is_own(error):
+                return Failure(self._rank.rank, number, error)
+        return None
+
+    def survived(self) -> list[Failure]:
+        """Its own errors that the job has gone on after."""
+        return [
+            Failure(self._rank.rank, number, error)
+            for number, error in self._numbered("operation", *SIDE_SOURCES)
+            if error.source != "operation" or self.recovered(error)
+            if errors.is_own(error) and not self._after_stop(error)
+        ]

@@ -1,0 +1,186 @@
+"""One state for each rank: a pure function of its own facts."""
+
+import math
+from enum import Enum, auto
+from functools import cached_property
+
+from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.state import activity, failure, stacks, waits
+from fr_agent.diagnose.state.activity import WORKING, Activity
+from fr_agent.diagnose.state.errors import Nature
+from fr_agent.diagnose.state.waits import Blocking, Wait
+from fr_agent.model import Frame, Progress, Rank, Snapshot, StreamState
+
+
+class Life(Enum):
+    RUNNING = auto()
+    FROZEN = auto()  # stopped, or a thread holds the GIL
+    ENDED = auto()
+    UNKNOWN = auto()
+
+
+_LIVES = {"running": Life.RUNNING, "gil": Life.FROZEN, "stopped": Life.FROZEN, "ended": Life.ENDED}
+_UNUSED, _UNKNOWN = Progress(0, 0), Progress()
+
+
+class RankState:
+    """What every round needs is worked out at once, and the rest when a rule asks for it."""
+
+    def __init__(self, rank: Rank, snapshot: Snapshot, stall_after: float) -> None:
+        self.facts, self.number = rank, rank.rank
+        self._now, self._stall_after = snapshot.taken_at, stall_after
+        self.life = _LIVES.get(rank.status, Life.UNKNOWN)
+        self.ended = self.life is Life.ENDED
+        # How a peer's failure has reached it.
+        self.suffered = failure.suffered(rank) if rank.errors or rank.pending else None
+        self.victim, self.timed_out = self.suffered is not None, self.suffered is Nature.TIMEOUT
+        self._stillness = waits.stillness(rank, stall_after, snapshot.taken_at)
+        # A rank that has been still for long may only just have entered its call.
+        only_in_a_call = rank.call and not rank.pending and not self.ended
+        seconds = self._stillness.seconds
+        self.still_seconds = (
+            min(seconds, rank.call.seconds) if rank.call and only_in_a_call else seconds
+        )
+        # Dump files are assumed to show a stall.
+        self.stalled_seconds = self.still_seconds if snapshot.live else math.inf
+        self.stalled = self.stalled_seconds >= stall_after
+
+    @cached_property
+    def visible(self) -> bool:
+        """Whether its place in the job can be believed."""
+        if self.life is Life.UNKNOWN or not self.facts.recording:
+            return False
+        # One that is still moving is not blamed, so its records need not be up to date.
+        stale = self.life is Life.RUNNING and self.stalled and not self._stillness.current
+        return self.victim or not stale
+
+    def progress_in(self, group: str) -> Progress:
+        """A rank with no record of a group has never used it, unless records are missing."""
+        return self.facts.progress.get(group) or (_UNUSED if self.facts.whole else _UNKNOWN)
+
+    @cached_property
+    def stack(self) -> tuple[Frame, ...]:
+        return stacks.main_frames(self.facts)
+
+    # Failure
+
+    @cached_property
+    def failures(self) -> failure.Failures:
+        return failure.Failures(self.facts, self.victim, self._now)
+
+    @property
+    def was_stopped(self) -> bool:
+        return failure.was_stopped(self.facts)
+
+    @property
+    def crashed(self) -> bool:
+        return any(error.source in ("main", "native") for error in self.facts.errors)
+
+    @property
+    def exiting(self) -> bool:
+        """Its interpreter has shut down, and its last operations may have ended unrecorded."""
+        return self.life is Life.RUNNING and self.facts.leaving and not self.victim
+
+    # Activity
+
+    @cached_property
+    def gpu(self) -> StreamState:
+        return activity.stream_state(self.facts)
+
+    @cached_property
+    def activity(self) -> Activity:
+        return activity.activity(self.facts, self.gpu, self._stall_after)
+
+    @property
+    def working(self) -> bool:
+        return self.activity in WORKING
+
+    @property
+    def uses_streams(self) -> bool:
+        return activity.uses_streams(self.facts)
+
+    @property
+    def has_free_thread(self) -> bool:
+        """Whether a thread beside the main one may be what works."""
+        others = (thread.frames for thread in self.facts.threads if not thread.main)
+        return any(frames and not stacks.is_parked(frames) for frames in others)
+
+    @cached_property
+    def behind_kernels(self) -> bool:
+        """Its GPU is stuck in work that the rank queued before any operation that is pending."""
+        rank = self.facts
+        if not rank.probe or not activity.stream_is_stuck(rank, self._stall_after):
+            return False
+        first = next((record for record in rank.pending if record.streamed), None)
+        if first is None:
+            return not any(wait.on_stream for wait in self.waits)
+        none_before = rank.whole or self.progress_in(first.group).finished == first.seq - 1
+        earlier = rank.probe.oldest_event_ns < first.created_ns
+        return earlier and none_before and not rank.blocking_wait
+
+    # Waits
+
+    @cached_property
+    def waits(self) -> list[Wait]:
+        """What it can be believed to wait for, oldest first."""
+        return waits.waits(self.facts, self._stillness, self.victim)
+
+    @cached_property
+    def awaited(self) -> list[Wait]:
+        return waits.awaited(self.facts, self.waits, self.victim)
+
+    def blocking(self, wait: Wait) -> Blocking:
+        return Blocking.BLOCKED if self.victim else waits.blocking(self.facts, wait.on_stream)
+
+    def is_held_up(self, wait: Wait) -> bool:
+        """One that polls for a collective, or leaves it to a thread, has nothing else to do."""
+        idle = self.stalled and not self.facts.exerting and not stacks.in_loader(self.stack)
+        return (idle and not wait.is_transfer) or self.blocking(wait) > Blocking.POSTED
+
+    @property
+    def in_c10d(self) -> bool:
+        return stacks.in_c10d(self.stack)
+
+    @property
+    def in_device_sync(self) -> bool:
+        return stacks.in_device_sync(self.stack)
+
+    def moved_within(self, seconds: float) -> bool:
+        """Whether it has made progress that lately, or has finished well."""
+        if end := self.facts.exit:
+            return end.orderly and not end.code and not self.facts.pending
+        return self.life is Life.RUNNING and self.still_seconds < seconds
+
+    def still_waits_for(self, wait: Wait | None) -> bool:
+        """Whether an earlier wait has yet to finish, whatever the rank has issued since."""
+        if wait is None:
+            return False
+        rank, counters = self.facts, self.facts.counters.get(wait.group)
+        if counters and (counters.issued == counters.finished or counters.finished >= wait.seq > 0):
+            return False  # its records are read seldom, and are behind
+        if wait.origin != "record":
+            return wait in self.waits
+        return any((r.group, r.created_ns) == (wait.group, wait.created_ns) for r in rank.pending)
+
+    @property
+    def in_unknown_wait(self) -> bool:
+        """Stalled inside torch.distributed, with nothing to say for whom."""
+        inside = self.in_c10d and self.stack[0].function != "destroy_process_group"
+        return self.life is Life.RUNNING and self.stalled and not self.facts.pending and inside
+
+    # Lateness
+
+    @property
+    def transfer_share(self) -> float:
+        """Of its time. A transfer's record may also span work that it overlaps, as stacks show."""
+        share, samples = self.facts.p2p_wait_share or 0.0, self.facts.samples
+        if share < limits.OVERLAP_SHARE or len(samples) < limits.ENOUGH_SAMPLES:
+            return share
+        return share if self.uses_streams or any(map(stacks.may_communicate, samples)) else 0.0
+
+    def sampled_waiting(self, seconds: float) -> list[bool] | None:
+        """For each recent stack, whether it may be waiting. None where stacks cannot show that."""
+        rank = self.facts
+        if not (rank.main_thread and rank.last) or self.uses_streams:
+            return None
+        return [stacks.may_communicate(s) for s in rank.samples[-max(int(seconds), 1) :]]

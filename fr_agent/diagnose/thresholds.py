@@ -1,0 +1,71 @@
+"""Every number that a verdict depends on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Those that a caller may choose."""
+
+    stall_after: float = 10.0
+    settle_seconds: float = 0.8  # after a failure, for the other ranks' evidence to arrive
+    timeout_share: float = 0.8  # of the group's timeout, from which even a working rank is late
+    straggler_seconds: float = 0.005  # the least lateness that counts
+    straggler_share: float = 0.1  # of the job's time
+
+
+# Waits
+USUAL_TIMEOUT_SECONDS = 600.0  # for operations that have none
+TIMING_SLACK_SECONDS = 1.0  # by which two of a rank's clocks may differ on when a stall began
+HELD_SECONDS = 1.0  # without advancing, from which a stream is taken to wait for something
+ELSEWHERE_SECONDS = 2.0  # of progress after its peers stopped, which makes a rank busy elsewhere
+EXIT_GRACE_SECONDS = 1.0  # for which a rank that has left may still be waited for
+ROOTED_LEAD = 8  # operations of unknown kind that a root may finish without a rank
+CUT_PENDING = 256  # at which the first release cut a rank's pending records without saying so
+MISMATCH_FRONT = 8  # positions past a mismatch, within which it is what stopped the job
+
+# Failures
+LONGEST_SETTLE_SECONDS = 2.2
+RECENT_FAILURE_SECONDS = 30.0  # older failures do not delay a verdict
+CLEANUP_SECONDS = 3.0  # of progress after an exception in flight, which shows that it was caught
+RECOVERY_SECONDS = 2.0  # the same after a failed operation
+SIDE_ERROR_SECONDS = 60.0  # a dead prefetch thread stalls its rank only once the queue runs dry
+
+# GPUs. None of the first five has been calibrated on hardware.
+TRANSFER_BYTES_PER_SECOND = 250e6
+BUSY_SHARE = 0.1
+SPIN_BUSY_SHARE = 0.8
+SPIN_MEMORY_SHARE = 0.03
+SPIN_POWER_SHARE = 0.5
+SPINNERS_PER_TRANSFER = 3  # among more, one GPU's traffic is something else, such as a checkpoint
+XID_BEFORE_SECONDS = 60.0  # before the rank's last progress, within which a fault is relevant
+XID_AFTER_SECONDS = 2.0  # after the rank's death
+SURVIVED_SECONDS = 2.0  # of progress after a fault, which a CPU that runs ahead does not explain
+
+# Stragglers
+WINDOW_SECONDS = 30.0
+MIN_OPERATIONS = 20
+LEAST_WINDOW_OPERATIONS = 64
+# The sum of the delays over their root sum of squares. One long pause gives 1, lateness that
+# rotates stays near 0, and twenty equal delays in a row just reach this.
+PERSISTENCE = 4.4
+NOTICEABLE_SHARE = 0.02  # of the time
+RECENT_SHARE = 1 / 16  # of a rank's lateness, which must lie in the window's last quarter
+EDGE_SHARE = 0.02  # of its lateness, left out at each end when saying how long it has lasted
+INHERITED_SHARE = 0.6  # a rank that waits for this much of its lateness elsewhere passes it on
+GPU_TIMED_SHARE = 0.5  # of the operations, whose arrivals on the GPU must be known to go by those
+OVERLAP_SHARE = 0.5  # of its time in transfers, from which a rank's stacks must confirm the wait
+ENOUGH_SAMPLES = 8
+EXPECTED_SAMPLES = 3  # that should have caught a waiter waiting
+
+# Following findings through time
+REVISABLE_SECONDS = 10.0
+ENDED_REVISABLE_SECONDS = 3.0  # the same once every rank has ended
+RESUMING_SECONDS = 2.0  # by then, those who waited for a rank that moved have reported moving too
+TREND_SECONDS = 3.0  # for which lateness has to last, in its window or across diagnoses
+TREND_GONE_SECONDS = 10.0
+
+# Limits
+MAX_CAUSES = 16  # of one kind
+MAX_COSTED = 64  # late ranks of one group whose cost is worked out
+MAX_FINDINGS = 100  # kept for a job

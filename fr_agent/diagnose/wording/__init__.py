@@ -1,0 +1,1 @@
+"""Puts causes into words. Nothing here decides anything, and no other code reads these words."""

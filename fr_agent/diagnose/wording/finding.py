@@ -1,0 +1,123 @@
+"""Turns a cause into a finding, with its evidence."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from fr_agent.diagnose.analysis.wait_graph import Operation
+from fr_agent.diagnose.cause import Cause, Course, Point
+from fr_agent.diagnose.state import stacks
+from fr_agent.diagnose.view import View
+from fr_agent.diagnose.wording import phrases
+from fr_agent.diagnose.wording.sentences import BAD_KERNEL, SENTENCES
+from fr_agent.model import Evidence, Finding, Frame, Position, Rank, Remedy, Stack, Wait
+
+# How much evidence a finding carries. None of these changes a verdict.
+_MAX_LISTED = 32
+_MAX_STACKS = 8
+_MAX_RANKS = 1024
+_BLAMES = {
+    "code": "Code, not machine",
+    "machine": "Machine, not code",
+    "unknown": "Not enough evidence to say code or machine",
+}
+
+
+def _position(view: View, at: Point) -> Position:
+    return Position(at.group, at.seq, phrases.operation(view, at))
+
+
+def _waits(view: View, operations: Sequence[Operation]) -> list[Wait]:
+    waits = []
+    for operation in operations:
+        if ranks := sorted(set(operation.waiting).difference(operation.needs)):
+            on = sorted(operation.needs + operation.unknown)
+            waits.append(Wait(ranks, _position(view, Point.of(operation)), on))
+        if len(waits) == _MAX_LISTED:
+            break
+    return waits
+
+
+def _threads(rank: Rank) -> list[tuple[str, tuple[Frame, ...]]]:
+    shown = [("main thread", thread.frames) for thread in rank.threads if thread.main]
+    others = [t for t in rank.threads if not t.main and stacks.runs_user_code(t.frames)]
+    shown += [(thread.name, thread.frames) for thread in stacks.busy_workers(rank) + others]
+    suffix = ", last seen" if rank.exit and not rank.exit.stacks_written else ""
+    return [(title + suffix, frames) for title, frames in shown if frames]
+
+
+def _stacks(ranks: Sequence[Rank]) -> list[Stack]:
+    """Equal ones are shown once, with the user's frame first."""
+    found: dict[tuple[str, tuple[str, ...]], list[int]] = {}
+    for rank in ranks[:_MAX_RANKS]:
+        for title, frames in _threads(rank):
+            first = stacks.user_frame(frames)
+            ordered = [first, *frames] if first and first is not frames[0] else frames
+            found.setdefault((title, tuple(phrases.lines(ordered))), []).append(rank.rank)
+    return [Stack(who, title, list(text)) for (title, text), who in found.items()][:_MAX_STACKS]
+
+
+def _key(view: View, cause: Cause[Any]) -> str:
+    """From what every node sees alike: the collective where there is one, and else the ranks."""
+    snapshot, at = view.snapshot, cause.at
+    shared = at and at.seq and cause.kind.course is not Course.TREND
+    where = at[:2] if at and shared else list(cause.culprits or cause.suspects)
+    parts = snapshot.name, snapshot.attempt, snapshot.world_size, cause.kind.name, where
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _remedy(view: View, cause: Cause[Any], hosts: list[str]) -> Remedy | None:
+    if cause.tie or not cause.culprits or not cause.critical:
+        return None
+    if cause.reason == "hardware_fault":  # the later faults may be its NVLink peers' complaints
+        hosts = [view.snapshot.ranks[next(iter(cause.details))].host]
+    if cause.blame == "machine" and len(hosts) == 1 and hosts[0]:
+        return Remedy("drain", hosts)
+    return Remedy("fix_code") if cause.blame == "code" else None
+
+
+def finding_of(view: View, cause: Cause[Any]) -> Finding:
+    describe, advice = SENTENCES[cause.reason]
+    words = describe(view, cause)
+    summary, advice = words.summary, advice.format_map(words.values)
+    if cause.xid:
+        number, event = cause.xid
+        whose = (
+            "Its GPU"
+            if cause.culprits == [number]
+            else f"The GPU of {phrases.name(view, [number])}"
+        )
+        summary, advice = f"{summary} {whose} reported {event.text}.", BAD_KERNEL
+    named = view.states(cause.culprits or cause.suspects)
+    blamed = [rank.facts for rank in named if cause.culprits]
+    involved = named + view.states(cause.waiting[:_MAX_RANKS])
+    evidence = Evidence(
+        position=cause.at and _position(view, cause.at),
+        waits=_waits(view, cause.operations),
+        sides=words.sides[:_MAX_LISTED],
+        tie=cause.tie,
+        stacks=_stacks([rank.facts for rank in named]),
+        unknown_ranks=list(cause.unknown),
+        blocked_seconds=cause.blocked_seconds,
+        hosts=sorted({rank.host for rank in blamed} - {""}),
+        gpus=sorted({rank.gpu.uuid for rank in blamed if rank.gpu}),
+        streams={rank.number: rank.gpu for rank in involved if rank.facts.gpu},
+        figures=words.figures,
+    )
+    return Finding(
+        kind=cause.kind.name,
+        severity="critical" if cause.critical else "warning",
+        culprit_ranks=list(cause.culprits),
+        waiting_ranks=list(cause.waiting),
+        suspect_ranks=list(cause.suspects),
+        summary=summary,
+        advice=f"{_BLAMES[cause.blame]}: {advice}",
+        evidence=evidence,
+        detected_at=view.now,
+        blame=cause.blame,
+        cause=cause.identity or f"{cause.kind.name} {list(cause.culprits)}",
+        attempt=view.snapshot.attempt,
+        reason=cause.reason,
+        key=_key(view, cause),
+        remedy=_remedy(view, cause, evidence.hosts),
+    )

@@ -1,0 +1,82 @@
+"""Names for ranks, operations, lines and ends."""
+
+import os
+import signal
+from collections.abc import Collection, Sequence
+
+from fr_agent.diagnose.cause import Point
+from fr_agent.diagnose.job import JobStates
+from fr_agent.diagnose.state import stacks
+from fr_agent.model import SETUP_RECORDER, SPLIT_RECORDER, Error, Exit, Frame
+from fr_agent.text import name_ranks
+
+SHOWN = 3  # of a list in a sentence
+_MESSAGE = 200
+
+
+def name(job: JobStates, numbers: Collection[int]) -> str:
+    """`rank 2 (node7)`."""
+    hosts = sorted({rank.facts.host for rank in job.states(numbers)} - {""})
+    more = f" and {len(hosts) - SHOWN} more" if len(hosts) > SHOWN else ""
+    return name_ranks(numbers) + (f" ({', '.join(hosts[:SHOWN])}{more})" if hosts else "")
+
+
+def verb(numbers: Collection[object], singular: str, plural: str) -> str:
+    return singular if len(numbers) == 1 else plural
+
+
+def label(job: JobStates, group: str) -> str:
+    known = job.snapshot.groups.get(group)
+    return known.label if known else group
+
+
+def operation(job: JobStates, at: Point) -> str:
+    """`all_reduce #31 of default_pg`."""
+    group, known = label(job, at.group), job.snapshot.groups.get(at.group)
+    if at.op in ("send", "recv"):
+        return f"a {at.op} in {group}"
+    if known and known.recorder == SPLIT_RECORDER:
+        return f"split #{at.seq} of {group} (new_group, split_group or init_device_mesh)"
+    if known and known.recorder == SETUP_RECORDER and at.op:
+        return at.op if at.op == "init_process_group" else f"{at.op} for {group}"
+    return f"{at.op} #{at.seq} of {group}".lstrip()
+
+
+def place(frames: Sequence[Frame]) -> str:
+    """The user's frame, as `next_batch (train.py:20)`."""
+    frame = stacks.user_frame(frames)
+    return f"{frame.function} ({os.path.basename(frame.file)}:{frame.line})" if frame else ""
+
+
+def within(frames: Sequence[Frame], word: str = "in") -> str:
+    return f" {word} {place(frames)}" if frames else ""
+
+
+def lines(frames: Sequence[Frame]) -> list[str]:
+    return [f"{f.function} ({f.file}:{f.line})" if f.file else f.function for f in frames]
+
+
+def headline(error: Error) -> str:
+    line = error.message.strip().partition("\n")[0]
+    return f"{error.type}: {line[:_MESSAGE]}{'…' * (len(line) > _MESSAGE)}" if line else error.type
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def how_it_ended(end: Exit | None, was: str = "was") -> str:
+    if end is None:
+        return "ended"
+    if end.signal:
+        memory = ", out of memory by its cgroup's count" if end.out_of_memory else ""
+        return f"{was} killed by {signal_name(end.signal)}{memory}"
+    if end.code is not None:
+        return f"exited with code {end.code}"
+    if end.orderly:
+        return "exited normally"
+    memory = ", and its cgroup counted an out-of-memory kill" if end.out_of_memory else ""
+    return f"vanished; its signal or exit code cannot be known from here{memory}"
