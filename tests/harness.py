@@ -7,13 +7,13 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from msgspec import to_builtins
 
-from benchmarks.stress.rig import end
 from fr_agent.cluster.client import Client
 from fr_agent.config import Settings
 from fr_agent.launch import HOOK_PATH
@@ -62,7 +62,14 @@ class Process(subprocess.Popen):
         return self.log.read_text(errors="replace")
 
     def end(self):
-        end(self)
+        """Kill it and everything below it."""
+        if self.poll() is None:
+            with suppress(psutil.Error):
+                for child in psutil.Process(self.pid).children(recursive=True):
+                    with suppress(psutil.Error):
+                        child.kill()
+            self.kill()
+        self.wait()
 
 
 class Lab:
