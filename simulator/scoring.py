@@ -59,12 +59,11 @@ def score_straggler(run: HealthyRun, looks: Sequence[Look], view: View) -> Outco
 def score_healthy(
     run: HealthyRun, looks: Sequence[Look], view: View
 ) -> Literal["quiet", "true warning", "false warning", "critical"]:
-    """A warning is true if it names a rank that the others did wait long for, and no other."""
+    """A warning is true if the others did wait long for a rank, and it names no other."""
     findings = ever_open(looks, view)
     if any(finding.severity == "critical" for finding in findings):
         return "critical"
-    if all(
-        finding.culprit_ranks and {*finding.culprit_ranks} <= run.paused for finding in findings
-    ):
-        return "true warning" if findings else "quiet"
-    return "false warning"
+    if not findings:
+        return "quiet"
+    named = {rank for finding in findings for rank in finding.culprit_ranks}
+    return "true warning" if run.paused and named <= run.paused else "false warning"
