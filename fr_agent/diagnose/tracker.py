@@ -203,6 +203,8 @@ class Tracker:
                 self._close(tracked, resolved_at=None)
 
     def _add(self, finding: Finding, states: States, now: float) -> None:
+        while any(tracked.finding.key == finding.key for tracked in self._open):
+            finding = replace(finding, key=f"{finding.key}+")
         self._open.append(tracked := _Tracked(finding, now))
         tracked.note(finding, states, now)
         self._events.append(FindingEvent("opened", finding))

@@ -82,6 +82,25 @@ def _stuck(view: View, operations: list[Operation]) -> Cause[Operation]:
     )
 
 
+def _unrecorded(view: View) -> Iterator[Cause[None]]:
+    """Some ranks wait where nothing records for whom, as in a CUDA graph, and the rest are idle."""
+    ranks = view.ranks.values()
+    if all(
+        rank.stalled and not rank.ended and not rank.waits and not rank.working for rank in ranks
+    ):
+        waiting = [rank.number for rank in ranks if rank.in_unknown_wait or rank.behind_kernels]
+        if waiting and (idle := sorted(view.ranks.keys() - waiting)):
+            yield Cause(
+                KIND,
+                "unrecorded_wait",
+                None,
+                suspects=idle,
+                waiting=waiting,
+                critical=False,
+                blocked_seconds=view.blocked_seconds(waiting),
+            )
+
+
 def find(view: View) -> Iterator[Cause[Any]]:
     ends = view.dead_ends
     for cycle in ends.cycles:
@@ -90,3 +109,4 @@ def find(view: View) -> Iterator[Cause[Any]]:
     operations = ends.doubts + [operation for operation in ends.operations if not operation.unknown]
     if operations and not any(map(mismatch.is_unequal, operations)):
         yield _stuck(view, operations)
+    yield from _unrecorded(view)

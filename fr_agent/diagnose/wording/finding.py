@@ -61,7 +61,7 @@ def _key(view: View, cause: Cause[Any]) -> str:
     """From what every node sees alike: the collective where there is one, and else the ranks."""
     snapshot, at = view.snapshot, cause.at
     shared = at and at.seq and cause.kind.course is not Course.TREND
-    where = at[:2] if at and shared else list(cause.culprits or cause.suspects)
+    where = at[:2] if at and shared else cause.identity or list(cause.culprits or cause.suspects)
     parts = snapshot.name, snapshot.attempt, snapshot.world_size, cause.kind.name, where
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 

@@ -333,6 +333,14 @@ def _stuck(view: View, cause: Cause[Operation]) -> Words:
     )
 
 
+def _unrecorded(view: View, cause: Cause[None]) -> Words:
+    idle, line = view.states(cause.suspects), within(view.ranks[cause.waiting[0]].stack)
+    return Words(
+        f"{_wait(cause.waiting)}{line}, and no record shows for whom. {sentence(name(view, cause.suspects))} "
+        f"{verb(idle, 'is', 'are')} idle{_where_all_are(idle)}."
+    )
+
+
 # straggler
 
 
@@ -445,6 +453,7 @@ SENTENCES: dict[str, tuple[Callable[[View, Cause[Any]], Words], str]] = {
         _stuck,
         "see its stack: it may wait for a peer that never joins that call.",
     ),
+    "unrecorded_wait": (_unrecorded, "start with the ranks that are idle."),
     "order_unknown": (_cycle, "check the order of their sends and receives, and then the network."),
     "slow_transfer": (_stuck, _BANDWIDTH),
     "slow_operation": (_stuck, _BANDWIDTH),

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import product
 from typing import get_args
 
+from fr_agent.diagnose import KINDS
 from fr_agent.export.metrics.ranks import rank_series
 from fr_agent.export.metrics.series import MAX_JOBS, MAX_RANKS, Labels, Series, label
-from fr_agent.diagnose import KINDS
 from fr_agent.model import JobState, Severity
 
 MAX_CULPRITS = 32  # per job, kind and severity
