@@ -72,6 +72,20 @@ def test_the_same_before_the_timeout_is_the_ranks_own(aftermath):
     assert [f.culprit_ranks for f in findings(world)] == [[0]]
 
 
+def test_an_operation_issued_after_the_timeout_shows_it_without_a_last_dump():
+    world = idle(job(), 1).wait([0, 2], at=NOW - 700, timeout_ms=600_000).wait([0, 2], at=NOW - 6)
+    assert reasons(world.set([0, 2], still_seconds=0.1, current=False)) == MISSING
+    assert reasons(world.set([0, 2], **AFTERMATHS["a bare abort"])) == MISSING
+
+
+def test_a_rank_stays_the_culprit_when_its_early_receive_times_out_too():
+    old = {"at": NOW - 700, "timeout_ms": 600_000}
+    world = idle(job(), 1).wait([1], "recv", peer=2, **old).wait([0, 2], **old)
+    assert (
+        reasons(world.set(range(3), still_seconds=700).set([1], main_idle_seconds=700)) == MISSING
+    )
+
+
 def test_pytorchs_own_dump_after_a_timeout_is_not_the_missing_ranks_work():
     world = job().wait([0, 2], at=NOW - 700, timeout_ms=600_000).set([0, 2], still_seconds=700)
     assert reasons(world.set([1], at=stack("save"))) == [("still_working", "critical", [1])]

@@ -42,6 +42,11 @@ def _is_critical(finding: Finding) -> bool:
     return finding.severity == "critical"
 
 
+def _is_decisive(finding: Finding) -> bool:
+    undecided = finding.evidence.tie and _kind(finding).course is Course.HANG
+    return bool(finding.culprit_ranks) and not undecided
+
+
 def _named(finding: Finding) -> set[int]:
     return {*finding.culprit_ranks, *finding.suspect_ranks}
 
@@ -66,7 +71,7 @@ def _overturns(finding: Finding, old: Finding, now: float) -> bool:
     young = courses == {Course.EVENT} and now - old.detected_at < limits.REVISABLE_SECONDS
     # A hang whose culprit is then killed stays on record beside the death.
     better = young or (overlap and _kind(finding).tells_why)
-    return _is_critical(finding) and bool(finding.culprit_ranks) and better
+    return _is_critical(finding) and _is_decisive(finding) and better
 
 
 def _covers(finding: Finding, warning: Finding) -> bool:
@@ -195,8 +200,8 @@ class Tracker:
         overturned = (t for t in self._undiagnosed(causes) if _overturns(finding, t.finding, now))
         if tracked := next(same, None) or next(overturned, None):
             self._revise(tracked, finding, states, now)
-        # With a verdict in hand, a new finding that names nobody is its fallout.
-        elif finding.culprit_ranks or not any(_is_critical(t.finding) for t in self._open):
+        # With a verdict in hand, a new finding that singles out nobody is its fallout.
+        elif _is_decisive(finding) or not any(_is_critical(t.finding) for t in self._open):
             self._add(finding, states, now)
         for tracked in self._undiagnosed(causes):
             if _covers(finding, tracked.finding):

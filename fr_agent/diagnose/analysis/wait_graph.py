@@ -168,6 +168,8 @@ class WaitGraph:
             return operation.finished
         if progress.issued >= wait.seq and rank.number in self._heads:
             return operation.behind
+        if progress.issued >= wait.seq and rank.life is Life.RUNNING and not rank.facts.current:
+            return []  # it has issued it, and its next records will show what became of that
         settled = rank.life is Life.RUNNING and rank.facts.current
         doubtful = self._counts_differently(rank, wait.group) or (
             settled and self._contradicted(wait, progress)

@@ -50,7 +50,7 @@ def _why(view: View, absence: Absence, rank: RankState, busy: bool) -> tuple[str
 
 
 def _absent(view: View, absence: Absence) -> Iterator[Cause[Missing]]:
-    ranks = [rank for rank in absence.ranks if not rank.victim]
+    ranks = [rank for rank in absence.ranks if not rank.victim or rank.timed_out_asleep]
     lagging = absence.ranks[0].number in view.graph.unfinished
     stalled = lagging or any(rank.stalled for rank in absence.waiting)
     overdue = view.snapshot.live and timeout_nears(view, absence.operations)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.state import errors
 from fr_agent.diagnose.state.errors import FATAL_SOURCES, SIDE_SOURCES, Nature
-from fr_agent.model import Error, Frame, Rank
+from fr_agent.model import Error, Frame, Progress, Rank
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 DEATH = -1  # stands for a rank's exit where its errors are numbered
+_UNKNOWN = Progress()
 
 
 class Failure(NamedTuple):
@@ -53,18 +54,20 @@ def _timed_out(rank: Rank) -> bool:
     NCCL's watchdog then aborts the communicator. The rank wakes up with garbage, and may raise
     anything or die of a bare SIGABRT.
     """
-    first_failure = failed_at(rank)
+    first_failure, end = failed_at(rank), rank.exit
+    ends_well = not rank.errors and (not died(rank) if end else rank.leaving)
+    if rank.blocking_wait or ends_well:
+        return False
     for record in rank.pending:
-        if not (record.streamed and record.timeout_ms) or rank.blocking_wait:
+        progress, timeout = rank.progress.get(record.group, _UNKNOWN), record.timeout_ms / 1000
+        passed = record.call.kind == "collective" and progress.finished > record.seq
+        if not (record.streamed and timeout) or passed:
             continue
-        timeout, progress = record.timeout_ms / 1000, rank.progress.get(record.group)
-        waited = max(rank.still_seconds, progress.stalled_seconds if progress else 0.0)
-        if first_failure is None:
-            return waited >= timeout and not rank.leaving
+        issued_since = (rank.last.created_ns - record.created_ns) / 1e9 if rank.last else 0.0
+        waited = max(rank.still_seconds, progress.stalled_seconds, issued_since)
         expired_at = (record.created_ns - rank.clock_offset_ns) / 1e9 + timeout
         believed = rank.current or waited >= timeout - limits.TIMING_SLACK_SECONDS
-        clean = rank.exit is not None and not rank.errors and not died(rank)
-        if believed and not clean and first_failure >= expired_at:
+        if waited >= timeout if first_failure is None else believed and first_failure >= expired_at:
             return True
     return False
 

@@ -130,7 +130,14 @@ class RankState:
         return waits.awaited(self.facts, self.waits, self.victim)
 
     def blocking(self, wait: Wait) -> Blocking:
-        return Blocking.BLOCKED if self.victim else waits.blocking(self.facts, wait.on_stream)
+        woken = self.victim and not self.timed_out_asleep
+        return Blocking.BLOCKED if woken else waits.blocking(self.facts, wait.on_stream)
+
+    @property
+    def timed_out_asleep(self) -> bool:
+        """Work that it had only posted ran into the timeout, while it was stuck elsewhere."""
+        asleep = self.timed_out and self.facts.main_idle_seconds >= self._stall_after
+        return asleep and self.uses_streams and waits.blocking(self.facts, True) < Blocking.BLOCKED
 
     def is_held_up(self, wait: Wait) -> bool:
         """One that polls for a collective, or leaves it to a thread, has nothing else to do."""
