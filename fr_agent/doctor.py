@@ -52,12 +52,12 @@ def _torch(python: str) -> Iterator[Check]:
         yield Check("missing", "Flight Recorder", "this PyTorch has none. Upgrade it.")
     for name, recorder in found["recorders"].items():
         topic = "legacy NCCL" if name == "nccl" else name
-        if recorder["sampled"]:
+        if recorder["mode"] != "streamed":
+            dumps = "no dump" if recorder["mode"] == "counted" else "a dump at a stall or failure"
             text = (
-                "counters only, with dumps on a stall or failure, since a dump may be unsafe "
-                "in this PyTorch. FR_AGENT_STREAM_LEGACY_NCCL=1 streams every record."
+                f"counters and {dumps}, by this PyTorch's version and TORCH_NCCL_CUDA_EVENT_CACHE."
             )
-            yield Check("limited", topic, text)
+            yield Check("limited", topic, f"{text} FR_AGENT_STREAM_LEGACY_NCCL=1 dumps more.")
         elif not recorder["releases_gil"]:
             yield Check("limited", topic, "read through the Python binding, which holds the GIL.")
         else:

@@ -15,10 +15,7 @@ def main() -> None:
     found = [
         flight.FlightRecorder(torch, n) for n in sorted(flight.recorder_names(torch, backends))
     ]
-    recorders = {
-        r.name: {"sampled": r.sampled, "mode": r.mode, "releases_gil": r.releases_gil}
-        for r in found
-    }
+    recorders = {r.name: {"mode": r.mode, "releases_gil": r.releases_gil} for r in found}
     size = flight.buffer_size()
     print(json.dumps({"version": torch.__version__, "buffer_size": size, "recorders": recorders}))
 
