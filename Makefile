@@ -35,11 +35,13 @@ benchmarks: .venv/ready-dev
 
 protos: .venv-protoc/ready
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=. $(PROTOS)
+	.venv-protoc/bin/python -m protos.hook_encoders > fr_agent/hook/pb.py
 
 check-protos: .venv-protoc/ready
 	rm -rf build/protos && mkdir -p build/protos
 	$(PROTOC) --python_out=build/protos --pyi_out=build/protos --grpc_python_out=build/protos $(PROTOS)
 	diff -r -x __init__.py -x __pycache__ build/protos/fr_agent/wire/v1 fr_agent/wire/v1
+	.venv-protoc/bin/python -m protos.hook_encoders | diff - fr_agent/hook/pb.py
 
 newest-torch: .venv-newest/ready
 

@@ -1,8 +1,11 @@
 """A job that makes groups without end keeps the ones that matter, and is told of the rest."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from fr_agent.dumps.calls import make_call
+from fr_agent.hook.reporter import MAX_REPEATED_GROUPS, Reporter
 from fr_agent.model import Group, Record
 from fr_agent.store.rank_records import MAX_DECLARED_GROUPS, MAX_GROUPS_WITH_HISTORY
 from fr_agent.store.registry import Registry
@@ -42,3 +45,11 @@ def test_the_world_group_and_groups_in_use_outlast_thousands_of_others(destroyed
     assert len(rank.progress) <= MAX_GROUPS_WITH_HISTORY
     assert len(records.groups) <= MAX_DECLARED_GROUPS + 1
     assert (rank.whole, bool(snapshot.notes)) == (destroyed, not destroyed)
+
+
+def test_the_hook_still_tells_a_restarted_daemon_of_the_world_group():
+    reporter = SimpleNamespace(_groups=[], _tell=lambda *_, **__: None)
+    for group in range(MAX_REPEATED_GROUPS + 10):
+        Reporter.add_group(reporter, group)
+    groups = reporter._groups
+    assert (len(groups), groups[0], groups[-1]) == (MAX_REPEATED_GROUPS, 0, group)

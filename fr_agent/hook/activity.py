@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from fr_agent.hook import describe, descriptors, identity, proto, spool, streams, threads
+from fr_agent.hook import describe, descriptors, identity, pb, spool, streams, threads
 from fr_agent.hook.guard import contained
 
 MAX_THREADS = 32
@@ -102,9 +102,9 @@ def _usage(token: str) -> bytes:
         cpu += sum(map(int, _stat(f"/proc/{pid}")[11:15])) / _CLOCK_TICKS
         io += _io_bytes(f"/proc/{pid}")
         if text := descriptors.read(spool.path(token, pid)):
-            stacks = proto.text(2, text.decode(errors="replace"))
-            workers.append(proto.nested(4, proto.number(1, pid), stacks))
-    return proto.double(2, cpu) + proto.number(3, max(io, 0)) + b"".join(workers)
+            stacks = pb.Worker.traceback(text.decode(errors="replace"))
+            workers.append(pb.Activity.workers(pb.Worker.pid(pid), stacks))
+    return pb.Activity.cpu_seconds(cpu) + pb.Activity.io_bytes(max(io, 0)) + b"".join(workers)
 
 
 def in_flight() -> list[tuple[BaseException, str]]:
@@ -121,8 +121,8 @@ def in_flight() -> list[tuple[BaseException, str]]:
 def _in_flight() -> bytes:
     parts = []
     for error, where in in_flight():
-        source = describe.HANDLED if describe.is_handled(error) else describe.TRAPPED
-        parts.append(proto.nested(5, describe.exception(error, source, where)))
+        source = pb.ERROR_SOURCE_HANDLED if describe.is_handled(error) else pb.ERROR_SOURCE_TRAPPED
+        parts.append(pb.Activity.in_flight(describe.exception(error, source, where)))
     return b"".join(parts)
 
 
@@ -143,14 +143,15 @@ class Observer:
         if communicating and not self._uuid:
             with contained:
                 self._uuid = _cuda_uuid()
-        return proto.nested(
-            6,
-            proto.text(1, get("FR_AGENT_GPU_UUID") or self._uuid),
-            proto.text(2, get("CUDA_VISIBLE_DEVICES")),
+        return pb.Activity.gpu(
+            pb.GpuHint.uuid(get("FR_AGENT_GPU_UUID") or self._uuid),
+            pb.GpuHint.cuda_visible_devices(get("CUDA_VISIBLE_DEVICES")),
             # Slurm may hide devices, and then numbers the rest from 0: indices mean nothing.
-            proto.text(3, get("NVIDIA_VISIBLE_DEVICES", "void" if get("SLURM_JOB_ID") else None)),
-            proto.text(4, get("CUDA_DEVICE_ORDER")),
-            proto.number(5, identity.local_rank()),
+            pb.GpuHint.nvidia_visible_devices(
+                get("NVIDIA_VISIBLE_DEVICES", "void" if get("SLURM_JOB_ID") else None)
+            ),
+            pb.GpuHint.cuda_device_order(get("CUDA_DEVICE_ORDER")),
+            pb.GpuHint.local_rank(identity.local_rank()),
         )
 
     def sample(self, still: bool, communicating: bool) -> bytes:
@@ -163,12 +164,11 @@ class Observer:
         names = {thread.ident: thread.name for thread in listed}
         stacks = {i: describe.stack(f) for i, f in sys._current_frames().items() if i in names}
         parts = [
-            proto.nested(
-                1,
-                proto.text(1, names[ident]),
-                describe.frames(2, places if still else places[:24], 1 + still),
-                proto.number(3, ident == main.ident),
-                proto.text(4, str(ident)),
+            pb.Activity.threads(
+                pb.Thread.name(names[ident]),
+                describe.frames(pb.Thread.frames, places if still else places[:24], 1 + still),
+                pb.Thread.main(ident == main.ident),
+                pb.Thread.id(str(ident)),
             )
             for ident, places in stacks.items()
         ]
@@ -176,7 +176,7 @@ class Observer:
             parts += [
                 _usage(self._token),
                 _in_flight(),
-                proto.number(7, main_idle),
+                pb.Activity.main_idle(main_idle),
                 self.blocked_call(),
             ]
-        return proto.nested(proto.ACTIVITY, *parts, self._gpu(communicating))
+        return pb.ReportRequest.activity(*parts, self._gpu(communicating))

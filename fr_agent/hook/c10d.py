@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
-from fr_agent.hook import flight, identity, p2p, process, proto
+from fr_agent.hook import flight, identity, p2p, pb, process
 from fr_agent.hook.guard import contained, hide_frame, wrap
 from fr_agent.hook.nccl_calls import NcclCalls
 from fr_agent.hook.operations import Log, Operation, Series, group_request, note_failure
@@ -102,9 +102,13 @@ class World:
 
     def destroyed(self, names: set[str]) -> None:
         self._nccl.remove(names)
-        listed = (proto.text(2, name) for name in sorted(names))
-        parts = proto.number(1, self.generation), *listed, proto.number(3, time.time_ns())
-        self.reporter.add_group(proto.nested(proto.DESTROYED, *parts))
+        listed = (pb.Destroyed.names(name) for name in sorted(names))
+        parts = (
+            pb.Destroyed.generation(self.generation),
+            *listed,
+            pb.Destroyed.unix_ns(time.time_ns()),
+        )
+        self.reporter.add_group(pb.ReportRequest.destroyed(*parts))
 
     def discover(self) -> None:
         """Find groups that were made before the hook came, or in ways that it does not wrap."""

@@ -78,7 +78,7 @@ class Cadence:
         if since < self._cost / _MOST_CPU_SHARE:
             return False
         filling = self._unread + 2 * self._rate * self.tick_seconds(now) >= 0.9 * self._ring_size
-        # On the wall clock's grid, so that every rank of a job pays at the same moment.
+        # On the wall clock's grid, so that all ranks of a job pause at the same moment.
         routine = wall // _ROUTINE_SECONDS != self._slot and since >= 1.0
         affordable = since >= self._cost / _ROUTINE_CPU_SHARE
         fell_still = quiet >= _QUIET_SECONDS and self.settled_version != self.version

@@ -8,13 +8,10 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, TracebackType
 
-from fr_agent.hook import descriptors, native, proto
-
-# ErrorSource in ingest.proto.
-MAIN, THREAD, CHILD, OPERATION, DEVICE, TRAPPED, HANDLED = range(1, 8)
+from fr_agent.hook import descriptors, native, pb
 
 MAX_FRAMES = 100
 MAX_MESSAGE = 8000
@@ -58,18 +55,17 @@ def _line(file: str, number: int) -> str:
     return "".join(_source(file)[number - 1 : number]).strip()[:200] if number > 0 else ""
 
 
-def frames(field: int, places: Iterable[Place], with_source: int) -> bytes:
+def frames(field: Callable[..., bytes], places: Iterable[Place], with_source: int) -> bytes:
     """Frame messages; the first `with_source` of them carry their line of code."""
     kept = [place for place in places if not place[1].startswith(_HOOK)]
     if (hidden := len(kept) - MAX_FRAMES) > 0:
         kept[MAX_FRAMES - 20 : -20] = [(f"[{hidden} frames hidden]", "", 0)]
     return b"".join(
-        proto.nested(
-            field,
-            proto.text(1, function),
-            proto.text(2, file),
-            proto.number(3, max(line, 0)),
-            proto.text(4, _line(file, line) if i < with_source else None),
+        field(
+            pb.Frame.function(function),
+            pb.Frame.file(file),
+            pb.Frame.line(max(line, 0)),
+            pb.Frame.source(_line(file, line) if i < with_source else None),
         )
         for i, (function, file, line) in enumerate(kept)
     )
@@ -86,7 +82,11 @@ def _summary(kind: str, message: str, places: Iterable[Place]) -> bytes:
     if (hidden := len(message) - MAX_MESSAGE) > 0:
         half = MAX_MESSAGE // 2
         message = f"{message[:half]} [{hidden} characters hidden] {message[-half:]}"
-    return proto.text(2, kind) + proto.text(3, message) + frames(7, places, MAX_FRAMES)
+    return (
+        pb.Error.type(kind)
+        + pb.Error.message(message)
+        + frames(pb.Error.frames, places, MAX_FRAMES)
+    )
 
 
 def _type_name(error: BaseException) -> str:
@@ -117,10 +117,10 @@ def _related(error: BaseException) -> Iterator[tuple[str, BaseException]]:
 def failure(kind: str, message: str, source: int, where: str, places: Iterable[Place]) -> bytes:
     """The body of an Error message."""
     return (
-        proto.text(1, f"{os.getpid()}-{next(_ids)}")
-        + proto.number(4, source)
-        + proto.number(5, time.time_ns())
-        + proto.text(6, where)
+        pb.Error.id(f"{os.getpid()}-{next(_ids)}")
+        + pb.Error.source(source)
+        + pb.Error.unix_ns(time.time_ns())
+        + pb.Error.where(where)
         + _summary(kind, message, places)
     )
 
@@ -128,18 +128,18 @@ def failure(kind: str, message: str, source: int, where: str, places: Iterable[P
 def exception(error: BaseException, source: int, where: str = "") -> bytes:
     """The body of an Error message. Native frames are found only on the thread that raised."""
     message, places = _message(error), _traceback(error.__traceback__)
-    if source in (TRAPPED, HANDLED) and error.__traceback__:
+    if source in (pb.ERROR_SOURCE_TRAPPED, pb.ERROR_SOURCE_HANDLED) and error.__traceback__:
         places += stack(error.__traceback__.tb_frame.f_back)
     parts = [failure(_type_name(error), message, source, where, places)]
     related = list(_related(error))
     for relation, other in related[:MAX_CAUSES]:
         summary = _summary(_type_name(other), _message(other), _traceback(other.__traceback__))
-        parts.append(proto.nested(8, summary, proto.text(6, relation)))
+        parts.append(pb.Error.causes(summary, pb.Error.where(relation)))
         message += _message(other)
     if (hidden := len(related) - MAX_CAUSES) > 0:
-        parts.append(proto.nested(8, proto.text(2, f"[{hidden} more hidden]")))
+        parts.append(pb.Error.causes(pb.Error.type(f"[{hidden} more hidden]")))
     if thrown := native.throw_behind(message):
-        parts.append(proto.nested(9, thrown))
+        parts.append(pb.Error.native(thrown))
     return b"".join(parts)
 
 

@@ -7,7 +7,7 @@ import re
 import sys
 from typing import Any
 
-from fr_agent.hook import describe, process
+from fr_agent.hook import describe, pb, process
 from fr_agent.hook.guard import contained
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
@@ -90,7 +90,7 @@ def throw(errors: Any) -> None:
         if process.join(jax.process_index(), jax.process_count()):
             for where, error in failures:
                 kind, stack = type(error).__name__, _places(error)
-                body = describe.failure(kind, str(error), describe.THREAD, where, stack)
+                body = describe.failure(kind, str(error), pb.ERROR_SOURCE_THREAD, where, stack)
                 process.report(body)
                 raised._fr_agent_devices += (body,)
     raise raised

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from fr_agent.hook import identity, proto, spool
+from fr_agent.hook import identity, pb, spool
 from fr_agent.hook.guard import wrap
 
 TYPE_CHECKING = False
@@ -24,15 +24,15 @@ def _after(owner: Any, name: str, callback: Callable[[Any], None]) -> None:
 
 def _stopping(child: Any, sig: object = 15, *_: object) -> None:
     if child.returncode is None and sig in _STOP_SIGNALS:
-        note = proto.number(1, True) + proto.number(3, time.time_ns())
-        spool.append(spool.alias(child.pid), proto.nested(proto.LAUNCHER_NOTE, note))
+        note = pb.LauncherNote.stopping(True) + pb.LauncherNote.unix_ns(time.time_ns())
+        spool.append(spool.alias(child.pid), pb.ReportRequest.launcher_note(note))
 
 
 def _ended(child: Any) -> None:
     if child.returncode is None or getattr(child, "_fr_agent_noted", False):
         return
     child._fr_agent_noted = True
-    note = proto.nested(proto.LAUNCHER_NOTE, proto.signed(2, child.returncode))
+    note = pb.ReportRequest.launcher_note(pb.LauncherNote.return_code(child.returncode))
     spool.append(spool.alias(child.pid), note)
     spool.remove(spool.alias(child.pid))
     if token := identity.parent()[0]:

@@ -13,8 +13,9 @@ from collections import deque
 from types import FrameType
 from typing import Any
 
-from fr_agent.hook import flight, proto
+from fr_agent.hook import flight, pb
 from fr_agent.hook.guard import contained, untraced, wrap
+from fr_agent.hook.pb import BlockedCall
 from fr_agent.hook.streams import NO_GROUP, Probe
 
 MAX_BATCHES = 1024  # as many as CUDA's launch queue holds
@@ -134,7 +135,7 @@ class NcclCalls:
         """RawDump.batches."""
         calls = sorted(map(tuple, self._batches.copy()))
         began, ended = [call[0] for call in calls], [call[1] for call in calls]
-        return proto.nested(6, proto.fixed(1, began), proto.fixed(2, ended))
+        return pb.RawDump.batches(pb.Batches.began_unix_ns(began), pb.Batches.ended_unix_ns(ended))
 
     def positions(self) -> dict[int, flight.Position]:
         """Where each legacy group stands, by its local id, without Flight Recorder."""
@@ -162,7 +163,7 @@ class NcclCalls:
             if call and frame:
                 place, now = (call, id(frame), frame.f_lasti), time.monotonic()
                 self._blocked = place, since if place == before else now
-                return proto.nested(8, call, proto.double(7, now - self._blocked[1]))
+                return pb.Activity.call(call, BlockedCall.seconds(now - self._blocked[1]))
         return b""
 
     def _describe(self, frame: FrameType) -> bytes:
@@ -176,19 +177,21 @@ class NcclCalls:
             named = [self._module._world.default_pg]
         for group, known in self._existing():
             if any(it is group or (type(it) is str and it == known.name) for it in named):
-                head = proto.text(1, flight.LEGACY_NCCL) + proto.text(2, known.name)
+                head = BlockedCall.recorder(flight.LEGACY_NCCL) + BlockedCall.group(known.name)
                 position = self._position(function, values, group, known)
-                return head + proto.number(3, known.generation) + position if position else b""
+                return (
+                    head + BlockedCall.generation(known.generation) + position if position else b""
+                )
         return b""
 
     def _position(self, function: str, values: Any, group: Any, known: NcclGroup) -> bytes:
         seq = _sequence_number(group)
         if id(group) in self._open:
             # A batch uses the whole group's communicator, which the first collective also makes.
-            return b"" if seq else proto.text(4, "batch_isend_irecv") + proto.number(5, 1)
+            return b"" if seq else BlockedCall.op("batch_isend_irecv") + BlockedCall.seq(1)
         if side := _TRANSFERS.get(function):
             members = self._module._world.pg_group_ranks[group]
             peer = values.get(f"group_{side}")
             peer = members.get(values.get(side)) if peer is None else peer
-            return proto.text(4, function.removeprefix("i")) + proto.number(6, peer)
-        return proto.text(4, function.strip("_")) + proto.number(5, seq) if seq else b""
+            return BlockedCall.op(function.removeprefix("i")) + BlockedCall.peer(peer)
+        return BlockedCall.op(function.strip("_")) + BlockedCall.seq(seq) if seq else b""

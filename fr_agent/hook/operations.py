@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from time import monotonic, time_ns
 from typing import Any, Protocol
 
-from fr_agent.hook import proto
+from fr_agent.hook import pb
 from fr_agent.hook.stalls import Stalls
 
 RING_SIZE = 8192
 _BATCH = 1024
-_QUEUED, _STARTED, _COMPLETED, _FAILED = range(1, 5)  # State in ingest.proto
 
 
 class Event(Protocol):
@@ -28,7 +27,9 @@ class Series:
         self._log = log
         self._seq = self._epoch = 0
         self._encoded = (
-            proto.text(3, name) + proto.number(4, generation) + proto.number(12, timeout_ms)
+            pb.Record.group(name)
+            + pb.Record.generation(generation)
+            + pb.Record.timeout_ms(timeout_ms)
         )
 
     def record(
@@ -102,12 +103,14 @@ class Operation:
 
     @property
     def over(self) -> bool:
-        return self._state() >= _COMPLETED
+        return self._state() >= pb.STATE_COMPLETED
 
     def _state(self) -> int:
         if self._error is not None:
-            return _FAILED
-        return _COMPLETED if self._completed_ns else _STARTED if self._started_ns else _QUEUED
+            return pb.STATE_FAILED
+        if self._completed_ns:
+            return pb.STATE_COMPLETED
+        return pb.STATE_STARTED if self._started_ns else pb.STATE_QUEUED
 
 
 def note_failure(operation: Operation | None, error: BaseException) -> None:
@@ -118,12 +121,12 @@ def note_failure(operation: Operation | None, error: BaseException) -> None:
 def _encode_call(op: str, sizes: Any, dtype: object, peer: int | None) -> bytes:
     try:
         shapes = [sizes] if len(sizes) and isinstance(sizes[0], int) else sizes
-        dims = [proto.nested(2, *(proto.number(1, max(d, 0)) for d in s)) for s in shapes[:1024]]
-        other = proto.number(4, peer)
+        dims = [pb.Call.sizes(pb.Shape.dims(max(d, 0) for d in s)) for s in shapes[:1024]]
+        other = pb.Call.peer(peer)
     except (TypeError, ValueError, LookupError):
         dims, other = [], b""  # the operation still counts, with its sizes unknown
-    name = proto.text(3, str(dtype).removeprefix("torch."))
-    return proto.nested(10, proto.text(1, str(op)), *dims, name, other)
+    name = pb.Call.dtype(str(dtype).removeprefix("torch."))
+    return pb.Record.call(pb.Call.op(str(op)), *dims, name, other)
 
 
 class Log:
@@ -155,7 +158,8 @@ class Log:
         self._recent += fresh
         for operation in changed + fresh:
             state = operation._state()
-            if state < _COMPLETED and (len(self._open) < RING_SIZE or operation in self._open):
+            has_room = len(self._open) < RING_SIZE or operation in self._open
+            if state < pb.STATE_COMPLETED and has_room:
                 self._open[operation] = state
             else:
                 self._open.pop(operation, None)
@@ -176,12 +180,11 @@ class Log:
     def report_stalls(self) -> bytes:
         """Pulse.stalls."""
         return b"".join(
-            proto.nested(
-                7,
-                proto.text(1, self.name),
-                proto.text(3, series.name),
-                proto.number(4, series.generation),
-                proto.double(5, seconds),
+            pb.Pulse.stalls(
+                pb.Stall.recorder(self.name),
+                pb.Stall.group(series.name),
+                pb.Stall.generation(series.generation),
+                pb.Stall.seconds(seconds),
             )
             for series, seconds in self.stalls.lasting().items()
         )
@@ -191,10 +194,10 @@ class Log:
         self._unsent = {}
         reset, self._sent_epoch = self.epoch != self._sent_epoch, self.epoch
         batches = [operations[at : at + _BATCH] for at in range(0, len(operations), _BATCH)]
-        head = proto.text(1, self.name) + proto.number(4, self._blocking)
-        head += proto.number(3, self._sent_epoch)
+        head = pb.Records.recorder(self.name) + pb.Records.blocking(self._blocking)
+        head += pb.Records.epoch(self._sent_epoch)
         return [
-            proto.nested(proto.RECORDS, head, *map(self._encode, batch))
+            pb.ReportRequest.records(head, *map(self._encode, batch))
             for batch in batches or ([[]] if reset else [])
         ]
 
@@ -204,20 +207,18 @@ class Log:
             if len(self._calls) > 1024:
                 self._calls.clear()
             self._calls[key] = _encode_call(*operation._call)
-        number = proto.number
-        return proto.nested(
-            2,
-            number(1, operation.id),
-            number(2, operation.epoch),
-            number(5, operation.seq),
-            number(6, operation._state()),
-            number(7, operation._created_ns),
-            number(8, operation._started_ns),
-            number(9, operation._completed_ns),
+        return pb.Records.records(
+            pb.Record.id(operation.id),
+            pb.Record.epoch(operation.epoch),
+            pb.Record.seq(operation.seq),
+            pb.Record.state(operation._state()),
+            pb.Record.created_unix_ns(operation._created_ns),
+            pb.Record.started_unix_ns(operation._started_ns),
+            pb.Record.completed_unix_ns(operation._completed_ns),
             operation.series._encoded,
-            proto.text(13, str(operation.thread)) if operation.thread else b"",
+            pb.Record.thread(str(operation.thread)) if operation.thread else b"",
             self._calls[key],
-            proto.text(11, operation._error and operation._error[:2000]),
+            pb.Record.error(operation._error and operation._error[:2000]),
         )
 
 
@@ -230,13 +231,12 @@ def group_request(
     created_ns: int = 0,
     local_id: int | None = None,
 ) -> bytes:
-    return proto.nested(
-        proto.GROUP,
-        proto.text(1, recorder),
-        proto.number(2, generation),
-        proto.text(3, name),
-        proto.text(4, description),
-        proto.nested(5, *map(proto.varint, ranks)),
-        proto.number(6, created_ns),
-        proto.number(7, local_id),
+    return pb.ReportRequest.group(
+        pb.Group.recorder(recorder),
+        pb.Group.generation(generation),
+        pb.Group.name(name),
+        pb.Group.description(description),
+        pb.Group.ranks(ranks),
+        pb.Group.created_unix_ns(created_ns),
+        pb.Group.local_id(local_id),
     )

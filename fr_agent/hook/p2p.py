@@ -41,7 +41,7 @@ class _Tracker:
         return operation
 
     def _follow(self, work: Any, operation: Operation) -> None:
-        """Gloo says nothing of a send or receive until someone waits for it."""
+        """Gloo shows whether a send or receive has ended only when it is waited for."""
         key, works = id(work), self._works
 
         def dropped(_: object) -> None:

@@ -10,7 +10,7 @@ import threading
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-from fr_agent.hook import describe, identity, native, proto, spool, startup, threads
+from fr_agent.hook import describe, identity, native, pb, spool, startup, threads
 from fr_agent.hook.guard import contained, from_signal_handler, hide_frame, is_signal_handler
 from fr_agent.hook.reporter import MAX_ERRORS, Reporter
 
@@ -45,7 +45,7 @@ def confirm(rank: int, world_size: int, address: str = "") -> Reporter:
 
 
 def join(rank: int, world_size: int) -> Reporter | None:
-    """As `confirm`, for libraries other than PyTorch, which has the last word on identity."""
+    """As `confirm`, for libraries other than PyTorch. PyTorch's identity overrides theirs."""
     if os.environ.get("FR_AGENT_SOCKET"):
         startup.install(None)
     if current and not current.identity.provisional:
@@ -62,15 +62,15 @@ def report(error: bytes, fatal: bool = False) -> None:
         _child_errors += 1
         if _child_errors == MAX_ERRORS:
             text, where = "this and any later errors of the child are hidden", f"pid {os.getpid()}"
-            error = describe.failure("TooManyErrors", text, describe.CHILD, where, ())
-        spool.append(spool.path(token, "journal"), proto.nested(proto.ERROR, error))
+            error = describe.failure("TooManyErrors", text, pb.ERROR_SOURCE_CHILD, where, ())
+        spool.append(spool.path(token, "journal"), pb.ReportRequest.error(error))
 
 
 def _report_devices(error: BaseException) -> bool:
     """JAX's failed checks were sent as warnings, since the job might have caught them."""
     devices = vars(error).get("_fr_agent_devices", ())
     for body in devices:
-        report(body + proto.number(4, describe.DEVICE))
+        report(body + pb.Error.source(pb.ERROR_SOURCE_DEVICE))
     return bool(devices)
 
 
@@ -86,7 +86,7 @@ def _report_exit(caller: FrameType | None) -> None:
         caller = caller.f_back
     main = threading.current_thread() is threading.main_thread()
     if main and not from_signal_handler(error.__traceback__) and not _report_devices(error):
-        report(describe.exception(error, describe.TRAPPED), fatal=True)
+        report(describe.exception(error, pb.ERROR_SOURCE_TRAPPED), fatal=True)
 
 
 class _Exit:
@@ -119,9 +119,11 @@ def report_uncaught(error: BaseException, child: str = "") -> None:
     if _report_devices(error):
         return
     if current:
-        report(describe.exception(error, describe.MAIN), fatal=True)
+        report(describe.exception(error, pb.ERROR_SOURCE_MAIN), fatal=True)
     else:
-        report(describe.exception(error, describe.CHILD, f"{child} (pid {os.getpid()})".strip()))
+        report(
+            describe.exception(error, pb.ERROR_SOURCE_CHILD, f"{child} (pid {os.getpid()})".strip())
+        )
 
 
 def _find_unreported() -> None:
@@ -154,14 +156,14 @@ def catch_exceptions() -> None:
             error, name = arguments.exc_value, arguments.thread.name if arguments.thread else ""
             if error is not None and not isinstance(error, SystemExit):
                 where = f"thread {name}" if current else f"thread {name} of pid {os.getpid()}"
-                report(describe.exception(error, describe.THREAD, where))
+                report(describe.exception(error, pb.ERROR_SOURCE_THREAD, where))
         previous_for_threads(arguments)
 
     def unraisablehook(arguments: sys.UnraisableHookArgs) -> None:
         with contained:
             error, bare_thread = arguments.exc_value, "thread started" in (arguments.err_msg or "")
             if error is not None and bare_thread:
-                report(describe.exception(error, describe.THREAD, "an unnamed thread"))
+                report(describe.exception(error, pb.ERROR_SOURCE_THREAD, "an unnamed thread"))
         previous_for_the_rest(arguments)
 
     sys.excepthook, threading.excepthook = excepthook, thread_excepthook

@@ -1,4 +1,4 @@
-"""Just enough protobuf to write ingest.proto's messages, so that the trainer imports none."""
+"""Just enough protobuf, so that the trainer imports none. pb.py makes each field's encoder."""
 
 from __future__ import annotations
 
@@ -6,11 +6,7 @@ import struct
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-# Field numbers of ReportRequest.
-HELLO, GROUP, PULSE, RECORDS, RAW_DUMP, ACTIVITY, ERROR, GOODBYE = range(1, 9)
-THROWN, LAUNCHER_NOTE, DESTROYED, ARRIVALS = range(11, 15)
+    from collections.abc import Callable, Iterable, Sequence
 
 _SMALL = [bytes([value]) for value in range(128)]
 
@@ -27,30 +23,36 @@ def varint(value: int) -> bytes:
     return bytes(encoded)
 
 
-def number(field: int, value: int | None) -> bytes:
-    return b"" if value is None else varint(field << 3) + varint(int(value))
+def number(field: int) -> Callable[[int | None], bytes]:
+    tag = varint(field << 3)
+    return lambda value: b"" if value is None else tag + varint(int(value))
 
 
-def signed(field: int, value: int | None) -> bytes:
-    return b"" if value is None else number(field, value << 1 ^ value >> 63)
+def numbers(field: int) -> Callable[[Iterable[int]], bytes]:
+    return lambda values: nested(field)(*map(varint, values))
 
 
-def double(field: int, value: float) -> bytes:
-    return varint(field << 3 | 1) + struct.pack("<d", value)
+def signed(field: int) -> Callable[[int | None], bytes]:
+    return lambda value: b"" if value is None else number(field)(value << 1 ^ value >> 63)
 
 
-def nested(field: int, *parts: bytes) -> bytes:
-    body = b"".join(parts)
-    return varint(field << 3 | 2) + varint(len(body)) + body
+def double(field: int) -> Callable[[float], bytes]:
+    return lambda value: varint(field << 3 | 1) + struct.pack("<d", value)
 
 
-def fixed(field: int, values: Sequence[int]) -> bytes:
+def nested(field: int) -> Callable[..., bytes]:
+    tag = varint(field << 3 | 2)
+    return lambda *parts: tag + varint(len(body := b"".join(parts))) + body
+
+
+def fixed(field: int) -> Callable[[Sequence[int]], bytes]:
     """A repeated fixed64."""
-    return nested(field, struct.pack(f"<{len(values)}q", *values))
+    return lambda values: nested(field)(struct.pack(f"<{len(values)}q", *values))
 
 
-def text(field: int, value: str | None) -> bytes:
-    return b"" if value is None else nested(field, value.encode("utf-8", "backslashreplace"))
+def text(field: int) -> Callable[[str | None], bytes]:
+    encode = nested(field)
+    return lambda value: b"" if value is None else encode(value.encode("utf-8", "backslashreplace"))
 
 
 def framed(request: bytes) -> bytes:

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from fr_agent.hook import flight, proto, threads
+from fr_agent.hook import flight, pb, threads
 from fr_agent.hook.cadence import TICK_SECONDS, Cadence
 from fr_agent.hook.guard import contained
 
@@ -64,24 +64,23 @@ class Reader:
                 behind |= not cadence.stalls.seconds.keys() <= counters.keys()
             else:
                 behind |= cadence.version != cadence.settled_version
-            name = proto.text(1, recorder.name)
+            name = pb.Counter.recorder(recorder.name)
             parts += [
-                proto.nested(
-                    3,
+                pb.Pulse.counters(
                     name,
-                    proto.number(2, key),
-                    proto.signed(3, enqueued),
-                    proto.signed(4, completed),
-                    proto.number(5, counted),
+                    pb.Counter.local_id(key),
+                    pb.Counter.enqueued(enqueued),
+                    pb.Counter.completed(completed),
+                    pb.Counter.exact(counted),
                 )
                 for key, (enqueued, completed) in counters.items()
                 if recorder.sampled and key >= 0
             ]
             parts += [
-                proto.nested(7, name, proto.number(2, key), proto.double(5, seconds))
+                pb.Pulse.stalls(name, pb.Stall.local_id(key), pb.Stall.seconds(seconds))
                 for key, seconds in stalls.items()
             ]
-        return proto.number(2, behind) + b"".join(parts)
+        return pb.Pulse.records_behind(behind) + b"".join(parts)
 
     def request(self, now: float, stall_after: float, urgent: bool = False) -> None:
         """Start the dumps that are due, or if urgent, all that would show anything new."""
@@ -126,12 +125,11 @@ class Reader:
             return b""
         if len(data) > MAX_DUMP_BYTES:
             raise ValueError("the dump is too large to send: lower TORCH_FR_BUFFER_SIZE")
-        return proto.nested(
-            proto.RAW_DUMP,
-            proto.text(1, recorder.name),
-            proto.nested(2, data),
-            proto.number(3, taken),
-            proto.number(4, recorder.sampled),
-            proto.number(5, recorder.resettable),
+        return pb.ReportRequest.raw_dump(
+            pb.RawDump.recorder(recorder.name),
+            pb.RawDump.data(data),
+            pb.RawDump.taken_monotonic_ns(taken),
+            pb.RawDump.sampled(recorder.sampled),
+            pb.RawDump.resettable(recorder.resettable),
             self.batches() if "nccl" in recorder.name else b"",
         )

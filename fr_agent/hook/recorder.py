@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
-from fr_agent.hook import capture, describe, native, process, threads
+from fr_agent.hook import capture, describe, native, pb, process, threads
 from fr_agent.hook.guard import contained
 from fr_agent.hook.operations import RING_SIZE, Event, Log, Operation, Series, group_request
 from fr_agent.hook.reporter import Reporter
@@ -70,7 +70,9 @@ class Recorder:
             message = f"{text} (rank {self.rank} of {self.world_size})"
             places = describe.stack(sys._getframe())
             process.report(
-                describe.failure("OperationFailed", message, describe.OPERATION, where, places)
+                describe.failure(
+                    "OperationFailed", message, pb.ERROR_SOURCE_OPERATION, where, places
+                )
             )
 
     def _watch(self, operation: Operation, event: Event) -> None:

@@ -1,4 +1,4 @@
-"""A rank's one conversation with the daemon, kept up by a thread of its own."""
+"""A rank's connection to the daemon, and the thread that sends its reports."""
 
 from __future__ import annotations
 
@@ -8,7 +8,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from fr_agent.hook import describe, descriptors, flight, identity, native, proto, startup, threads
+from fr_agent.hook import (
+    describe,
+    descriptors,
+    flight,
+    identity,
+    native,
+    pb,
+    startup,
+    threads,
+)
 from fr_agent.hook.activity import Observer, in_flight
 from fr_agent.hook.channel import Channel
 from fr_agent.hook.guard import contained
@@ -20,13 +29,13 @@ from fr_agent.hook.spool_files import Spool
 
 EXIT_SECONDS = 1.2
 MAX_ERRORS = 100
-MAX_GROUPS = 4096
+MAX_REPEATED_GROUPS = 4096  # told again to a daemon that has restarted
 _RETRY_SECONDS = 0.5
 _PULSE_SECONDS = 0.35
 _STILL_SECONDS = 0.35
 _IDLE_TICK_SECONDS = 0.4
 _THROWS_SECONDS = 5.0
-_BEFORE_THE_SIGNAL_NS = 500_000_000  # an error from after an order to stop is taken for its effect
+_BEFORE_THE_SIGNAL_NS = 500_000_000  # an error dated after the signal would count as its effect
 _BACKLOG_BYTES = 1 << 18  # beyond this the daemon is not keeping up, and nothing routine is added
 
 
@@ -41,10 +50,10 @@ class Reporter:
         self._launcher = f"{identity.namespace('pid')}-{os.getppid()}"
         self._started_ns = time.time_ns()
         self._observer = Observer(self.token)
-        self._groups: deque[bytes] = deque(maxlen=MAX_GROUPS)
+        self._groups: list[bytes] = []
         self._errors: list[bytes] = []
         self._errors_hidden = 0
-        self._outbox: deque[bytes] = deque(maxlen=MAX_GROUPS + 2 * MAX_ERRORS)
+        self._outbox: deque[bytes] = deque(maxlen=MAX_REPEATED_GROUPS + 2 * MAX_ERRORS)
         self._channel: Channel | None = None
         self._spool: Spool | None = None
         self._heartbeat: Heartbeat | None = None
@@ -83,13 +92,15 @@ class Reporter:
 
     def add_group(self, request: bytes) -> None:
         self._groups.append(request)
+        if len(self._groups) > MAX_REPEATED_GROUPS:
+            del self._groups[MAX_REPEATED_GROUPS // 4]  # the first groups last as long as the job
         self._tell(request, reserve=4 << 20)
 
     def add_error(self, body: bytes, fatal: bool = False) -> None:
         if len(self._errors) >= MAX_ERRORS + 10 * fatal:
             self._errors_hidden += 1
             return
-        self._errors.append(proto.nested(proto.ERROR, body))
+        self._errors.append(pb.ReportRequest.error(body))
         self._urgent = True
         self._tell(self._errors[-1], reserve=0 if fatal else 1 << 20)
 
@@ -109,7 +120,7 @@ class Reporter:
             self._heartbeat.stop()
         if self._nccl:
             self._nccl.probe.stop()
-        self._goodbye = proto.nested(proto.GOODBYE, proto.signed(1, exit_code))
+        self._goodbye = pb.ReportRequest.goodbye(pb.Goodbye.exit_code(exit_code))
         self._deadline = time.monotonic() + EXIT_SECONDS
         self.wake()
         self._running.acquire(timeout=EXIT_SECONDS + 0.3)
@@ -117,7 +128,7 @@ class Reporter:
             native.library.fr_drop_sources()
 
     def abandon(self) -> None:
-        """In a forked child: let go of the parent's descriptors without a word."""
+        """In a forked child: close the parent's descriptors, and send nothing."""
         self._deadline = 0.0
         if self._nccl:
             self._nccl.probe.device = None
@@ -133,26 +144,25 @@ class Reporter:
 
     def _hello(self) -> bytes:
         who = self.identity
-        return proto.nested(
-            proto.HELLO,
-            proto.text(1, self.token),
-            proto.text(2, who.job),
-            proto.text(3, who.attempt),
-            proto.text(4, who.rendezvous),
-            proto.number(5, who.rank),
-            proto.number(6, who.world_size),
-            proto.text(7, os.uname().nodename),
-            proto.number(8, os.getpid()),
-            proto.number(9, who.provisional),
-            proto.text(10, self._parent_token),
-            proto.text(11, self._launcher),
-            proto.number(12, who.launch_index),
-            proto.number(13, who.local_world_size),
-            proto.number(14, self._started_ns),
-            proto.text(15, who.network),
+        return pb.ReportRequest.hello(
+            pb.Hello.token(self.token),
+            pb.Hello.job(who.job),
+            pb.Hello.attempt(who.attempt),
+            pb.Hello.rendezvous(who.rendezvous),
+            pb.Hello.rank(who.rank),
+            pb.Hello.world_size(who.world_size),
+            pb.Hello.host(os.uname().nodename),
+            pb.Hello.pid(os.getpid()),
+            pb.Hello.provisional(who.provisional),
+            pb.Hello.parent_token(self._parent_token),
+            pb.Hello.launcher(self._launcher),
+            pb.Hello.launch_index(who.launch_index),
+            pb.Hello.local_world_size(who.local_world_size),
+            pb.Hello.started_unix_ns(self._started_ns),
+            pb.Hello.network(who.network),
         )
 
-    def _story(self) -> list[bytes]:
+    def _introduction(self) -> list[bytes]:
         return [self._hello(), *self._groups.copy(), *self._errors]
 
     def _open_spool(self) -> None:
@@ -162,7 +172,7 @@ class Reporter:
             return  # tried again whenever the daemon answers
         self._spool = spool
         with contained:
-            for request in self._story():
+            for request in self._introduction():
                 spool.note(request)
             self._heartbeat = Heartbeat(spool.stacks, spool, when_dying=self._note_trapped)
 
@@ -171,8 +181,10 @@ class Reporter:
         for error, where in in_flight():
             if self._spool and not describe.is_handled(error, without_source=True):
                 before = time.time_ns() - _BEFORE_THE_SIGNAL_NS
-                body = describe.exception(error, describe.TRAPPED, where) + proto.number(5, before)
-                self._spool.note(proto.nested(proto.ERROR, body))
+                body = describe.exception(error, pb.ERROR_SOURCE_TRAPPED, where) + pb.Error.unix_ns(
+                    before
+                )
+                self._spool.note(pb.ReportRequest.error(body))
 
     def _is_due(self, what: str, now: float, interval: float) -> bool:
         if now < self._due[what]:
@@ -190,7 +202,7 @@ class Reporter:
         else:
             self._open_spool()
         self._outbox.clear()
-        for request in self._story():
+        for request in self._introduction():
             channel.send(request)
         self._channel = channel
         self.reader.forget()
@@ -262,7 +274,7 @@ class Reporter:
         due = self._is_due("pulse", now, _PULSE_SECONDS) or (self._was_still and not still)
         pulse = [self._pulse()] if due else []
         records = [request for log in self.logs for request in log.drain()]
-        # A diagnosis may fall between the two. Only with all its records may the rank seem stalled.
+        # Records go before a pulse that says it is still, as a diagnosis may fall between the two.
         self._send(records + pulse if still else pulse + records)
         self.reader.request(now, self._stall_after, urgent)
         watched = still and self._still < self._stall_after + 2
@@ -279,23 +291,24 @@ class Reporter:
 
     def _pulse(self) -> bytes:
         since_completion = [log.stalls.since_completion for log in self.logs]
-        return proto.nested(
-            proto.PULSE,
-            proto.double(1, self._still),
+        return pb.ReportRequest.pulse(
+            pb.Pulse.still_seconds(self._still),
             self.reader.report(bool(self._nccl and self._nccl.probe.held)),
-            proto.number(4, self.reader.off),
-            proto.number(5, contained.failures),
-            proto.number(6, self._errors_hidden),
+            pb.Pulse.recorder_off(self.reader.off),
+            pb.Pulse.internal_errors(contained.failures),
+            pb.Pulse.errors_hidden(self._errors_hidden),
             *(log.report_stalls() for log in self.logs),
-            proto.double(8, min([*self.reader.since_completion, *since_completion], default=0.0)),
+            pb.Pulse.since_completion_seconds(
+                min([*self.reader.since_completion, *since_completion], default=0.0)
+            ),
             self._nccl.probe.report() if self._nccl else b"",
-            proto.number(10, bool(self._nccl) and flight.blocking_wait()),
+            pb.Pulse.blocking_wait(bool(self._nccl) and flight.blocking_wait()),
         )
 
     @staticmethod
     def _throws() -> list[bytes]:
         thrown = native.new_throws() if native.reports_every_throw() else []
-        return [proto.nested(proto.THROWN, body) for body in thrown]
+        return [pb.ReportRequest.thrown(body) for body in thrown]
 
     def _finish(self, deadline: float) -> None:
         """Hand over the last records: to the daemon if it answers in time, else to the spool."""

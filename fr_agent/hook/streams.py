@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 
-from fr_agent.hook import capture, identity, native, proto, threads
+from fr_agent.hook import capture, identity, native, pb, threads
 
 NO_GROUP = -1
 _POLL_SECONDS = 0.2
@@ -28,7 +28,7 @@ def device() -> int | None:
     if _device is None and torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
         used = [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
         if len(used) > 1:
-            # Stray contexts land on device 0.
+            # Unintended contexts land on device 0.
             own = identity.local_rank()
             used = [own] if own is not None and own in used else used[1:] if used[0] == 0 else []
         _device = used[0] if len(used) == 1 else None
@@ -111,13 +111,13 @@ class Probe:
         busy = self._busy.copy()
         if self.device is None or not busy or time.monotonic() - self._polled_at > _STALE_SECONDS:
             return b""
-        return proto.nested(
-            9,
-            proto.number(1, self._oldest_ns),
-            proto.double(2, self._held_seconds),
-            proto.number(3, busy[-1]),
-            proto.double(4, sum(busy) / len(busy)) if len(busy) >= _LEAST_SHARE_SAMPLES else b"",
-            proto.number(5, capture.has_happened()),
+        enough = len(busy) >= _LEAST_SHARE_SAMPLES
+        return pb.Pulse.probe(
+            pb.StreamProbe.oldest_event_unix_ns(self._oldest_ns),
+            pb.StreamProbe.held_seconds(self._held_seconds),
+            pb.StreamProbe.busy(busy[-1]),
+            pb.StreamProbe.busy_share(sum(busy) / len(busy)) if enough else b"",
+            pb.StreamProbe.graphs(capture.has_happened()),
         )
 
     def drain(self) -> list[bytes]:
@@ -128,12 +128,11 @@ class Probe:
             for at in range(0, len(flat), 3):
                 by_group.setdefault(flat[at], []).extend(flat[at + 1 : at + 3])
         return [
-            proto.nested(
-                proto.ARRIVALS,
-                proto.text(1, self._groups[group][0]),
-                proto.number(2, self._groups[group][1]),
-                proto.fixed(3, times[0::2]),
-                proto.fixed(4, times[1::2]),
+            pb.ReportRequest.arrivals(
+                pb.Arrivals.group(self._groups[group][0]),
+                pb.Arrivals.generation(self._groups[group][1]),
+                pb.Arrivals.issued_unix_ns(times[0::2]),
+                pb.Arrivals.reached_unix_ns(times[1::2]),
             )
             for group, times in by_group.items()
         ]
