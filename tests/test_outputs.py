@@ -12,7 +12,7 @@ from fr_agent.daemon import service
 from fr_agent.daemon.dispatch import Dispatcher, Observed
 from fr_agent.daemon.watch import Watch
 from fr_agent.diagnose import Diagnosis, diagnose
-from fr_agent.export import output, systemd
+from fr_agent.export import output, systemd, terminal
 from fr_agent.export.console import Console
 from fr_agent.export.incident_files import IncidentFiles
 from fr_agent.export.output import Event, Output, Worker
@@ -205,3 +205,16 @@ def test_in_watch_one_jobs_exception_loses_no_other_job(settings, monkeypatch):
         (state,) = wait_for(lambda: watch.states)
     assert state.report.findings[0].culprit_ranks == [2]
     assert watch.health.counts_by_component()["component_failures", "diagnosis"]
+
+
+@pytest.mark.parametrize(
+    ("file", "shown"),
+    [
+        ("/env/lib/python3.11/site-packages/torch/nn.py", "torch/nn.py"),
+        ("/env/lib/python3.11/queue.py", "queue.py"),
+        ("/srv/my job/train.py", "/srv/my job/train.py"),
+    ],
+)
+def test_the_terminal_leaves_out_only_the_folders_above_installed_code(file, shown):
+    report = hang().set([2], at=stack("load", file)).report()
+    assert f"main thread: load ({shown}:7)\n" in terminal.whole(report)

@@ -99,8 +99,8 @@ def merge(answers: Sequence[Answer], now: float) -> dict[JobKey, Merged]:
     return jobs
 
 
-def name_the_silent(job: Merged, silent: Sequence[Node], remembered: dict[str, Node]) -> None:
-    """Note the daemons that did not answer, with this job's ranks as far as they are known."""
+def add_unreachable(job: Merged, silent: Sequence[Node], remembered: dict[str, Node]) -> None:
+    """List the daemons that did not answer, with this job's ranks as far as they are known."""
     snapshot = job.snapshot
     if len(snapshot.ranks) >= snapshot.world_size:
         return

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from fr_agent.cluster.client import Client
-from fr_agent.cluster.merge import JobKey, merge, name_the_silent
+from fr_agent.cluster.merge import JobKey, add_unreachable, merge
 from fr_agent.diagnose import Diagnosis, Thresholds, diagnose
 from fr_agent.model import Finding, Node, Snapshot
 
 MAX_STACKS = 64
-_HISTORY_STEP = 64
+_HISTORY_BEFORE = 16
 
 
 @dataclass
@@ -24,13 +24,15 @@ class View:
 
 
 def _history_needed(snapshot: Snapshot, finding: Finding) -> int:
-    """How many collectives reach from the rank that is furthest ahead back to the finding."""
+    """How many collectives to ask for, if some rank's history begins after the finding's one."""
     at = finding.evidence.position
     if at is None or not at.seq or finding.severity != "critical":
         return 0
     members = (rank.progress.get(at.group) for rank in snapshot.ranks.values())
-    ahead = max((progress.issued for progress in members if progress), default=0) - at.seq
-    return (ahead // _HISTORY_STEP + 1) * _HISTORY_STEP if ahead > 0 else 0
+    sent = (progress.history.seqs for progress in members if progress and progress.history.seqs)
+    return max(
+        (seqs[-1] - at.seq + _HISTORY_BEFORE for seqs in sent if seqs[0] > at.seq), default=0
+    )
 
 
 class Poll:
@@ -47,23 +49,23 @@ class Poll:
         self._nodes = {key: self._nodes.get(key, {}) | job.nodes for key, job in merged.items()}
         view = View({}, silent, len(answers))
         for key, job in sorted(merged.items(), key=lambda item: item[1].snapshot.started_at):
-            name_the_silent(job, silent, self._nodes[key])
+            add_unreachable(job, silent, self._nodes[key])
             diagnosis = cache(partial(diagnose, job.snapshot, now, self._thresholds))
             view.jobs[key] = job.snapshot, diagnosis
         return view
 
     def take(self) -> View:
-        """A node may not know what matters about its ranks, so ask again once a finding says."""
-        view, named, history = self._ask(), [], 0
+        """Asks a second time if a finding needs stacks or history that the nodes left out."""
+        view, found = self._ask(), []
         for snapshot, diagnosis in view.jobs.values():
             with suppress(Exception):  # it is raised again when the caller asks for it
-                for finding in diagnosis().report.findings:
-                    named += finding.culprit_ranks or finding.suspect_ranks
-                    history = max(history, _history_needed(snapshot, finding))
-        wanted = set(list(dict.fromkeys(named))[:MAX_STACKS])
+                found += [(snapshot, finding) for finding in diagnosis().report.findings]
+        named = dict.fromkeys(n for _, f in found for n in f.culprit_ranks or f.suspect_ranks)
+        wanted = set(list(named)[:MAX_STACKS])
+        history = max((_history_needed(*each) for each in found), default=0)
+        if not found:
+            self._stack_ranks, self._history = set(), 0
         if wanted <= self._stack_ranks and history <= self._history:
-            self._stack_ranks = self._stack_ranks if wanted else set()
-            self._history = self._history if history else 0
             return view
         self._stack_ranks = wanted | set(list(self._stack_ranks)[:MAX_STACKS])
         self._history = max(history, self._history)

@@ -49,7 +49,7 @@ def _trim_history(rank: Rank, length: int, first: Mapping[str, int]) -> dict[str
 def compact(
     snapshot: Snapshot, request: pb.GetJobsRequest, findings: Sequence[Finding] = ()
 ) -> Snapshot:
-    """The snapshot without what no rule reads. tests/test_agreement.py holds it to that."""
+    """Leaves out what no rule reads. tests/test_agreement.py checks that no finding changes."""
     findings = [finding for finding in findings if not finding.resolved_at]
     wanted = {
         *request.stack_ranks,

@@ -157,7 +157,7 @@ class Spool:
             self._apply(token, cursor, self._read(token, "dump"))
 
     def _follow(self, token: str, cursor: _Cursor, now: float) -> None:
-        # The lock comes first: once it is free, the files are complete.
+        # Check the lock before reading: once it is free, the files are complete.
         with self._open(token, "lock") as lock:
             holder = None if lock is None else procfs.lock_holder(lock)
         # A job that closes inherited descriptors frees the lock too, until the hook takes it again.

@@ -91,7 +91,7 @@ class DumpDiff:
         return records
 
     def _doubt(self, dump: Dump, present: set[int]) -> None:
-        """A group that moved while we were not looking is somewhere unknown."""
+        """A group whose counters moved without any entry in the dump has an unknown position."""
         for local_id, key in self.groups.items():
             before, now = (s.get(local_id, Status()) for s in (self._statuses, dump.pg_status))
             moved = before.last_enqueued_collective != now.last_enqueued_collective

@@ -42,7 +42,7 @@ def new_id(now: float) -> str:
 
 
 def is_incident(path: Path) -> bool:
-    """Going by its first bytes, since people rename and unzip files."""
+    """Whether it is an incident, by its first bytes, since people rename and unzip files."""
     try:
         return path.is_file() and _lines(path, 1, 64)[0].lstrip().startswith(b'{"format":')
     except AgentError:
@@ -113,7 +113,7 @@ class Incidents:
         return found, notes
 
     def prepare(self) -> None:
-        """Find out now, not at the first incident, that none could be saved."""
+        """Make the folder, and raise ConfigError if incidents could not be saved in it."""
         try:
             self.directory.mkdir(mode=0o750, parents=True, exist_ok=True)
             if not os.access(self.directory, os.W_OK | os.X_OK):
@@ -149,7 +149,7 @@ class Incidents:
         return path
 
     def _prune(self, keep: Path) -> None:
-        """Only ever after a save has succeeded. Other daemons may share the folder."""
+        """Delete the oldest files, only after a save. Other daemons may share the folder."""
         total = 0
         others = [path for path in reversed(self._files()) if path != keep]
         try:

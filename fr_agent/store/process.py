@@ -65,7 +65,7 @@ class Ending:
         if self.at is None:
             return None
         signal = self.signal or (self.caught if self.code is None else None)
-        # A handler knows who sent its signal. Otherwise the parent's own note has to do.
+        # The signal handler knows the sender. Without it, use the launcher's note.
         told = self.from_parent if signal == self.caught and signal else None
         return Exit(
             at=self.at,

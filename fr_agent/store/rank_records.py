@@ -179,7 +179,7 @@ class RankRecords:
         return ended + log.abandon_behind_failure()
 
     def _forget_epochs(self, recorder: str, before: int) -> None:
-        """Each reset makes a library's groups anew. Epoch 0's may be PyTorch's, and stay."""
+        """Drop a library's groups of old epochs. Those of epoch 0 may be PyTorch's, and stay."""
         self._keys = {
             k: key for k, key in self._keys.items() if k[0] != recorder or not 0 < k[3] < before
         }
@@ -231,7 +231,7 @@ class RankRecords:
         self._match_arrivals()
 
     def _group_of(self, recorder: str, entry: Entry) -> str:
-        """A name returns after destroy and init, so an entry's time says which group it means."""
+        """Names are reused after destroy and init, so the entry's time picks the generation."""
         name, desc = entry.process_group
         made = [
             g for (g, its), at in self._born.items() if its == name and at <= entry.time_created_ns

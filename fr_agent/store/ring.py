@@ -1,4 +1,4 @@
-"""A bounded ring of records in which a reset is a soft delete."""
+"""A bounded ring of records. A reset starts a new epoch, and deletes nothing."""
 
 from collections import OrderedDict
 
