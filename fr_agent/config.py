@@ -24,7 +24,16 @@ PREFIX = "FR_AGENT_"
 MAX_FILE_BYTES = 1 << 20
 
 # Read by the hook, which shares a job's environment with `fr-agent run`.
-HOOK_VARIABLES = ("JOB", "ATTEMPT", "GPU_UUID", "STREAM_LEGACY_NCCL", "THROWS", "DEBUG", "PARENT")
+HOOK_VARIABLES = (
+    "JOB",
+    "ATTEMPT",
+    "GPU_UUID",
+    "STREAM_LEGACY_NCCL",
+    "STREAM_PROBE",
+    "THROWS",
+    "DEBUG",
+    "PARENT",
+)
 # Kubernetes gives every pod variables like these for each Service whose name starts with fr-agent.
 _SERVICE_LINK = re.compile(r"(.*_)?(SERVICE_HOST|SERVICE_PORT(_.*)?|PORT(_\d+_.*)?)")
 

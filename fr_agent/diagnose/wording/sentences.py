@@ -336,8 +336,9 @@ def _stuck(view: View, cause: Cause[Operation]) -> Words:
 def _unrecorded(view: View, cause: Cause[None]) -> Words:
     idle, line = view.states(cause.suspects), within(view.ranks[cause.waiting[0]].stack)
     return Words(
-        f"{_wait(cause.waiting)}{line}, and no record shows for whom. {sentence(name(view, cause.suspects))} "
-        f"{verb(idle, 'is', 'are')} idle{_where_all_are(idle)}."
+        f"{_wait(cause.waiting)}{line}, and no record shows for whom. "
+        f"{sentence(name(view, cause.suspects))} {verb(idle, 'is', 'are')} idle"
+        f"{_where_all_are(idle)}."
     )
 
 
