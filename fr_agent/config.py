@@ -194,8 +194,15 @@ def _parse(name: str, value: object, origin: str, spell: Callable[[str], str] = 
         raise ConfigError(f"{origin} is {value!r}: {error}") from error
 
 
-def given(flags: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, Any]:
-    """The settings that the user gave, checked. `flags["config"]` names the file."""
+def given(
+    flags: Mapping[str, object],
+    environ: Mapping[str, str],
+    warn: Callable[[ConfigError], None] | None = None,
+) -> dict[str, Any]:
+    """The settings that the user gave, checked. `flags["config"]` names the file.
+
+    With `warn`, a variable that is no setting is passed to it instead of being refused.
+    """
     values = {}
     if path := str(flags.get("config") or environ.get(PREFIX + "CONFIG", "")):
         try:
@@ -210,7 +217,12 @@ def given(flags: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, 
         ours = suffix != variable and suffix not in (*HOOK_VARIABLES, "CONFIG")
         if ours and text and not _SERVICE_LINK.fullmatch(suffix):
             name = suffix.lower()
-            values[name] = _parse(name, text, variable, lambda close: PREFIX + close.upper())
+            try:
+                values[name] = _parse(name, text, variable, lambda close: PREFIX + close.upper())
+            except ConfigError as error:
+                if name in OPTIONS or not warn:
+                    raise
+                warn(error)
     for name in OPTIONS:
         if flags.get(name) is not None:
             values[name] = _parse(name, flags[name], "--" + name.replace("_", "-"))

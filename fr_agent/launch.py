@@ -1,6 +1,7 @@
 """Runs a command under a daemon of its own. The command's fate never depends on the daemon's."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ _FORWARDED = {
     signal.SIGUSR2,
 }
 _SI_KERNEL = 0x80
+_WITNESS_SECONDS = 0.1  # Slurm and systemd signal a job's processes one after another
 _GRACE_SECONDS = 3.0
 
 
@@ -34,6 +36,34 @@ class CannotRun(AgentError):
 def hooked_environment(socket: str) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(HOOK_PATH), os.environ.get("PYTHONPATH")]))
     return {**os.environ, "FR_AGENT_SOCKET": os.path.abspath(socket), "PYTHONPATH": path}
+
+
+class _Witness:
+    """A process that shows whether a signal was sent to the whole job, or to this process alone.
+
+    Nothing in the signal itself says so. The witness inherits our blocked signals, so any that it
+    is sent stays pending. It ends when its input closes.
+    """
+
+    def __init__(self) -> None:
+        self._pid, (reader, self._writer) = 0, os.pipe()
+        with suppress(OSError):  # without one, every signal is passed on
+            actions = [(os.POSIX_SPAWN_DUP2, reader, 0)]
+            self._pid = os.posix_spawnp("cat", ["cat"], {}, file_actions=actions)
+        os.close(reader)
+
+    def signals(self) -> set[int]:
+        with suppress(OSError):
+            status = Path(f"/proc/{self._pid}/status").read_text()
+            if found := re.search(r"^ShdPnd:\s*(\w+)", status, re.M):
+                return {number for number in _FORWARDED if int(found[1], 16) >> number - 1 & 1}
+        return set()
+
+    def close(self) -> None:
+        os.close(self._writer)
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)  # it may have been stopped
+            os.waitpid(self._pid, 0)
 
 
 class Child:
@@ -56,17 +86,29 @@ class Child:
             )
         except OSError as error:
             raise CannotRun(command[0], error) from error
+        self._witness = _Witness()
+
+    def _pass_on(self, number: int, typed: bool) -> None:
+        """Unless the command has had it already. To many jobs a second one means "stop now"."""
+        deadline = time.monotonic() + _WITNESS_SECONDS
+        while number not in self._witness.signals() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        used, self._witness = self._witness, _Witness()
+        shared = used.signals()
+        used.close()
+        while shared and signal.sigtimedwait(shared, 0):
+            pass  # these reached the command too
+        if number not in shared and not typed:
+            os.kill(self._pid, number)
 
     def wait(self, give_up: Callable[[], bool]) -> int | None:
         """Its exit code as a shell gives it, or None once `give_up` says so."""
         while not give_up():
             received = signal.sigtimedwait({*_FORWARDED, signal.SIGCHLD}, 0.1)
-            # A terminal signals the whole foreground group, so the child has had its Ctrl-C.
-            typed = (
-                received and received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
-            )
-            if received and received.si_signo != signal.SIGCHLD and not typed:
-                os.kill(self._pid, received.si_signo)
+            if received and received.si_signo != signal.SIGCHLD:
+                # A terminal's Ctrl-C goes to the whole foreground group, witness or no witness.
+                typed = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
+                self._pass_on(received.si_signo, typed)
             pid, status = os.waitpid(self._pid, os.WNOHANG)
             if pid:
                 code = os.waitstatus_to_exitcode(status)

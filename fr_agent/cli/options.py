@@ -4,7 +4,6 @@ import argparse
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -47,12 +46,8 @@ def add_settings(parser: argparse.ArgumentParser, *names: str, **defaults: str) 
         )
 
 
-def given(options: argparse.Namespace) -> dict[str, Any]:
-    return config.given(vars(options), os.environ)
-
-
 def settings(options: argparse.Namespace) -> config.Settings:
-    return config.Settings(**given(options))
+    return config.Settings(**config.given(vars(options), os.environ))
 
 
 def as_json(value: object) -> bytes:

@@ -5,13 +5,14 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from fr_agent import launch
+from fr_agent import config, launch
 from fr_agent.cli import options as shared
 from fr_agent.config import Settings
 from fr_agent.daemon.embedded import Embedded
 from fr_agent.errors import AgentError, ConfigError
 from fr_agent.export import logs, terminal
 from fr_agent.export.console import say
+from fr_agent.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     command = options.command[options.command[:1] == ["--"] :]
-    given = shared.given(options)
+    given = config.given(vars(options), os.environ, _warn)
     if not command:
         raise ConfigError(
             "there is no command to run", "For example: fr-agent run -- torchrun train.py"
@@ -69,6 +70,11 @@ def main(options: argparse.Namespace) -> int:
     elif unresolved or report.throws:
         say("\n" + terminal.verdict(report, unresolved, settings))
     return launch.ABORTED if code is None else code
+
+
+def _warn(error: ConfigError) -> None:
+    """A stray variable must not keep the job from starting."""
+    say(printable(f"fr-agent: {error}, and is ignored. {error.advice}") + "\n")
 
 
 def _private_socket(stack: ExitStack) -> str:

@@ -1,0 +1,42 @@
+"""Signals and stray variables act on a job under `run` as they would without it."""
+
+import os
+import signal
+
+import pytest
+
+from tests.harness import script
+from tests.support import wait_for
+
+# SIGUSR2 goes to `run` alone, after the signal under test, and so is passed on after it.
+JOB = """
+import os, signal, sys
+reader, writer = os.pipe2(os.O_NONBLOCK)
+os.set_blocking(reader, True)
+signal.set_wakeup_fd(writer)
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    signal.signal(number, lambda *_: None)
+print("ready", flush=True)
+while True:
+    print(signal.Signals(os.read(reader, 1)[0]).name, flush=True)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_each_signal_reaches_the_job_once_whoever_it_was_sent_to(lab, number):
+    run = lab.start_run(script(JOB), abort=False, start_new_session=True)
+    wait_for(lambda: "ready" in run.output)
+    for count, send in enumerate((os.killpg, os.kill, os.killpg, os.killpg), 1):
+        send(run.pid, number)
+        wait_for(lambda count=count: run.output.count(number.name) >= count)
+        os.kill(run.pid, signal.SIGUSR2)
+        wait_for(lambda count=count: run.output.count("SIGUSR2") == count)
+    assert run.output.split() == ["ready", *[number.name, "SIGUSR2"] * 4]
+
+
+def test_an_unknown_variable_warns_and_a_bad_value_still_refuses(lab):
+    command = ("run", "--", *script("print('trained')"))
+    done = lab.cli(*command, env={"FR_AGENT_STALL_AFTR": "1"})
+    assert (done.returncode, done.stdout) == (0, "trained\n")
+    assert "is ignored. Did you mean FR_AGENT_STALL_AFTER?" in done.stderr
+    assert lab.cli(*command, env={"FR_AGENT_STALL_AFTER": "soon"}).returncode == 2
