@@ -19,7 +19,7 @@ _F_GETFL, _F_SETFL, _F_SETSIG, _F_GETSIG, _F_DUPFD_CLOEXEC = 3, 4, 10, 11, 1030
 # Flags that ordinary code does not combine, by which a file is known until it has its tag.
 _READING = os.O_RDONLY | os.O_NONBLOCK | os.O_DSYNC
 _WRITING = os.O_WRONLY | os.O_NONBLOCK | os.O_APPEND
-_HIGHEST = 4096  # the kernel's table grows to the highest number, and a fork copies it
+_HIGHEST = 1024  # select() takes none from here on
 _ROOM = 64
 _MAX_ABANDONED = 16
 _DIRENT_NAME_OFFSET = 19
