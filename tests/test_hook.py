@@ -10,8 +10,10 @@ import types
 
 import psutil
 import pytest
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
 
-from fr_agent.hook import activity, capture, flight, identity
+from fr_agent.hook import activity, capture, flight, identity, proto
 from fr_agent.hook.cadence import Cadence
 from fr_agent.hook.guard import Contained
 from fr_agent.launch import HOOK_PATH
@@ -211,13 +213,76 @@ def test_unsafe_legacy_nccl_is_dumped_once_and_only_at_a_stall():
     ] == [35]
 
 
+def test_issuing_more_is_no_progress_but_any_completion_is():
+    cadence = Cadence(2000, sampled=False)
+    for tick in range(26):
+        now = tick / 5
+        cadence.observe({0: (10 + tick, 9), 1: (tick + 1, tick)}, now)
+        if cadence.due(now, now, stall_after=10):
+            cadence.end(cadence.begin(now, now), cpu_seconds=1e-3)
+    assert cadence.shown_stalls() == {0: pytest.approx(5)}
+    cadence.observe({0: (35, 10), 1: (26, 25)}, 6)
+    assert (cadence.shown_stalls(), cadence.due(6, 0, stall_after=10)) == ({}, True)
+
+
+def test_a_suspended_job_does_not_wake_up_stalled():
+    cadence = Cadence(2000, sampled=False)
+    cadence.observe({0: (2, 1)}, 0), cadence.observe({0: (2, 1)}, 3600)
+    assert cadence.stalls.seconds == {0: 1}
+
+
+@pytest.mark.parametrize("field", [1, 15, 16, 2047, 2048])
+def test_any_field_number_can_be_written(field):
+    data = proto.text(field)("x") + proto.number(field)(300) + proto.double(field)(0.5)
+    fields = UnknownFieldSet(Empty.FromString(data))
+    assert [(each.field_number, each.wire_type) for each in fields] == [
+        (field, t) for t in (2, 0, 1)
+    ]
+
+
+UNCACHED, BLOCKING = {"TORCH_NCCL_CUDA_EVENT_CACHE": "False"}, {"NCCL_BLOCKING_WAIT": "1"}
+OPTED_IN = {"FR_AGENT_STREAM_LEGACY_NCCL": "1"}
+
+
 @pytest.mark.parametrize(
-    ("version", "opt_in", "sampled"),
-    [("2.13.0+cu130", "", True), ("2.13.0", "1", False), ("2.14.1", "", False)],
+    ("version", "variables", "mode"),
+    [
+        ("2.8.0", {}, "streamed"),
+        ("2.13.0+cu130", BLOCKING, "streamed"),
+        ("2.13.0", {"FR_AGENT_STREAM_LEGACY_NCCL": "0"}, "sampled"),
+        ("2.7.1", {}, "sampled"),
+        ("2.7.1", OPTED_IN, "streamed"),
+        ("2.5.1", {}, "counted"),
+        ("2.5.1", {"TORCH_NCCL_CUDA_EVENT_CACHE": "1"}, "sampled"),
+        ("2.14.1", UNCACHED, "counted"),
+        ("2.14.1", UNCACHED | OPTED_IN, "streamed"),
+        ("2.9.1", UNCACHED | OPTED_IN, "sampled"),
+        ("2.14.1", UNCACHED | OPTED_IN | BLOCKING, "counted"),
+    ],
 )
-def test_legacy_nccl_by_version_and_never_during_capture(monkeypatch, version, opt_in, sampled):
-    """The GPU's side is a stand-in here; tests/gpu has the real thing."""
-    monkeypatch.setenv("FR_AGENT_STREAM_LEGACY_NCCL", opt_in)
+def test_legacy_nccl_is_dumped_only_where_its_events_live(monkeypatch, version, variables, mode):
+    monkeypatch.setattr(os, "environ", variables)
+    assert flight.legacy_mode(types.SimpleNamespace(__version__=version)) == mode
+
+
+@pytest.mark.parametrize(
+    ("version", "names"),
+    [
+        ("2.7.1", ["TORCH_NCCL_TRACE_BUFFER_SIZE"]),
+        ("2.9.1", ["TORCH_FR_BUFFER_SIZE"]),
+        ("2.11.0", []),
+    ],
+)
+def test_the_recorder_is_switched_on_by_the_name_that_prints_no_warning(
+    monkeypatch, version, names
+):
+    monkeypatch.setattr(os, "environ", {})
+    flight.switch_on(types.SimpleNamespace(__version__=version))
+    assert list(os.environ) == names
+
+
+def test_a_capture_waits_for_a_dump_and_none_is_taken_during_it():
+    """With a fake recorder. tests/nccl has PyTorch's own."""
     order, dumping, release = [], threading.Event(), threading.Event()
 
     def dump(*_):
@@ -234,13 +299,12 @@ def test_legacy_nccl_by_version_and_never_during_capture(monkeypatch, version, o
 
     bindings = types.SimpleNamespace(_dump_nccl_trace=dump, _dump_nccl_trace_json=lambda *_: b"{}")
     torch = types.SimpleNamespace(
-        __version__=version,
+        __version__="2.9.1",
         __file__="/x/torch.py",
         _C=types.SimpleNamespace(_distributed_c10d=bindings),
     )
     assert flight.recorder_names(torch, {"nccl"}) == {"nccl"}
     recorder, graph = flight.FlightRecorder(torch, "nccl"), CUDAGraph()
-    assert recorder.sampled == sampled
     capture.attach(types.SimpleNamespace(CUDAGraph=CUDAGraph))
     threading.Thread(target=recorder.entries).start()
     dumping.wait()
