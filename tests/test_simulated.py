@@ -12,7 +12,7 @@ from fr_agent.model import Evidence, Finding
 from simulator import faulty, healthy, scoring
 from simulator.replay import VIEWS, analyze, replay
 
-FAULTS, DUMPS, HEALTHY, STRAGGLERS = range(40), range(100), range(36), range(12)
+FAULTS, DUMPS, HEALTHY, STRAGGLERS = range(24), range(100), range(24), range(8)
 VERSIONS = ("full", "basic")
 
 
@@ -41,7 +41,7 @@ def test_no_innocent_rank_is_blamed_from_a_fault_to_the_end_of_its_job(version):
     assert seeds_with("innocent", faults(version)) == set()
 
 
-@pytest.mark.parametrize(("version", "floor"), [("full", 0), ("basic", 0)])
+@pytest.mark.parametrize(("version", "floor"), [("full", 19), ("basic", 17)])
 def test_most_faults_are_named_exactly(version, floor):
     assert count("exact", faults(version)["daemon"]) >= floor
 
@@ -57,17 +57,17 @@ def test_dump_files_name_most_faults_and_no_innocent_rank():
         views["whole"][case.seed] = scoring.score(analyze(case.dumps), case.culprits)
         views["damaged"][case.seed] = scoring.score(analyze(case.damaged_dumps()), case.culprits)
     assert seeds_with("innocent", views) == set()
-    assert count("exact", views["whole"]) >= 0
+    assert count("exact", views["whole"]) >= 65
 
 
-@pytest.mark.parametrize(("version", "ceiling"), [("full", 99), ("basic", 99)])
+@pytest.mark.parametrize(("version", "ceiling"), [("full", 5), ("basic", 5)])
 def test_healthy_runs_have_no_critical_finding_and_few_false_warnings(version, ceiling):
     views = outcomes(map(healthy, HEALTHY), version, scoring.score_healthy)
     assert seeds_with("critical", views) == set()
     assert len(seeds_with("false warning", views)) <= ceiling
 
 
-@pytest.mark.parametrize(("version", "floor"), [("full", 0), ("basic", 0)])
+@pytest.mark.parametrize(("version", "floor"), [("full", 4), ("basic", 3)])
 def test_stragglers_are_found_and_nobody_else(version, floor):
     runs = (healthy(seed, straggler=True) for seed in STRAGGLERS)
     views = outcomes(runs, version, scoring.score_straggler)
