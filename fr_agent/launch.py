@@ -98,7 +98,8 @@ class Child:
         used.close()
         while shared and signal.sigtimedwait(shared, 0):
             pass  # these reached the command too
-        if number not in shared and not typed:
+        # A command such as `timeout` leaves our process group, and so misses what is sent to that.
+        if not (number in shared or typed) or os.getpgid(self._pid) != os.getpgrp():
             os.kill(self._pid, number)
 
     def wait(self, give_up: Callable[[], bool]) -> int | None:

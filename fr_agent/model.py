@@ -417,7 +417,7 @@ class Finding(Struct):
 class FindingEvent(Struct, frozen=True):
     """A step in a finding's life. Every finding that is opened is closed once.
 
-    `changed`: its kind, severity or ranks did. `confirmed`: it is critical, and has stood for long
+    `changed`: its severity or named ranks did. `confirmed`: it is critical, and has stood for long
     enough that no later evidence is expected to overturn it. `closed`: it is resolved, another
     finding has taken its place, or its job is forgotten; only the first sets `resolved_at`.
     """

@@ -165,7 +165,7 @@ def test_a_lost_connection_of_the_users_own_is_an_origin():
     assert world.set([0], errors=(CLOSED,)).verdict() == [("exception", "critical", [1])]
 
 
-def test_an_nccl_watchdog_abort_is_a_consequence():
+def test_an_nccl_watchdog_abort_is_known_by_its_text():
     text = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2, OpType=ALLREDUCE)"
     abort = error(text, "c10::DistBackendError", source="native")
     world = hang().set([0, 1, 3], errors=(abort,), status="ended", exit=Exit(NOW - 5, signal=6))

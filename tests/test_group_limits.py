@@ -6,7 +6,7 @@ import pytest
 
 from fr_agent.dumps.calls import make_call
 from fr_agent.hook.reporter import MAX_REPEATED_GROUPS, Reporter
-from fr_agent.model import Group, Record
+from fr_agent.model import Error, Group, Record
 from fr_agent.store.rank_records import MAX_DECLARED_GROUPS, MAX_GROUPS_WITH_HISTORY
 from fr_agent.store.registry import Registry
 from fr_agent.wire.convert import Hello
@@ -53,3 +53,15 @@ def test_the_hook_still_tells_a_restarted_daemon_of_the_world_group():
         Reporter.add_group(reporter, group)
     groups = reporter._groups
     assert (len(groups), groups[0], groups[-1]) == (MAX_REPEATED_GROUPS, 0, group)
+
+
+@pytest.mark.parametrize(("raised_at", "pending"), [(101, 1), (900, 0)])
+def test_only_an_error_at_a_groups_destruction_brings_its_last_entry_back(raised_at, pending):
+    process = Registry(0).greet(Hello("a", "job", 0, 2), 0)
+    records = process.records
+    records.declare(Group("", 0, "1", "", "0-1"), 0, None)
+    record = Record(0, 0, records.key("nccl2", 0, "1"), 1, CALL, "scheduled", 99 * 10**9)
+    records.add_records("nccl2", 0, [record], list)
+    records.destroy(0, "1", 100 * 10**9)
+    process.add_error("e", Error("ValueError", "bad batch", at=raised_at))
+    assert len(process.view(1000, 10).pending) == pending

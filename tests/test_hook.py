@@ -1,5 +1,6 @@
 """How the hook starts, whom it takes for a rank, and when it dumps."""
 
+import gc
 import os
 import signal
 import socket
@@ -7,15 +8,17 @@ import subprocess
 import sys
 import threading
 import types
+import weakref
 
 import psutil
 import pytest
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from fr_agent.hook import activity, capture, flight, identity, proto
+from fr_agent.hook import activity, capture, flight, identity, proto, streams
 from fr_agent.hook.cadence import Cadence
 from fr_agent.hook.guard import Contained
+from fr_agent.hook.nccl_calls import NcclCalls
 from fr_agent.launch import HOOK_PATH
 from tests.harness import SCENARIOS, script
 from tests.support import wait_for
@@ -279,6 +282,44 @@ def test_the_recorder_is_switched_on_by_the_name_that_prints_no_warning(
     monkeypatch.setattr(os, "environ", {})
     flight.switch_on(types.SimpleNamespace(__version__=version))
     assert list(os.environ) == names
+
+
+def test_looking_for_a_blocked_call_keeps_none_of_the_jobs_tensors_alive():
+    calls = NcclCalls(types.SimpleNamespace())
+    calls._legacy = True
+
+    def step():
+        tensor = threading.Event()
+        for _ in range(2):
+            (looking := threading.Thread(target=calls.blocked_call)).start()
+            looking.join()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    assert step()() is None
+
+
+@pytest.mark.parametrize(
+    ("contexts", "local_rank", "issued", "device"),
+    [
+        ({0}, "0", False, 0),
+        ({0}, "1", False, None),
+        ({0}, "1", True, 0),
+        ({0, 1}, "1", False, 1),
+        ({0, 3}, "1", False, 3),
+        ({0}, "7", False, 0),
+    ],
+)
+def test_a_stray_context_is_not_taken_for_the_ranks_device(
+    monkeypatch, contexts, local_rank, issued, device
+):
+    cuda = types.SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 4)
+    bindings = types.SimpleNamespace(_cuda_hasPrimaryContext=contexts.__contains__)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, _C=bindings))
+    monkeypatch.setenv("LOCAL_RANK", local_rank)
+    monkeypatch.setattr(streams, "_device", None)
+    monkeypatch.setattr(streams, "_has_issued", issued)
+    assert streams.device() == device
 
 
 def test_a_capture_waits_for_a_dump_and_none_is_taken_during_it():

@@ -96,7 +96,7 @@ def test_pytorchs_own_dump_after_a_timeout_is_not_the_missing_ranks_work():
 
 
 def test_a_rank_that_spins_on_a_stuck_gpu_is_missing_and_one_whose_gpu_advances_works():
-    world = job().wait([0, 2], at=NOW - 60)
+    world = job().wait([0, 2], at=NOW - 60).set([0, 2], probe=held(NOW - 59))
     assert reasons(world.set([1], probe=held(NOW - 60))) == [("gpu_stuck", "critical", [1])]
     advancing = world.set([1], probe=held(NOW, seconds=0))
     assert reasons(advancing) == [("still_working", "warning", [1])]
@@ -105,7 +105,8 @@ def test_a_rank_that_spins_on_a_stuck_gpu_is_missing_and_one_whose_gpu_advances_
 @pytest.mark.parametrize(("gpu", "severity"), [("spinning", "critical"), ("computing", "warning")])
 @pytest.mark.parametrize("probe", [None, held(NOW - 60)])
 def test_nvml_tells_a_long_kernel_from_a_stuck_one(gpu, severity, probe):
-    world = job().wait([0, 2], at=NOW - 60).set([1], gpu=Gpu("GPU-1"), stream=gpu, probe=probe)
+    world = job().wait([0, 2], at=NOW - 60).set([0, 2], probe=held(NOW - 59))
+    world.set([1], gpu=Gpu("GPU-1"), stream=gpu, probe=probe)
     assert world.verdict() == [("missing_rank", severity, [1])]
 
 
@@ -122,6 +123,23 @@ def test_when_all_have_issued_the_gpu_that_never_got_there_is_named():
 def test_gpus_that_may_wait_for_each_other_are_only_suspects(stuck, graphs):
     (finding,) = findings(all_issued().set(stuck, probe=held(NOW - 61, graphs=graphs)))
     assert (finding.culprit_ranks, finding.suspect_ranks) == ([], stuck)
+
+
+def test_a_stuck_gpu_is_not_blamed_unless_every_other_is_known_to_advance():
+    unprobed, remote = (all_issued().set([1], probe=held(NOW - 61)) for _ in range(2))
+    del remote.ranks[2]
+    for world in (unprobed.set([2], probe=None), remote):
+        assert [f.culprit_ranks for f in findings(world)] == [[]]
+
+
+def test_a_stuck_gpu_or_stopped_rank_is_still_the_culprit_at_the_timeout():
+    old = {"at": NOW - 700, "timeout_ms": 600_000}
+    world = job().wait(range(3), **old).set(range(3), probe=held(NOW - 699), still_seconds=700)
+    assert reasons(world.set([1], probe=held(NOW - 701))) == [("gpu_stuck", "critical", [1])]
+    world = (
+        job().issue([0, 2]).wait([1], **old).wait([0, 2], **old).set(range(3), still_seconds=700)
+    )
+    assert reasons(world.set([1], status="stopped")) == [("process_stopped", "critical", [1])]
 
 
 def test_a_stuck_gpu_is_not_blamed_beside_a_rank_that_is_plainly_missing():
@@ -188,6 +206,12 @@ def test_a_side_thread_that_keeps_communicating_hides_no_hang():
     assert reasons(world, stalled_for(30)) == MISSING
 
 
+def test_training_on_another_thread_than_the_main_one_is_no_stall():
+    world = job().wait([0], "recv", peer=1, at=NOW - 15)
+    world.set(range(3), at=stack("wait"), still_seconds=0.1, main_idle_seconds=3600)
+    assert reasons(world, stalled_for(15)) == []
+
+
 def test_a_new_operation_behind_an_old_receive_is_not_taken_for_as_old():
     world = job().wait([0], "recv", peer=2, at=NOW - 30).wait([0], at=NOW - 0.1)
     world.set([0], still_seconds=0.1, since_completion_seconds=30)
@@ -239,6 +263,14 @@ def test_an_early_receive_is_no_deadlock():
     assert world.set([1], probe=held(NOW - 59)).report().findings[0].kind == "deadlock"
     both = job().wait([0], "recv", peer=1).wait([1], "recv", peer=0)
     assert idle(idle(both, 0), 1).verdict() == []
+
+
+@pytest.mark.parametrize(
+    "how", [{"probe": held(NOW, seconds=0)}, {"stream": "computing"}, {"at": stack("save")}]
+)
+def test_nor_is_one_on_a_rank_that_then_evaluates_or_saves(how):
+    world = job().wait([1], "recv", peer=2).wait([0, 2]).set([1], **how)
+    assert reasons(world) == [("still_working", "warning", [1])]
 
 
 def test_a_receive_behind_hundreds_of_pending_operations_is_still_pending():

@@ -140,7 +140,9 @@ def test_a_restart_closes_the_old_attempts_finding(next_job, resolved):
     dispatcher.take("b", healthy)
     for _ in range(2):
         dispatcher.publish(["a", "b"], NOW + 100)
+        dispatcher.take("a", observed(hang(), NOW + 100))  # `watch` goes on seeing it
     dispatcher.close()
+    assert len(listener.of("opened")) == 1
     assert [event.finding.resolved_at for event in listener.of("closed")] == resolved
 
 

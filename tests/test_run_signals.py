@@ -34,6 +34,15 @@ def test_each_signal_reaches_the_job_once_whoever_it_was_sent_to(lab, number):
     assert run.output.split() == ["ready", *[number.name, "SIGUSR2"] * 4]
 
 
+def test_a_job_that_has_left_the_process_group_still_gets_the_groups_signal(lab):
+    run = lab.start_run(
+        script(f"import os; os.setpgrp()\n{JOB}"), abort=False, start_new_session=True
+    )
+    wait_for(lambda: "ready" in run.output)
+    os.killpg(run.pid, signal.SIGTERM)
+    assert wait_for(lambda: run.output.split()[1:]) == ["SIGTERM"]
+
+
 def test_an_unknown_variable_warns_and_a_bad_value_still_refuses(lab):
     command = ("run", "--", *script("print('trained')"))
     done = lab.cli(*command, env={"FR_AGENT_STALL_AFTR": "1"})

@@ -64,6 +64,15 @@ def test_an_open_warning_is_announced_once_however_many_findings_came_before():
     assert clock.tracker.report().notes == ["6 earlier findings left out."]
 
 
+def test_waiters_may_drop_out_of_view():
+    clock, killed = Clock(), {"status": "ended", "exit": Exit(NOW - 5, signal=signal.SIGKILL)}
+    world = hang().set([2], **killed)
+    assert clock.step(world) == ["opened"]
+    world.ranks = {2: world.set([2], exit=Exit(NOW - 5, signal=signal.SIGSEGV)).ranks[2]}
+    assert clock.step(world) == []
+    assert clock.tracker.findings[0].waiting_ranks == [0, 1, 3]
+
+
 def test_every_opened_finding_is_closed_once():
     fault = Gpu("GPU-1", events=(GpuEvent("hardware", "Xid 48", NOW - 50, 48),))
     worlds = [

@@ -30,6 +30,7 @@ class _Tracked:
     tracker: Tracker = field(default_factory=Tracker)
     incident: Incident | None = None
     saved_evidence: object = None
+    superseded: bool = False  # a later attempt has closed its findings, for good
 
 
 def _evidence(state: JobState) -> object:
@@ -80,6 +81,8 @@ class Dispatcher:
                 output.records(owner, records)
 
     def take(self, key: Hashable, observed: Observed) -> None:
+        if key in self._jobs and self._jobs[key].superseded:
+            return
         snapshot, diagnosis = observed.snapshot, observed.diagnose()
         job = self._jobs.setdefault(key, _Tracked(JobState(snapshot, diagnosis.report)))
         was_open = any(f.incident and not f.resolved_at for f in job.tracker.findings)
@@ -109,7 +112,7 @@ class Dispatcher:
             ages = [now - finding.detected_at for finding in findings if not finding.resolved_at]
             restarted = snapshot.ended and snapshot.job in running
             if restarted and max(ages, default=0) > _SUPERSEDED_SECONDS:
-                events = job.tracker.close_all(now)
+                events, job.superseded = job.tracker.close_all(now), True
                 job.state = replace(job.state, report=job.tracker.report())
                 self._send(job, events)
         states = [job.state for job in jobs]

@@ -24,7 +24,7 @@ class Course(Enum):
 class Kind(NamedTuple):
     name: str
     course: Course
-    tells_why: bool = True  # if not, it does not replace an earlier finding, which may say why
+    tells_why: bool = True  # false for a death: an earlier finding may say why, and so is kept
 
 
 class Point(NamedTuple):
@@ -43,7 +43,7 @@ class Point(NamedTuple):
 @dataclass(frozen=True)
 class Cause(Generic[D]):
     kind: Kind
-    reason: str  # wording.py has a sentence for each
+    reason: str  # wording/sentences.py has a sentence for each
     details: D  # what that sentence needs
     culprits: Sequence[int] = ()
     suspects: Sequence[int] = ()
@@ -58,6 +58,6 @@ class Cause(Generic[D]):
     origins: Sequence[Failure] = ()  # the errors and deaths that began it
     xid: tuple[int, GpuEvent] | None = None  # a rank, and the application Xid of its GPU
     identity: str = ""  # by which it is known again while its culprits change
-    # Ranks whose waits it accounts for. It is dropped if other causes account for them all.
-    about: Sequence[int] = ()
+    # The ranks in its operations. It is dropped if they all wait for another cause as well.
+    unless_explained: Sequence[int] = ()
     last_resort: bool = False  # it holds only when nothing else explains the job's state

@@ -1,4 +1,4 @@
-"""Weighs the rules' causes against each other. Only here is one dropped for another."""
+"""Weighs the rules' causes against each other, and drops those that another explains."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,9 @@ Causes = list[Cause[Any]]
 
 def _without_fallout(view: View, causes: Causes) -> Causes:
     """Ranks that wait for a known cause need no second explanation."""
-    accounted = {number for cause in causes if not cause.about for number in cause.waiting}
+    accounted = {
+        number for cause in causes if not cause.unless_explained for number in cause.waiting
+    }
     failed = view.origins.failed
     accounted.update(view.graph.upstream(failed)[0] if failed else ())
 
@@ -23,7 +25,10 @@ def _without_fallout(view: View, causes: Causes) -> Causes:
             # Cleanup code that calls a collective makes a mismatch out of an exception.
             return bool(cause.details.at_front) and not failed.isdisjoint(cause.details.named)
         nameless_wait = cause.at is not None and not cause.culprits and view.origins.failures
-        return bool(nameless_wait or (cause.about and accounted.issuperset(cause.about)))
+        return bool(
+            nameless_wait
+            or (cause.unless_explained and accounted.issuperset(cause.unless_explained))
+        )
 
     return [cause for cause in causes if not is_fallout(cause)]
 

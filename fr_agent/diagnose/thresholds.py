@@ -14,13 +14,19 @@ class Thresholds:
     straggler_share: float = 0.1  # of the job's time
 
 
+# Signs of life and of work, which the store measures
+SILENT_AFTER_SECONDS = 3.0
+CPU_SHARE = 0.05
+GIL_CPU_SHARE = 0.2  # threads that wait for the GIL wake up 200 times a second
+IO_BYTES_PER_SECOND = 16_384
+
 # Waits
 USUAL_TIMEOUT_SECONDS = 600.0  # for operations that have none
 TIMING_SLACK_SECONDS = 1.0  # by which two of a rank's clocks may differ on when a stall began
 HELD_SECONDS = 1.0  # without advancing, from which a stream is taken to wait for something
 ELSEWHERE_SECONDS = 2.0  # of progress after its peers stopped, which makes a rank busy elsewhere
 EXIT_GRACE_SECONDS = 1.0  # for which a rank that has left may still be waited for
-ROOTED_LEAD = 8  # operations of unknown kind that a root may finish without a rank
+ROOTED_LEAD = 8  # a broadcast's root may be this many operations ahead of another rank
 CUT_PENDING = 256  # at which the first release cut a rank's pending records without saying so
 MISMATCH_FRONT = 8  # positions past a mismatch, within which it is what stopped the job
 
@@ -29,6 +35,7 @@ LONGEST_SETTLE_SECONDS = 2.2
 RECENT_FAILURE_SECONDS = 30.0  # older failures do not delay a verdict
 CLEANUP_SECONDS = 3.0  # of progress after an exception in flight, which shows that it was caught
 RECOVERY_SECONDS = 2.0  # the same after a failed operation
+DESTROYED_SECONDS = 10.0  # after a group's destruction, within which an error may be about it
 SIDE_ERROR_SECONDS = 60.0  # a dead prefetch thread stalls its rank only once the queue runs dry
 
 # GPUs. None of the first five has been calibrated on hardware.

@@ -29,7 +29,7 @@ class _Tracked:
     def note(self, finding: Finding, states: States, now: float) -> None:
         self.finding, self.seen_at, self.revised_at = finding, now, now
         self.culprits_still = {n: states[n].still_seconds for n in finding.culprit_ranks}
-        involved = (states[number] for number in _involved(finding))
+        involved = (states[number] for number in _involved(finding) if number in states)
         hang = _kind(finding).course is Course.HANG
         self.awaited = {r.number: r.awaited[0] for r in involved if hang and r.awaited}
 
@@ -185,9 +185,9 @@ class Tracker:
     def _has_lasted(self, finding: Finding) -> bool:
         if _kind(finding).course is not Course.TREND:
             return True
-        figures = finding.evidence.figures
-        since = self._trends_since.setdefault(finding.cause, figures["late_since"])
-        return figures["late_until"] - since >= limits.TREND_SECONDS
+        figures, now = finding.evidence.figures, finding.detected_at
+        since = self._trends_since.setdefault(finding.cause, figures.get("late_since", now))
+        return figures.get("late_until", now) - since >= limits.TREND_SECONDS
 
     def _close(self, tracked: _Tracked, resolved_at: float | None) -> None:
         self._open.remove(tracked)
@@ -219,7 +219,7 @@ class Tracker:
         if _adds_nothing(tracked, finding, states, now):
             return
         finding = _continued(old, finding, states)
-        if finding.key != old.key:  # so that each key is opened once and closed once
+        if finding.key != old.key:  # receivers follow a finding by its key
             self._close(tracked, resolved_at=None)
             self._add(finding, states, now)
             return

@@ -117,7 +117,9 @@ def counter_of(entry: Entry) -> int:
 def frames_of(entry: Entry) -> tuple[Frame, ...]:
     listed = entry.frames[:100] if isinstance(entry.frames, list) else []
     return tuple(
-        Frame(f.name[:500], f.filename[:500], f.line) for f in checked(listed, list[_Frame])
+        Frame(f.name[:500], f.filename[:500], f.line)
+        for f in checked(listed, list[_Frame])
+        if "/fr_agent/hook/" not in f.filename
     )
 
 

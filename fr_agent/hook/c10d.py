@@ -102,6 +102,8 @@ class World:
 
     def destroyed(self, names: set[str]) -> None:
         self._nccl.remove(names)
+        self._named, self._read = self._named - names, self._read - names
+        self._splits = {key: each for key, each in self._splits.items() if key[1] not in names}
         listed = (pb.Destroyed.names(name) for name in sorted(names))
         parts = (
             pb.Destroyed.generation(self.generation),

@@ -64,5 +64,7 @@ def attach(module: ModuleType) -> None:
     def end(graph: object, _outcome: object) -> None:
         _count(graph, False)
 
-    wrap(module.CUDAGraph, "capture_begin", begin, raised=end)
-    wrap(module.CUDAGraph, "capture_end", lambda graph: graph, end, end)
+    graph_type = getattr(module, "CUDAGraph", None) or module.Graph
+    wrap(graph_type, "capture_begin", begin, raised=end)
+    for name in filter(vars(graph_type).__contains__, ("capture_end", "capture_end_pre")):
+        wrap(graph_type, name, lambda graph: graph, end, end)

@@ -6,6 +6,7 @@ issued together, and the call that a thread stays in while NCCL makes a communic
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 import time
@@ -14,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from fr_agent.hook import flight, pb
-from fr_agent.hook.guard import contained, untraced, wrap
+from fr_agent.hook.guard import untraced, wrap
 from fr_agent.hook.pb import BlockedCall
 from fr_agent.hook.streams import NO_GROUP, Probe
 
@@ -30,6 +31,13 @@ _COLLECTIVES = (
 )
 _C10D = "/distributed/distributed_c10d.py"
 _TRANSFERS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
+_WRAPPERS = ("fr_agent.hook.", "torch._ops")
+# Functions of torch.distributed that issue an operation themselves. DDP begins with the last two.
+_CALLS = re.compile(
+    r"_?(all_reduce|all_gather|reduce_scatter|all_to_all)(_base|_single|_into_tensor|_tensor)?"
+    r"(_coalesced)?|broadcast|reduce|gather|scatter|barrier|i?send|i?recv|_coalescing_manager"
+    r"|_verify_param_shape_across_processes|_sync_params_and_buffers"
+)
 _GROUP_NAMES = ("group", "process_group", "pg", "group_name")
 
 
@@ -52,6 +60,24 @@ def _waits_at_once(frame: FrameType | None) -> bool:
     return False
 
 
+def _innermost_frames() -> list[FrameType]:
+    """Of the job's threads, without the wrappers around their calls."""
+    frames, found = sys._current_frames(), []
+    # Our own would make a cycle, which would hold every thread's tensors until it is collected.
+    del frames[threading.get_ident()]
+    for thread in threading.enumerate():
+        frame = frames.get(thread.ident or 0)
+        while frame and frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
+            frame = frame.f_back
+        found += [frame] if frame else []
+    return found
+
+
+def _communicates(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return module.startswith("torch.distributed.") and bool(_CALLS.fullmatch(frame.f_code.co_name))
+
+
 def _sequence_number(group: Any) -> int:
     """How many collectives have been begun, the one that waits for its communicator included."""
     cuda = sys.modules["torch"].device("cuda")
@@ -67,7 +93,7 @@ class NcclCalls:
         self._groups: dict[int, NcclGroup] = {}  # by the id of the process group
         self._batches: deque[list[int]] = deque(maxlen=MAX_BATCHES)  # when each began and ended
         self._open: dict[int, list[int]] = {}  # by group
-        self._blocked: tuple[object, float] = (None, 0.0)  # in which call, and since when
+        self._since: dict[tuple[int, int], float] = {}  # since when, by frame and instruction
         self._legacy = False
 
     def add(self, group: Any, backend: Any, name: str, generation: int, legacy: bool) -> None:
@@ -81,6 +107,7 @@ class NcclCalls:
         }
 
     def remove(self, names: set[str]) -> None:
+        self.probe.remove_groups(names)
         self._groups = {
             key: known for key, known in self._groups.items() if known.name not in names
         }
@@ -151,26 +178,17 @@ class NcclCalls:
         Legacy NCCL makes a communicator in a group's first collective and in a pair's first
         transfer, and records the operation only afterwards.
         """
-        (before, since), self._blocked = self._blocked, (None, 0.0)
-        frames = sys._current_frames() if self._legacy else {}
-        for thread in threading.enumerate():
-            frame = frames.get(thread.ident or 0)
-            while frame and frame.f_globals.get("__name__", "").startswith("fr_agent.hook."):
-                frame = frame.f_back
-            call = b""
-            with contained:
-                call = self._describe(frame) if frame else b""
-            if call and frame:
-                place, now = (call, id(frame), frame.f_lasti), time.monotonic()
-                self._blocked = place, since if place == before else now
-                return pb.Activity.call(call, BlockedCall.seconds(now - self._blocked[1]))
-        return b""
+        before, self._since = self._since, {}
+        calls = []
+        for frame in _innermost_frames() if self._legacy else ():
+            place, now = (id(frame), frame.f_lasti), time.monotonic()
+            self._since[place] = before.get(place, now)
+            # Reading a frame's variables keeps their values alive, so the call has to have lasted.
+            if place in before and _communicates(frame) and (call := self._describe(frame)):
+                calls.append(pb.Activity.call(call, BlockedCall.seconds(now - before[place])))
+        return calls[0] if calls else b""
 
     def _describe(self, frame: FrameType) -> bytes:
-        if not frame.f_globals.get("__name__", "").startswith(("torch.distributed.", "torch._ops")):
-            return b""
-        if frame.f_globals["__name__"] == "torch._ops" and frame.f_back:  # a functional collective
-            return self._describe(frame.f_back)
         function, values = frame.f_code.co_name, frame.f_locals
         named = [values[name] for name in _GROUP_NAMES if name in values]
         if named[:1] == [None] and frame.f_code.co_filename.endswith(_C10D):

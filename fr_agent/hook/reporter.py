@@ -118,12 +118,12 @@ class Reporter:
             return
         if self._heartbeat:
             self._heartbeat.stop()
-        if self._nccl:
-            self._nccl.probe.stop()
         self._goodbye = pb.ReportRequest.goodbye(pb.Goodbye.exit_code(exit_code))
         self._deadline = time.monotonic() + EXIT_SECONDS
         self.wake()
-        self._running.acquire(timeout=EXIT_SECONDS + 0.3)
+        if self._nccl:
+            self._nccl.probe.stop()
+        self._running.acquire(timeout=max(self._deadline + 0.3 - time.monotonic(), 0))
         if native.library:
             native.library.fr_drop_sources()
 

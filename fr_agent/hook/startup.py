@@ -41,6 +41,7 @@ def install(socket: str | None) -> None:
         for name, module, function in (
             ("torch.distributed.distributed_c10d", "c10d", "attach"),
             ("torch.cuda.graphs", "capture", "attach"),
+            ("torch.accelerator.graphs", "capture", "attach"),
             ("multiprocessing.process", "children", "attach"),
             ("multiprocessing.popen_fork", "launcher", "attach_multiprocessing"),
             ("subprocess", "launcher", "attach_subprocess"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import sys
 import threading
@@ -19,18 +20,28 @@ _LEAST_SHARE_SAMPLES = 10
 _STALE_SECONDS = 3.0  # a poll that takes longer is stuck in the driver, and shows nothing
 
 _device: int | None = None
+_has_issued = False  # an NCCL operation
+
+
+def _contexts() -> list[int]:
+    """The devices on which the job has a context. None of these calls makes one."""
+    torch = sys.modules.get("torch")
+    if not torch or not hasattr(torch, "cuda") or not torch.cuda.is_initialized():
+        return []
+    return [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
 
 
 def device() -> int | None:
-    """The device that the job has made a context on. None of these calls makes one."""
+    """The rank's own device, once that is clear."""
     global _device
-    torch = sys.modules.get("torch")
-    if _device is None and torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
-        used = [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
-        if len(used) > 1:
-            # Unintended contexts land on device 0.
-            own = identity.local_rank()
-            used = [own] if own is not None and own in used else used[1:] if used[0] == 0 else []
+    used, own = _contexts() if _device is None else [], identity.local_rank()
+    if own in used:
+        _device = own
+    elif used:
+        # Stray contexts land on device 0, also before the rank has chosen its own.
+        may_choose = own is not None and own < sys.modules["torch"].cuda.device_count()
+        if len(used) > 1 or (may_choose and not _has_issued):
+            used = [index for index in used if index]
         _device = used[0] if len(used) == 1 else None
     return _device
 
@@ -38,14 +49,19 @@ def device() -> int | None:
 def bind_thread() -> bool:
     """Let the calling thread query events without making a context or disturbing a capture."""
     index = device()
-    return bool(native.library and index is not None and native.blocking().fr_bind_thread(index))
+    if native.library and index is not None and native.blocking().fr_bind_thread(index):
+        return True
+    for index in _contexts()[-1:]:  # any context of the job's keeps CUDA from making another
+        sys.modules["torch"].cuda.set_device(index)
+    return False
 
 
 class Probe:
     """Its thread may block in the driver, so others only read what it last found."""
 
     def __init__(self) -> None:
-        self._groups: list[tuple[str, int]] = []  # names and generations, by the events' numbers
+        self._groups: dict[int, tuple[str, int]] = {}  # names and generations, by their numbers
+        self._numbers = itertools.count()
         self._reading = (ctypes.c_int64 * (3 + 3 * _EVENTS))()
         self._arrivals: deque[list[int]] = deque(maxlen=64)
         self._busy: deque[bool] = deque(maxlen=_SHARE_SAMPLES)
@@ -61,11 +77,18 @@ class Probe:
             self._mark = native.blocking().fr_mark
             self._mark.argtypes, self._mark.restype = (ctypes.c_void_p, ctypes.c_int), None
             self._running = threads.start(self._run)
-        self._groups.append((name, generation))
-        return len(self._groups) - 1
+        self._groups[number := next(self._numbers)] = name, generation
+        return number
+
+    def remove_groups(self, names: set[str]) -> None:
+        self._groups = {
+            n: group for n, group in self._groups.copy().items() if group[0] not in names
+        }
 
     def mark(self, group: int) -> None:
         """Record an event in the caller's stream, ahead of the operation that it now issues."""
+        global _has_issued
+        _has_issued = True
         bindings, index = sys.modules["torch"]._C, self.device
         if index is not None and bindings._cuda_getDevice() == index and not capture.is_open():
             self._mark(bindings._cuda_getCurrentRawStream(index), group)
@@ -129,10 +152,11 @@ class Probe:
                 by_group.setdefault(flat[at], []).extend(flat[at + 1 : at + 3])
         return [
             pb.ReportRequest.arrivals(
-                pb.Arrivals.group(self._groups[group][0]),
-                pb.Arrivals.generation(self._groups[group][1]),
+                pb.Arrivals.group(known[0]),
+                pb.Arrivals.generation(known[1]),
                 pb.Arrivals.issued_unix_ns(times[0::2]),
                 pb.Arrivals.reached_unix_ns(times[1::2]),
             )
             for group, times in by_group.items()
+            if (known := self._groups.get(group))
         ]

@@ -1,5 +1,6 @@
 """One reporting process: what it has said, and what its node has seen of it."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from signal import SIGKILL
@@ -7,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from fr_agent.diagnose.thresholds import DESTROYED_SECONDS, GIL_CPU_SHARE, SILENT_AFTER_SECONDS
 from fr_agent.model import (
     BlockedCall,
     Error,
@@ -20,12 +22,11 @@ from fr_agent.model import (
     Thread,
 )
 from fr_agent.store.rank_records import RankRecords
-from fr_agent.store.usage import GIL_CPU_SHARE, Usage, Work
+from fr_agent.store.usage import Usage, Work
 from fr_agent.wire.convert import Hello
 
 MAX_ERRORS = 128
 MAX_THROWS = 129
-SILENT_AFTER_SECONDS = 3.0
 _NOT_ABOUT_OPERATIONS = ("thread", "child")  # sources of errors
 
 
@@ -193,8 +194,9 @@ class Process:
         self.records.fill(rank)
         rank.whole &= self.hooked
         # A destroyed group's last entry may never retire. After a failure it shows what went wrong.
-        if all(error.source in _NOT_ABOUT_OPERATIONS for error in errors):
-            rank.pending = [r for r in rank.pending if not self.records.outlives_its_group(r)]
+        times = (error.at for error in errors if error.source not in _NOT_ABOUT_OPERATIONS)
+        before = min(times, default=math.inf) - DESTROYED_SECONDS
+        rank.pending = [r for r in rank.pending if not self.records.outlives_its_group(r, before)]
         if active_at := self.records.active_at(self.main_thread):
             rank.main_thread = self.main_thread
             known_until = self.read_at if self.behind else self.still_at

@@ -115,10 +115,11 @@ class RankRecords:
             del table[entry]
         return True
 
-    def outlives_its_group(self, record: Record) -> bool:
+    def outlives_its_group(self, record: Record, before: float) -> bool:
+        """Whether its group was destroyed after it was issued, and before that time."""
         group = self.groups.get(record.group)
         at_ns = self._destroyed.get((group.generation, group.name), 0) if group else 0
-        return record.created_ns < at_ns
+        return record.created_ns < at_ns < before * 1e9
 
     def key(self, recorder: str, generation: int, name: str, epoch: int = 0) -> str:
         """The key of a declared group as this recorder uses it."""

@@ -4,11 +4,8 @@ from collections import deque
 from itertools import pairwise
 from typing import NamedTuple
 
+from fr_agent.diagnose.thresholds import CPU_SHARE, IO_BYTES_PER_SECOND
 from fr_agent.model import Frame
-
-CPU_SHARE = 0.05
-GIL_CPU_SHARE = 0.2  # threads that wait for the GIL wake up 200 times a second
-IO_BYTES_PER_SECOND = 16_384
 
 
 class _Sample(NamedTuple):

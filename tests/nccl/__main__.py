@@ -77,8 +77,6 @@ def check(machine, case, options):
     result = run_and_keep(machine, case, options.fork, options.logs / machine.version / case.name)
     wrong, findings = judge.complaints(case, machine, result), judge.telling_findings(result)
     word = "FAIL" if wrong else "PASS"
-    if not machine.real and (case.name, machine.backend) in judge.EXPECTED_FAILURES:
-        word = "XFAIL" if wrong else "XPASS"
     times = f"{time.monotonic() - began:.0f} s"
     if findings and result.fault_at:
         times += f", verdict {findings[0]['detected_at'] - result.fault_at:.1f} s after the fault"

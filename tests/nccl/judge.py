@@ -6,9 +6,6 @@ import re
 from tests.nccl.cases.truth import RANKS
 from tests.support import ROOT
 
-# Strict expected failures, as (case, "nccl2" or "legacy"): why. One that passes is a failure.
-EXPECTED_FAILURES = {}
-
 # The watchdog cases set that variable themselves, under the name that every release reads.
 _HOOKS_DOING = re.compile(r"fr[-_]agent|(?<!WAIT_TIMEOUT_DUMP_MILSEC is )deprecated", re.IGNORECASE)
 

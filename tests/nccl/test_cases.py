@@ -30,12 +30,6 @@ CHOSEN = {
 UNDER_TORCHRUN = {"missing_item"}  # beside the failures; forking the rest saves a third of the time
 
 
-def parameters(backend, name):
-    why = judge.EXPECTED_FAILURES.get((name, backend))
-    marks = [pytest.mark.xfail(reason=why, strict=True, raises=AssertionError)] if why else []
-    return pytest.param(backend, name, marks=marks)
-
-
 def check(lab, machine, name):
     result = trial.run(lab, machine, CASES[name], fork=name not in UNDER_TORCHRUN)
     print(result.job_output[-20_000:])
@@ -45,7 +39,7 @@ def check(lab, machine, name):
 
 
 @pytest.mark.parametrize(
-    ("backend", "name"), [parameters(b, name) for b, names in CHOSEN.items() for name in names]
+    ("backend", "name"), [(b, name) for b, names in CHOSEN.items() for name in names]
 )
 def test_case(lab, machine, name):
     check(lab, machine, name)

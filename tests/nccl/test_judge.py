@@ -65,8 +65,3 @@ def test_right_outcomes_pass():
 )
 def test_wrong_outcomes_fail(name, findings, others, complaint):
     assert complaint in complaints(name, findings, **others)[0]
-
-
-def test_expected_failures_name_real_cases():
-    for name, backend in judge.EXPECTED_FAILURES:
-        assert name in CASES and backend in ("nccl2", "legacy")

@@ -34,7 +34,8 @@ class Cycle:
 
     @property
     def tie(self) -> bool:
-        return 2 * len(self.sides[0][1]) <= len(self.ranks) or len(self.sides) == 1
+        """With three sides, one that is small may only be waiting for another."""
+        return 2 * len(self.sides[0][1]) <= len(self.ranks) or len(self.sides) != 2
 
     @property
     def minority(self) -> list[int]:
@@ -67,17 +68,17 @@ def _is_overdue(job: JobStates, operation: Operation) -> bool:
     return any(r.timed_out for r in waiting) or (long and not any(r.ended for r in waiting))
 
 
-def _is_proven(job: JobStates, graph: WaitGraph, rank: RankState) -> bool:
+def _is_proven(graph: WaitGraph, rank: RankState) -> bool:
     """Whether a dead end is this rank's doing, as opposed to something that cannot be seen."""
     if rank.number == graph.stuck_gpu:
         return True
     if unfinished := graph.unfinished.get(rank.number):
         # In one group alone, a link that failed at the very end would look the same.
         groups = {op.wait.group for op in unfinished if op.wait.call.signature}
-        settled = all(peer.stalled for op in unfinished for peer in job.states(op.finished))
+        settled = all(operation.settled for operation in unfinished)
         halted = rank.gpu in ("idle", "lost") and unfinished[0].wait.on_stream
         return settled and rank.stalled and (len(groups) > 1 or halted)
-    # Where starts are recorded, they show that a rank's own side is at fault.
+    # Its kernel may be waiting for another GPU.
     maybe_in_a_kernel = rank.behind_kernels and not rank.working and not rank.waits
     return not rank.in_unknown_wait and not maybe_in_a_kernel
 
@@ -151,7 +152,7 @@ def _by_operation(graph: WaitGraph, ranks: list[int]) -> list[list[int]]:
 
 
 def _unaccounted(operations: list[Operation], accounted: set[int]) -> list[Operation]:
-    """Those that are not just a second view of another cause's waiters, if there are any."""
+    """Those with a waiter that waits for no known culprit, or all of them if none has one."""
     return [op for op in operations if not accounted.issuperset(op.waiting)] or operations
 
 
@@ -174,9 +175,9 @@ def find(job: JobStates, graph: WaitGraph, failed: set[int], mismatched: set[str
             ends.operations += [op for op in operations if not numbers or op.unknown]
         elif elsewhere := _not_really_waiting(graph, job.states(numbers), operations):
             absent += elsewhere
-        elif _is_deadlocked(graph, job.states(numbers)):
+        elif len(ends.cycles) < limits.MAX_CAUSES and _is_deadlocked(graph, job.states(numbers)):
             ends.cycles.append(_cycle(graph, numbers))
-    proven = sorted(n for n in absent if _is_proven(job, graph, job.ranks[n]))
+    proven = sorted(n for n in absent if _is_proven(graph, job.ranks[n]))
     ends.absences = [_absence(job, graph, n, bool(failed)) for n in _by_operation(graph, proven)]
     if not mismatched:
         accounted = set(graph.upstream([*failed, *proven])[0])

@@ -86,6 +86,8 @@ def find(job: JobStates) -> Delays:
     doubtful = {rank: len(late) for rank, late in found.items() if _hides_waits(rank, groups)}
     most = max(doubtful.values(), default=0)
     leaders = [rank for rank, count in doubtful.items() if count == most]
+    if len(doubtful) > 1 and any(rank.facts.p2p_wait_share is None for rank in doubtful):
+        leaders = []  # a pipeline's end stages are in more groups than the rest, whoever is slow
     delays.sources = {
         rank.number: late
         for rank, late in found.items()

@@ -1,6 +1,7 @@
 """Who waits for whom: a graph of ranks and the operations that hold them."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -26,6 +27,7 @@ class Operation:
     unknown: list[int] = field(default_factory=list)
     finished: list[int] = field(default_factory=list)
     counterpart: Wait | None = None  # of a transfer
+    settled: bool = True  # every rank that has finished it has since stalled
 
     @property
     def needs(self) -> list[int]:
@@ -40,21 +42,29 @@ def _same_batch(one: Wait, other: Wait) -> bool:
     return both and one.batch == other.batch
 
 
+def _only_stuck_gpu(job: JobStates) -> int | None:
+    """Kernels can wait for other GPUs without a record, as those of a CUDA graph do.
+
+    So a stuck GPU is taken for a cause only when it is known to be the only one.
+    """
+    probes = {rank: rank.facts.probe for rank in job.ranks.values() if rank.uses_streams}
+    stuck = [(rank, probe) for rank, probe in probes.items() if probe and rank.behind_kernels]
+    known = job.sees_every_rank and all(probes.values())
+    return stuck[0][0].number if known and len(stuck) == 1 and not stuck[0][1].graphs else None
+
+
 class WaitGraph:
     def __init__(self, job: JobStates, failed: set[int]) -> None:
         """`failed` are ranks that failed by themselves, and so wait for nobody."""
         self._job = job
         self._least_issued: dict[str, float] = {}
         self._member_sets: dict[str, frozenset[int] | range] = {}
+        self._furthest: dict[str, Progress | None] = {}  # of each group's waiting members
         self._collectives: dict[tuple[str, int], Operation] = {}
         waits = {n: self._open(r, r.waits) for n, r in job.ranks.items() if n not in failed}
         self._heads = {number: heads(its) for number, its in waits.items() if its}
         self._first = {number: its[0] for number, its in waits.items() if its}
-        # Kernels can wait for other GPUs without a record, as in a CUDA graph. So one stuck GPU is
-        # taken for the cause only when it is alone, and its rank replays no graphs.
-        stuck = [rank for rank in job.ranks.values() if rank.facts.probe and rank.behind_kernels]
-        alone = len(stuck) == 1 and not any(r.facts.probe and r.facts.probe.graphs for r in stuck)
-        self.stuck_gpu = stuck[0].number if alone else None
+        self.stuck_gpu = _only_stuck_gpu(job)
         self.operations: dict[int, list[Operation]] = {}  # by waiting rank, likeliest first
         self.unfinished: dict[int, list[Operation]] = {}  # what peers finished and it did not
         for number in self._heads:
@@ -144,6 +154,7 @@ class WaitGraph:
                 self._place_outsider(operation, rank).append(number)
         operation.wait = next((head for head in inside.values() if head.call.signature), wait)
         self._place_insiders(operation, inside)
+        operation.settled = all(rank.stalled for rank in self._job.states(operation.finished))
         return operation
 
     def _place_insiders(self, operation: Operation, inside: dict[int, Wait]) -> None:
@@ -194,14 +205,16 @@ class WaitGraph:
         """Whether a waiting peer has finished what it could not have finished without this rank."""
         if progress.issued < 0 or progress.issued >= wait.seq - 1:
             return False
-        peers = (self._job.ranks[n] for n in self._job.members(wait.group) if n in self._heads)
-        known = (peer.progress_in(wait.group) for peer in peers if not peer.victim)
-        theirs = next((each for each in known if each.finished > progress.issued), None)
-        if theirs is None:
+        if wait.group not in self._furthest:
+            peers = self._job.states(n for n in self._job.members(wait.group) if n in self._heads)
+            known = (peer.progress_in(wait.group) for peer in peers if not peer.victim)
+            self._furthest[wait.group] = max(known, key=lambda each: each.finished, default=None)
+        theirs = self._furthest[wait.group]
+        if theirs is None or theirs.finished <= progress.issued:
             return False
         history, until = theirs.history, min(theirs.finished, wait.seq - 1)
-        calls = zip(history.seqs, history.signatures, strict=False)
-        if done := [signature for seq, signature in calls if progress.issued < seq <= until]:
+        start, end = (bisect_right(history.seqs, seq) for seq in (progress.issued, until))
+        if done := set(history.signatures[start:end]):
             return any(op_of(signature) in SYMMETRIC for signature in done)
         unseen = not history.seqs or history.seqs[0] > progress.issued
         far = theirs.finished - progress.issued > limits.ROOTED_LEAD or not progress.issued
@@ -262,6 +275,7 @@ class WaitGraph:
         elif other is None:
             cut = len(peer.facts.pending) >= limits.CUT_PENDING and not peer.facts.pending_hidden
             (operation.behind if cut else operation.finished).append(peer.number)
+            operation.settled = peer.stalled
         return operation
 
     # Reading it

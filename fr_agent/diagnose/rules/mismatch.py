@@ -50,7 +50,7 @@ def _transfer(view: View, operation: Operation) -> Cause[Operation]:
         tie=True,
         at=Point.of(operation),
         blocked_seconds=view.blocked_seconds(pair),
-        about=operation.waiting,
+        unless_explained=operation.waiting,
     )
 
 

@@ -20,15 +20,19 @@ class Missing(NamedTuple):
     overdue: bool  # the group's timeout is near, or has passed
 
 
+def _has_stopped(rank: RankState) -> bool:
+    return rank.stalled or rank.main_is_idle
+
+
 def _busy(ranks: list[RankState], waiting: list[RankState]) -> RankState | None:
     longest = max((rank.stalled_seconds for rank in waiting), default=0.0)
     # After a timeout PyTorch's own dump burns CPU in every rank, on a thread of its own.
     dumping = any(rank.timed_out for rank in waiting)
-    stalled = [r for r in ranks if r.stalled and not (dumping and r.facts.main_idle_seconds)]
+    stalled = [r for r in ranks if _has_stopped(r) and not (dumping and r.facts.main_idle_seconds)]
     elsewhere = (
         rank
         for rank in ranks
-        if not rank.stalled and longest - rank.still_seconds >= limits.ELSEWHERE_SECONDS
+        if not _has_stopped(rank) and longest - rank.still_seconds >= limits.ELSEWHERE_SECONDS
     )
     return next((rank for rank in stalled if rank.working), None) or next(elsewhere, None)
 
@@ -50,7 +54,11 @@ def _why(view: View, absence: Absence, rank: RankState, busy: bool) -> tuple[str
 
 
 def _absent(view: View, absence: Absence) -> Iterator[Cause[Missing]]:
-    ranks = [rank for rank in absence.ranks if not rank.victim or rank.timed_out_asleep]
+    # The timeout also strikes a culprit that had issued something.
+    stuck = {r.number for r in absence.ranks if r.only_posted_what_timed_out} | {
+        view.graph.stuck_gpu
+    }
+    ranks = [rank for rank in absence.ranks if not rank.victim or rank.number in stuck]
     lagging = absence.ranks[0].number in view.graph.unfinished
     stalled = lagging or any(rank.stalled for rank in absence.waiting)
     overdue = view.snapshot.live and timeout_nears(view, absence.operations)
@@ -59,7 +67,7 @@ def _absent(view: View, absence: Absence) -> Iterator[Cause[Missing]]:
     if not ranks or absence.departed or fallout or not (stalled or overdue):
         return
     busy = _busy(ranks, absence.waiting)
-    if not (busy or overdue or all(rank.stalled for rank in ranks)):
+    if not (busy or overdue or all(map(_has_stopped, ranks))):
         return  # they stopped a moment after the others, and will be stalled a moment later
     reason, blame = _why(view, absence, ranks[0], bool(busy))
     waiting = [rank.number for rank in absence.waiting]
@@ -105,7 +113,7 @@ def _unseen(view: View, operations: list[Operation]) -> Cause[None]:
         operations=upstream,
         blocked_seconds=view.blocked_seconds(waiting),
         identity="unseen",
-        about=[number for operation in operations for number in operation.waiting],
+        unless_explained=[number for operation in operations for number in operation.waiting],
     )
 
 

@@ -10,7 +10,7 @@ from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Cause, Course, Kind, Point
 from fr_agent.diagnose.rules import deadlock, mismatch
 from fr_agent.diagnose.state.activity import Activity
-from fr_agent.diagnose.state.rank import Life, RankState
+from fr_agent.diagnose.state.rank import RankState
 from fr_agent.diagnose.view import View
 
 KIND = Kind("stuck_collective", Course.HANG)
@@ -51,7 +51,7 @@ def _sign_of_progress(view: View, first: Operation, ranks: list[RankState]) -> s
     if not wait.on_stream:
         return "slow_operation" if all(rank.working for rank in ranks) else ""
     # Issued is not begun: in a pipeline it may lie behind kernels, while other stages go on.
-    goes_on = any(rank.life is Life.RUNNING and not rank.stalled for rank in view.ranks.values())
+    goes_on = any(rank.completes for rank in view.ranks.values())
     return "slow_operation" if gpus["computing"] or goes_on else ""
 
 
@@ -78,7 +78,7 @@ def _stuck(view: View, operations: list[Operation]) -> Cause[Operation]:
         operations=leading,
         blocked_seconds=view.blocked_seconds(waiting),
         identity="stuck",
-        about=inside,
+        unless_explained=inside,
     )
 
 

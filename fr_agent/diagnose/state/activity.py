@@ -10,14 +10,13 @@ _CLEANUP_XID = 45  # follows any kill or other fault
 
 
 class Activity(Enum):
-    EXERTING = auto()  # it uses the CPU or does I/O
-    MOVING = auto()  # only its stack changes, as in a polling loop
+    WORKING = auto()  # it uses the CPU, does I/O, or its stack moves
     COMPUTING = auto()  # its GPU works
     SPINNING = auto()  # it burns CPU in a wait of CUDA's or NCCL's
     IDLE = auto()
 
 
-WORKING = (Activity.EXERTING, Activity.MOVING, Activity.COMPUTING)
+WORKING = (Activity.WORKING, Activity.COMPUTING)
 
 
 def _when_busy(gpu: Gpu) -> StreamState:
@@ -62,7 +61,7 @@ def uses_streams(rank: Rank) -> bool:
 
 
 def stream_is_stuck(rank: Rank, stall_after: float) -> bool:
-    """Whether the hook's own event has stood in a stream for about as long as a stall takes."""
+    """Whether the GPU has not reached the hook's own event for nearly `stall_after` seconds."""
     least = max(stall_after - limits.TIMING_SLACK_SECONDS, stall_after / 2)
     return rank.probe is not None and rank.probe.held_seconds >= least
 
@@ -72,7 +71,8 @@ def _spins(rank: Rank, gpu: StreamState, stall_after: float) -> bool:
     if stream_is_stuck(rank, stall_after) or rank.call or stacks.in_c10d(stack):
         return True
     # A rank that reads one result after another stands on such a line too, while its GPU advances.
-    waits = gpu == "spinning" or any(record.streamed for record in rank.pending)
+    advances = rank.probe is not None and rank.probe.busy
+    waits = gpu == "spinning" or (any(r.streamed for r in rank.pending) and not advances)
     return waits and stacks.in_device_sync(stack)
 
 
@@ -81,7 +81,7 @@ def activity(rank: Rank, gpu: StreamState, stall_after: float) -> Activity:
     on_gpu = uses_streams(rank) and rank.status != "stopped"
     spins = on_gpu and _spins(rank, gpu, stall_after)
     if rank.working and not spins:
-        return Activity.EXERTING if rank.exerting else Activity.MOVING
+        return Activity.WORKING
     advances = rank.probe is not None and rank.probe.busy and rank.status == "running" and not spins
     if on_gpu and (gpu == "computing" or advances):
         return Activity.COMPUTING

@@ -56,7 +56,8 @@ def _timed_out(rank: Rank) -> bool:
     """
     first_failure, end = failed_at(rank), rank.exit
     ends_well = not rank.errors and (not died(rank) if end else rank.leaving)
-    if rank.blocking_wait or ends_well:
+    halted = rank.status in ("stopped", "gil") and first_failure is None  # so its records are old
+    if rank.blocking_wait or ends_well or halted:
         return False
     for record in rank.pending:
         progress, timeout = rank.progress.get(record.group, _UNKNOWN), record.timeout_ms / 1000

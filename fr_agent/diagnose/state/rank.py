@@ -34,7 +34,7 @@ class RankState:
         # How a peer's failure has reached it.
         self.suffered = failure.suffered(rank) if rank.errors or rank.pending else None
         self.victim, self.timed_out = self.suffered is not None, self.suffered is Nature.TIMEOUT
-        self._stillness = waits.stillness(rank, stall_after, snapshot.taken_at)
+        self._stillness = waits.stillness(rank, stall_after)
         # A rank that has been still for long may only just have entered its call.
         only_in_a_call = rank.call and not rank.pending and not self.ended
         seconds = self._stillness.seconds
@@ -51,8 +51,15 @@ class RankState:
         if self.life is Life.UNKNOWN or not self.facts.recording:
             return False
         # One that is still moving is not blamed, so its records need not be up to date.
-        stale = self.life is Life.RUNNING and self.stalled and not self._stillness.current
-        return self.victim or not stale
+        behind = self.life is Life.RUNNING and not (self.facts.current or self._stillness.partial)
+        if self.victim or not behind:
+            return True
+        # It may just have been woken by a timeout that its next records will show.
+        now_ns = self._now * 1e9 + self.facts.clock_offset_ns
+        on_streams = (r for r in self.facts.pending[:1] if r.streamed and r.timeout_ms)
+        return not self.stalled and all(
+            now_ns < r.created_ns + r.timeout_ms * 1e6 for r in on_streams
+        )
 
     def progress_in(self, group: str) -> Progress:
         """A rank with no record of a group has never used it, unless records are missing."""
@@ -100,6 +107,19 @@ class RankState:
         return activity.uses_streams(self.facts)
 
     @property
+    def main_is_idle(self) -> bool:
+        """On streams, whatever its side threads still issue."""
+        return self.uses_streams and self.facts.main_idle_seconds >= self._stall_after
+
+    @property
+    def completes(self) -> bool:
+        """Whether any of its operations has finished lately, be it only a side thread's."""
+        seconds = max(self.facts.still_seconds, self.facts.since_completion_seconds)
+        return self.life is Life.RUNNING and (
+            not self.stalled or (self._stillness.partial and seconds < self._stall_after)
+        )
+
+    @property
     def has_free_thread(self) -> bool:
         """Whether a thread beside the main one may be what works."""
         others = (thread.frames for thread in self.facts.threads if not thread.main)
@@ -127,17 +147,20 @@ class RankState:
 
     @cached_property
     def awaited(self) -> list[Wait]:
-        return waits.awaited(self.facts, self.waits, self.victim)
+        lasting = self.waits
+        if self._stillness.partial and not self.victim:
+            lasting = waits.stalled_part(self.facts, lasting, self._stall_after, self._now)
+        return waits.awaited(self.facts, lasting, self.victim)
 
     def blocking(self, wait: Wait) -> Blocking:
-        woken = self.victim and not self.timed_out_asleep
-        return Blocking.BLOCKED if woken else waits.blocking(self.facts, wait.on_stream)
+        woken = self.victim and not self.only_posted_what_timed_out
+        return Blocking.BLOCKED if woken else waits.blocking(self.facts, wait)
 
     @property
-    def timed_out_asleep(self) -> bool:
-        """Work that it had only posted ran into the timeout, while it was stuck elsewhere."""
-        asleep = self.timed_out and self.facts.main_idle_seconds >= self._stall_after
-        return asleep and self.uses_streams and waits.blocking(self.facts, True) < Blocking.BLOCKED
+    def only_posted_what_timed_out(self) -> bool:
+        """Its main thread was stuck elsewhere all along, and was not waiting for that operation."""
+        asleep = self.timed_out and self.main_is_idle
+        return asleep and waits.blocking_on_stream(self.facts) < Blocking.BLOCKED
 
     def is_held_up(self, wait: Wait) -> bool:
         """One that polls for a collective, or leaves it to a thread, has nothing else to do."""

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.state import errors, stacks
-from fr_agent.diagnose.state.activity import uses_streams
+from fr_agent.diagnose.state.activity import stream_state, uses_streams
 from fr_agent.diagnose.state.failure import was_stopped
 from fr_agent.model import ANY_PEER, Call, CallKind, Rank, Record, State
 
@@ -51,8 +51,7 @@ class Blocking(IntEnum):
 
 class Stillness(NamedTuple):
     seconds: float
-    records: Sequence[Record]  # those that have been pending for that long
-    current: bool  # the records are known to hold all that the rank may be stalled in
+    partial: bool = False  # it goes on issuing or finishing, and only its oldest waits have stalled
 
 
 def _of(r: Record) -> Wait:
@@ -68,34 +67,31 @@ def _group_stall(rank: Rank, group: str) -> float:
     return progress.stalled_seconds if progress else 0.0
 
 
-def _main_thread_still(rank: Rank) -> float:
-    """A heartbeat on a group of its own goes on while the training thread hangs."""
-    if not rank.main_idle_seconds:
-        return 0.0
-    if not uses_streams(rank):
-        return rank.main_still_seconds
-    return 0.0 if stacks.joins_a_thread(stacks.main_frames(rank)) else rank.main_idle_seconds
-
-
-def stillness(rank: Rank, stall_after: float, now: float) -> Stillness:
+def stillness(rank: Rank, stall_after: float) -> Stillness:
     """A rank is also still when it only issues more, or when only its side threads go on."""
-    plain = Stillness(rank.still_seconds, rank.pending, rank.current)
     if rank.still_seconds >= stall_after or rank.status not in ("running", "ended"):
-        return plain
+        return Stillness(rank.still_seconds)
     longest = max((progress.stalled_seconds for progress in rank.progress.values()), default=0.0)
     held = rank.probe.held_seconds if rank.probe else 0.0
-    behind_a_stall = min(longest, max(rank.since_completion_seconds, held))
-    seconds = max(behind_a_stall, _main_thread_still(rank) * (rank.status == "running"))
-    if seconds < stall_after:
-        return plain
+    seconds = min(longest, max(rank.since_completion_seconds, held))
+    if rank.status == "running" and rank.main_idle_seconds and not uses_streams(rank):
+        seconds = max(seconds, rank.main_still_seconds)
+    return Stillness(seconds, True) if seconds >= stall_after else Stillness(rank.still_seconds)
+
+
+def stalled_part(rank: Rank, all_waits: list[Wait], stall_after: float, now: float) -> list[Wait]:
+    """The waits up to the newest one that has itself lasted for `stall_after`."""
     before_ns = (now - stall_after + limits.TIMING_SLACK_SECONDS) * 1e9 + rank.clock_offset_ns
-    old = [
-        record
-        for record in rank.pending
-        if (record.created_ns <= before_ns and _group_stall(rank, record.group) >= stall_after)
-        or (rank.main_still_seconds >= stall_after and record.thread == rank.main_thread)
-    ]
-    return Stillness(seconds, old, True)
+
+    def has_lasted(wait: Wait) -> bool:
+        if wait.origin == "call":
+            return rank.call is not None and rank.call.seconds >= stall_after
+        if rank.main_still_seconds >= stall_after and wait.thread == rank.main_thread:
+            return True
+        return wait.created_ns <= before_ns and _group_stall(rank, wait.group) >= stall_after
+
+    last = max((at for at, wait in enumerate(all_waits) if has_lasted(wait)), default=-1)
+    return [wait for wait in all_waits[: last + 1] if wait.created_ns or has_lasted(wait)]
 
 
 def _believed(rank: Rank, still: Stillness, victim: bool) -> Sequence[Record] | None:
@@ -106,7 +102,7 @@ def _believed(rank: Rank, still: Stillness, victim: bool) -> Sequence[Record] | 
         failed = last and last.state == "retired" and not rank.pending and not in_store
         return [last] if last and failed else rank.pending
     if rank.status == "running":
-        return still.records if still.current else None
+        return rank.pending if rank.current or still.partial else None
     if rank.status == "gil" and rank.current:  # a blocking wait would have let go of the GIL
         return [record for record in rank.pending if record.streamed]
     return rank.pending if rank.status == "ended" and was_stopped(rank) else None
@@ -137,7 +133,7 @@ def waits(rank: Rank, still: Stillness, victim: bool) -> list[Wait]:
         return []
     if rank.blocking_wait and not victim:
         # Work that nobody waits for never retires, though later work in its group does.
-        if blocking(rank, True) is Blocking.POSTED:
+        if blocking_on_stream(rank) is Blocking.POSTED:
             return []
         records = [
             r
@@ -186,17 +182,20 @@ def awaited(rank: Rank, all_waits: Sequence[Wait], victim: bool) -> list[Wait]:
     return [*collectives, *newest.values()]
 
 
-def _blocking_on_stream(rank: Rank) -> Blocking:
+def blocking_on_stream(rank: Rank, transfer: bool = False) -> Blocking:
     """A stream's caller may block on any line that reads a tensor, and spins there."""
     stack, probe = stacks.main_frames(rank), rank.probe
     if probe and probe.held_seconds >= limits.HELD_SECONDS:
         return Blocking.BLOCKED
     if stacks.in_loader(stack):
         return Blocking.POSTED
-    if not stack or stacks.in_c10d(stack) or stacks.in_device_sync(stack):
+    if not stack or stacks.in_c10d(stack):
         return Blocking.BLOCKED
-    if rank.exerting:
-        return Blocking.MAYBE if probe else Blocking.BLOCKED
+    in_sync = stacks.in_device_sync(stack)
+    if in_sync or rank.exerting:
+        # An evaluation looks the same, but its stream advances. Receives are often posted early.
+        advances = probe is not None or stream_state(rank) == "computing"
+        return Blocking.MAYBE if advances or (transfer and not in_sync) else Blocking.BLOCKED
     unclear = stacks.awaits_work(stack[0]) or (not probe and stacks.may_wait(stack[0]))
     return Blocking.MAYBE if unclear else Blocking.POSTED
 
@@ -215,7 +214,7 @@ def _blocking_in_call(rank: Rank) -> Blocking:
     return Blocking.MAYBE if stacks.may_wait(stack[0]) and not rank.working else Blocking.POSTED
 
 
-def blocking(rank: Rank, on_stream: bool) -> Blocking:
+def blocking(rank: Rank, wait: Wait) -> Blocking:
     if rank.call:
         return Blocking.BLOCKED
-    return _blocking_on_stream(rank) if on_stream else _blocking_in_call(rank)
+    return blocking_on_stream(rank, wait.is_transfer) if wait.on_stream else _blocking_in_call(rank)

@@ -192,7 +192,7 @@ def _cycle(view: View, cause: Cause[Cycle]) -> Words:
         return Words(f"{_wait(cause.suspects)}, but the records do not show in which order.", sides)
     if cause.tie:
         told = "; ".join(f"{name_ranks(side.ranks)} in {side.text}" for side in sides[: SHOWN + 1])
-        return Words(f"Ranks wait for each other, and no order is the majority's: {told}.", sides)
+        return Words(f"Ranks wait for each other, and no rank is the odd one out: {told}.", sides)
     line = within(view.ranks[cause.culprits[0]].stack, "at")
     return Words(
         f"{name(view, cause.culprits)} went into {sides[1].text}{line}, while "
@@ -274,7 +274,7 @@ def _shortfall(view: View, cause: Cause[Missing]) -> str:
 
 
 def _work_of(rank: RankState) -> str:
-    if not rank.stalled:
+    if not rank.working:
         return "it is busy in other groups"
     return "its GPU is computing" if rank.activity is Activity.COMPUTING else rank.facts.working
 
@@ -314,13 +314,14 @@ def _unseen(view: View, cause: Cause[None]) -> Words:
 
 def _stuck(view: View, cause: Cause[Operation]) -> Words:
     first, at, suspects = cause.details, _at(view, cause), name(view, cause.suspects)
+    side = "its side of " * first.wait.is_transfer
     arrived = f"Every rank has reached {at}, and it does not finish."
     odd = "".join(rank.gpu for rank in view.states(cause.suspects[:1]))
     return Words(
         {
             "all_arrived": arrived,
             "one_gpu_differs": f"{arrived} The GPUs spin, but that of {suspects} is {odd}.",
-            "finished_by_some": f"{name_ranks(first.finished)} finished {at}, but "
+            "finished_by_some": f"{name_ranks(first.finished)} finished {side}{at}, but "
             f"{name_ranks(first.waiting)} did not.",
             "unrecorded_call": f"{_wait(first.waiting)} in {at} for {suspects}, itself inside a "
             "torch.distributed call that leaves no record.",

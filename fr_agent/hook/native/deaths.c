@@ -79,6 +79,7 @@ static bool dump_source(const source *from) {
   put_text(&body, 1, from->name);
   put_number(&body, 3, (uint64_t)now_ns(CLOCK_MONOTONIC));
   put_number(&body, 4, from->sampled);
+  if (from->uses_cuda_events) bind_thread_like_others();
   cxx_string backend = {(char *)from->name, strlen(from->name), {0}};
   cxx_string dump = from->dump(true, false, false, &backend);
   put_length(&body, 2, dump.size);

@@ -53,5 +53,8 @@ static inline int64_t now_ns(clockid_t clock) {
 
 int has_journal(void);
 
+// Gives this thread the CUDA context that the hook's other threads have, if they have one.
+void bind_thread_like_others(void);
+
 // Appends one ReportRequest to this process's journal, if it has one.
 void write_journal(int field, const message *body);

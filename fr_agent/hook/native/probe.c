@@ -50,6 +50,7 @@ static slot slots[EVENTS];
 static atomic_uint next_slot;
 static atomic_int allowance;
 static atomic_bool failed;
+static atomic_int bound_device = -1;
 // An event that the GPU reached at a known time, by which the others' times are told.
 static void *idle_stream, *reference, *candidate;
 static int64_t reference_ns;
@@ -78,7 +79,13 @@ EXPORT int fr_bind_thread(int device) {
   for (size_t i = 0; i < sizeof names / sizeof *names; i++)
     if (!(((void **)&cuda)[i] = dlsym(RTLD_DEFAULT, names[i]))) return false;
   int mode = RELAXED_CAPTURE;
+  bound_device = device;
   return succeeded(cuda.set_device(device)) && succeeded(cuda.exchange_capture_mode(&mode));
+}
+
+void bind_thread_like_others(void) {
+  int mode = RELAXED_CAPTURE;
+  if (bound_device >= 0 && !cuda.set_device(bound_device)) cuda.exchange_capture_mode(&mode);
 }
 
 static void record(void *stream, int group) {
