@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from fr_agent.context import Context
+from fr_agent.diagnose import KINDS
 from fr_agent.export.metrics import CONTENT_TYPE, Metrics
 from tests.scrapes import finding, hung_node, job, rank, record, samples, source
 from tests.servers.prometheus import RULES, Prometheus
@@ -95,6 +96,8 @@ def test_every_alert_links_to_a_section_of_the_runbook():
     headings = re.findall(r"(?m)^#+ (.*)", (ROOT / "docs" / "findings.md").read_text())
     anchors = {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
     links = {alert["exp_annotations"]["runbook_url"] for _, alert in expected_alerts()}
+    links |= {f"docs/findings.md#{kind}" for kind in KINDS}
+    links.remove("docs/findings.md#link_fault")  # stands for a kind of a later release
     assert links <= {f"docs/findings.md#{anchor}" for anchor in anchors}
 
 

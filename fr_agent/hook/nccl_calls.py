@@ -11,11 +11,12 @@ import sys
 import threading
 import time
 from collections import deque
-from types import FrameType
+from collections.abc import Callable
+from types import FrameType, MethodType
 from typing import Any
 
 from fr_agent.hook import flight, pb
-from fr_agent.hook.guard import untraced, wrap
+from fr_agent.hook.guard import contained, untraced
 from fr_agent.hook.pb import BlockedCall
 from fr_agent.hook.streams import NO_GROUP, Probe
 
@@ -47,7 +48,33 @@ class NcclGroup:
         self.local_id: int | None = getattr(backend, "uid", None)
         # Otherwise legacy NCCL gives each pair of ranks a communicator and a stream of its own.
         self.has_one_stream = getattr(group, "bound_device_id", None) is not None
+        self.only_nccl = all(device.type == "cuda" for device in group._device_types)
         self.transfers = 0
+        self.batch: list[int] | None = None  # the times of the one that is being issued
+
+
+class _Announced:
+    """A method that calls back when it is looked up, which is just before it is called.
+
+    A wrapper around the call would add a frame to the stacks that PyTorch records and prints.
+    """
+
+    def __init__(
+        self,
+        method: Any,
+        callback: Callable[[NcclGroup], None],
+        find: Callable[[Any], NcclGroup | None],
+    ) -> None:
+        self._method, self._callback, self._find = method, callback, find
+        self._unwrapped = getattr(method, "__wrapped__", None)  # p2p.py's is only for Gloo
+
+    def __get__(self, group: Any, owner: type | None = None) -> Any:
+        if known := self._find(group):
+            with contained:
+                self._callback(known)
+            if known.only_nccl and self._unwrapped:
+                return MethodType(self._unwrapped, group)
+        return self._method.__get__(group, owner)
 
 
 def _waits_at_once(frame: FrameType | None) -> bool:
@@ -92,7 +119,7 @@ class NcclCalls:
         self._module = module
         self._groups: dict[int, NcclGroup] = {}  # by the id of the process group
         self._batches: deque[list[int]] = deque(maxlen=MAX_BATCHES)  # when each began and ended
-        self._open: dict[int, list[int]] = {}  # by group
+        self._lone = [0, 0]  # the same of the latest send or receive outside a batch
         self._since: dict[tuple[int, int], float] = {}  # since when, by frame and instruction
         self._legacy = False
 
@@ -120,41 +147,41 @@ class NcclCalls:
 
     def _wrap(self, owner: Any) -> None:
         owner._fr_agent_wrapped = True
-        for name in filter(vars(owner).__contains__, _COLLECTIVES):
-            untraced(wrap(owner, name, self._before_collective))
-        for name in ("send", "recv"):
-            untraced(wrap(owner, name, self._before_transfer, self._end, self._end))
-        untraced(wrap(owner, "_start_coalescing", self._before_batch))
-        untraced(wrap(owner, "_end_coalescing", self._take_batch, self._end, self._end))
+        untraced(_Announced.__get__)
+        callbacks = dict.fromkeys(_COLLECTIVES, self._before_collective)
+        callbacks |= {"send": self._before_transfer, "recv": self._before_transfer}
+        callbacks |= {"_start_coalescing": self._open_batch, "_end_coalescing": self._close_batch}
+        for name in filter(vars(owner).__contains__, callbacks):
+            setattr(owner, name, _Announced(vars(owner)[name], callbacks[name], self._known))
 
-    def _before_collective(self, group: Any, *_: object, **__: object) -> None:
-        if (known := self._groups.get(id(group))) and id(group) not in self._open:
+    def _known(self, group: Any) -> NcclGroup | None:
+        return self._groups.get(id(group))
+
+    def _before_collective(self, known: NcclGroup) -> None:
+        if not known.batch:
             self.probe.mark(known.number)
 
-    def _begin(self) -> list[int]:
-        self._batches.append(batch := [time.time_ns(), 0])
-        return batch
-
-    def _end(self, batch: list[int] | None, _outcome: object) -> None:
-        if batch:
-            batch[1] = time.time_ns()
-
-    def _before_transfer(self, group: Any, *_: object, **__: object) -> list[int] | None:
-        if not (known := self._groups.get(id(group))):
-            return None
-        known.transfers += 1
-        if id(group) in self._open:
-            return None
+    def _begin_transfers(self, ordered: bool) -> list[int]:
+        """Nothing says when a lone send or receive returns, so its time ends with the next one."""
         self.probe.mark(NO_GROUP)
-        return self._begin() if known.has_one_stream or _waits_at_once(sys._getframe()) else None
+        self._lone[1] = self._lone[1] or time.time_ns()
+        times = [time.time_ns(), 0]
+        if ordered:
+            self._batches.append(times)
+        return times
 
-    def _before_batch(self, group: Any, *_: object, **__: object) -> None:
-        if id(group) in self._groups:
-            self.probe.mark(NO_GROUP)
-            self._open[id(group)] = self._begin()
+    def _before_transfer(self, known: NcclGroup) -> None:
+        known.transfers += 1
+        if not known.batch:
+            ordered = known.has_one_stream or _waits_at_once(sys._getframe())
+            self._lone = self._begin_transfers(ordered)
 
-    def _take_batch(self, group: Any, *_: object, **__: object) -> list[int] | None:
-        return self._open.pop(id(group), None)
+    def _open_batch(self, known: NcclGroup) -> None:
+        known.batch = self._begin_transfers(ordered=True)
+
+    def _close_batch(self, known: NcclGroup) -> None:
+        if known.batch:
+            known.batch[1], known.batch = time.time_ns(), None
 
     # On the hook's threads.
 
@@ -204,7 +231,7 @@ class NcclCalls:
 
     def _position(self, function: str, values: Any, group: Any, known: NcclGroup) -> bytes:
         seq = _sequence_number(group)
-        if id(group) in self._open:
+        if known.batch:
             # A batch uses the whole group's communicator, which the first collective also makes.
             return b"" if seq else BlockedCall.op("batch_isend_irecv") + BlockedCall.seq(1)
         if side := _TRANSFERS.get(function):

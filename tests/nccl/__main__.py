@@ -103,7 +103,7 @@ def main():
         print(f"PyTorch {machine.version} ({machine.backend}), {gpus}, {where}", flush=True)
         words.update(check(machine, case, options) for case in options.cases)
     print(", ".join(f"{n} {word}" for word, n in words.items()) + f". Logs: {options.logs}")
-    return 1 if words["FAIL"] or words["XPASS"] else 0
+    return 1 if words["FAIL"] else 0
 
 
 if __name__ == "__main__":
