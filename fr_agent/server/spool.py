@@ -19,7 +19,8 @@ from fr_agent.server import procfs
 from fr_agent.server.intake import Intake, parse
 from fr_agent.store.process import Process
 from fr_agent.store.registry import Registry
-from fr_agent.wire.convert import TOKEN, faulthandler_threads
+from fr_agent.wire.convert import TOKEN
+from fr_agent.wire.stack_text import faulthandler_threads
 
 MAX_FILE_BYTES = 64 << 20
 MAX_ADOPTED_PER_SCAN = 64
