@@ -12,7 +12,7 @@ import errno
 import os
 import stat
 
-# The tags. native/deaths.c checks the first four.
+# The tags. native/native.h checks the first four.
 JOURNAL, STACKS, DUMP, LOCK, CHANNEL, WAKEUP, TEMPORARY = range(1, 8)
 
 _F_GETFL, _F_SETFL, _F_SETSIG, _F_GETSIG, _F_DUPFD_CLOEXEC = 3, 4, 10, 11, 1030

@@ -9,6 +9,7 @@ from __future__ import annotations
 import faulthandler
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 
@@ -16,8 +17,10 @@ from fr_agent.hook import native, threads
 from fr_agent.hook.guard import contained
 from fr_agent.hook.spool_files import File, Spool
 
-STACK_SIGNAL = signal.SIGRTMAX - 3  # its handler writes the stacks; only a dying thread is sent it
+STACK_SIGNAL = signal.SIGRTMAX - 3  # never sent: the library calls its handler to write a stack
 _BEAT_SECONDS = 0.25
+
+each_beat: list[Callable[[bool], None]] = []  # told whether this beat is the last
 
 
 class Heartbeat:
@@ -32,6 +35,9 @@ class Heartbeat:
         self._files = (spool.journal, spool.dump, spool.lock) if spool else (None, None, None)
         self._lent: list[int] = []
         self._library = native.load()
+        self._chooses_threads = bool(
+            self._library and self._library.fr_find_python(sys.version_info[1], STACK_SIGNAL)
+        )
         self._owns_faulthandler = bool(
             spool and not self._library and not faulthandler.is_enabled()
         )
@@ -47,9 +53,9 @@ class Heartbeat:
         if numbers == self._lent:
             return
         stacks, journal, dump, lock = self._lent = numbers
-        faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
+        faulthandler.register(STACK_SIGNAL, stacks, all_threads=not self._chooses_threads)
         if self._library:
-            self._library.fr_start(journal, stacks, dump, lock, STACK_SIGNAL)
+            self._library.fr_start(journal, stacks, dump, lock)
         elif self._owns_faulthandler:
             faulthandler.enable(stacks)
 
@@ -62,6 +68,12 @@ class Heartbeat:
     def stop(self) -> None:
         self._stopped = True
         self._beat.value = 0
+        self._run_tasks()
+
+    def _run_tasks(self) -> None:
+        for task in each_beat:
+            with contained:
+                task(self._stopped)
 
     def _run(self) -> None:
         beats, pause = 0, native.pauser()
@@ -81,3 +93,5 @@ class Heartbeat:
                     os.ftruncate(self._stacks.fileno(), 0)  # whoever held the GIL has let go
                 if self._each_second and beats % 4 == 0:
                     self._each_second()
+            if not self._stopped:
+                self._run_tasks()

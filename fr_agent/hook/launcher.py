@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 
 from fr_agent.hook import identity, pb, spool
@@ -44,8 +45,29 @@ def attach_subprocess(module: ModuleType) -> None:
     wrap(module.Popen, "send_signal", _stopping)
 
 
+def _polled(child: Any) -> None:
+    if child.returncode is not None and (deaths := sys.modules.get("fr_agent.hook.child_deaths")):
+        deaths.ended(child.pid, child.returncode)
+    _ended(child)
+
+
 def attach_multiprocessing(module: ModuleType) -> None:
-    _after(module.Popen, "poll", _ended)
+    followed = {module.Popen}
+
+    def starting(child: Any, process_obj: Any) -> Callable[[], None] | None:
+        if type(child) not in followed:
+            followed.add(type(child))
+            if "poll" in vars(type(child)):  # the fork server's
+                _after(type(child), "poll", _polled)
+        if not (identity.parent()[0] and "fr_agent.hook.process" in sys.modules):
+            return None  # this is neither a rank nor a rank's worker
+        from fr_agent.hook import child_deaths
+
+        child_deaths.prepare()
+        return lambda: child_deaths.watch(child.pid, process_obj.name)
+
+    wrap(module.Popen, "__init__", starting, lambda watch, _: watch and watch())
+    _after(module.Popen, "poll", _polled)
     wrap(module.Popen, "_send_signal", _stopping)
 
 

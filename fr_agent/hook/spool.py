@@ -2,9 +2,9 @@
 
 TOKEN.journal   identity, groups, errors and signals, as framed requests
 TOKEN.lock      locked while the process lives; holds its CPU time while the GIL is held
-TOKEN.stacks    faulthandler's text, while the GIL is held or at a fatal signal
+TOKEN.stacks    stacks as text, while the GIL is held or at a fatal signal
 TOKEN.dump      the last records, as framed requests
-TOKEN.PID       a child's stacks
+TOKEN.PID       a child's stacks, while it stands still or at a fatal signal
 pid-NS-PID      a second name of the journal, by which the parent process finds it
 """
 

@@ -1,15 +1,12 @@
 // Evidence from a process whose Python can no longer run: it is dying, or a thread holds the GIL.
 #include "native.h"
 
-#include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
@@ -43,19 +40,14 @@ static atomic_int capturing, dumping;
 
 static source sources[MAX_SOURCES];
 static atomic_int source_count;
-static int journal_fd = -1, stacks_fd = -1, dump_fd = -1, lock_fd = -1, stack_signal;
+static int journal_fd = -1, stacks_fd = -1, dump_fd = -1, lock_fd = -1;
 static pid_t owner, watcher_thread;
 static sem_t wake, ask;
 static atomic_int dying_signal, dying_thread, flush_wanted, flush_result;
 static struct sigaction previous[NSIG];
-static const char *(*dump_threads)(int fd, void *interpreter, void *current);  // up to Python 3.12
+static atomic_bool stacks_written;  // since the last beat
 
 static pid_t this_thread(void) { return (pid_t)syscall(SYS_gettid); }
-
-// The job may have closed a descriptor, and opened a file of its own under that number. Ours carry
-// the tags of descriptors.py. This gives -1 for any other, on which every call fails.
-enum { JOURNAL = 1, STACKS, DUMP, LOCK };
-static int checked(int fd, int tag) { return fcntl(fd, F_GETSIG) == tag ? fd : -1; }
 
 static bool write_request(int fd, int field, const message *body, const char *tail, size_t extra) {
   char buffer[32];
@@ -68,6 +60,8 @@ static bool write_request(int fd, int field, const message *body, const char *ta
 }
 
 int has_journal(void) { return journal_fd >= 0 && owner == getpid(); }
+
+int worker_file(void) { return journal_fd < 0 && owner == getpid() ? stacks_fd : -1; }
 
 void write_journal(int field, const message *body) {
   if (has_journal()) write_request(checked(journal_fd, JOURNAL), field, body, "", 0);
@@ -98,30 +92,29 @@ static bool dump_all(void) {
   return whole;
 }
 
-// faulthandler's handler, which writes every Python stack. Python drops it as it shuts down.
-static sighandler_t stack_writer(void) {
-  struct sigaction current;
-  if (sigaction(stack_signal, NULL, &current) || current.sa_handler == SIG_IGN) return SIG_DFL;
-  return current.sa_handler;
-}
-
 static bool clear_stacks(void) { return !ftruncate(checked(stacks_fd, STACKS), 0); }
 
-static void write_stacks_of_dying(void) {
-  if (stack_writer() != SIG_DFL && clear_stacks())
-    syscall(SYS_tgkill, owner, this_thread(), stack_signal);
+static void write_stacks_of_dying(int number) {
+  if (!has_python() || !clear_stacks()) return;
+  // Some thread has the GIL at most times. That matters only if it has kept it.
+  void *holder = stacks_written ? gil_holder() : NULL;
+  write_stacks(stacks_fd, number != SIGTERM || !holder, holder, true);
 }
 
 static void give_up(int number) { syscall(SYS_exit, number); }
 
-static int walk(void *writer) {
+static int walk(void *unused) {
+  (void)unused;
+  static void *shown, *seen;
   int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
   for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
     sigaction(faults[i], &(struct sigaction){.sa_handler = give_up}, NULL);
-  if (checked(stacks_fd, STACKS) < 0) return 0;
-  // The handler stays silent for good once it has been left half-way, so it is the second choice.
-  if (dump_threads) dump_threads(stacks_fd, NULL, NULL);
-  else ((sighandler_t)writer)(stack_signal);
+  // The GIL can pass from one thread that keeps it to another, with no beat between them.
+  void *holder = gil_holder(), *before = seen;
+  seen = holder;
+  if (stacks_written && (!holder || holder == shown || holder != before)) return 0;
+  shown = holder;
+  if (clear_stacks()) write_stacks(stacks_fd, false, holder, has_journal());
   return 0;
 }
 
@@ -129,12 +122,13 @@ static int walk(void *writer) {
 // reader is a process that shares this one's memory but not its fate, and signals no parent.
 static bool write_stacks_of_living(void) {
   static _Alignas(16) char stack[1 << 17];
-  sighandler_t writer = stack_writer();
-  if (writer == SIG_DFL || !clear_stacks()) return true;
+  if (!has_python()) return false;
   int status = 0, flags = CLONE_VM | CLONE_FILES | CLONE_VFORK;
-  pid_t reader = clone(walk, stack + sizeof stack, flags, (void *)writer);
+  pid_t reader = clone(walk, stack + sizeof stack, flags, NULL);
   if (reader > 0 && waitpid(reader, &status, __WCLONE) == reader && !status) return true;
-  return !clear_stacks();
+  if (reader < 0) return stacks_written;
+  clear_stacks();
+  return false;
 }
 
 static bool any_sampled(void) {
@@ -147,19 +141,20 @@ static bool any_sampled(void) {
 static void *watch(void *unused) {
   watcher_thread = this_thread();
   int last_beat = 0, ticks = 0;
-  bool dumped = false, written = false;
+  bool dumped = false;
   for (;;) {
     int64_t until = now_ns(CLOCK_REALTIME) + TICK_MS * 1000000LL;
     sem_timedwait(&wake, &(struct timespec){until / 1000000000, until % 1000000000});
     if (atomic_exchange(&flush_wanted, 0)) flush_result = dump_all() ? 1 : -1;
-    if (!fr_beat || fr_beat != last_beat || dying_signal) {
-      last_beat = fr_beat, ticks = 0, dumped = written = false;
+    if (dying_signal) continue;
+    if (!fr_beat || fr_beat != last_beat) {
+      last_beat = fr_beat, ticks = 0, dumped = stacks_written = false;
       continue;
     }
     if (++ticks < TICKS_UNTIL_STARVED) continue;
     int64_t cpu = now_ns(CLOCK_PROCESS_CPUTIME_ID);
     if (lock_fd >= 0 && pwrite(checked(lock_fd, LOCK), &cpu, sizeof cpu, 0) < 0) continue;
-    if (!written && ticks % TICKS_UNTIL_STARVED == 0) written = write_stacks_of_living();
+    if (ticks % TICKS_UNTIL_STARVED == 0) stacks_written = write_stacks_of_living();
     if (!dumped && (!any_sampled() || ticks * TICK_MS >= fr_stall_ms)) dumped = true, dump_all();
   }
   return unused;
@@ -189,7 +184,7 @@ static void on_signal(int number, siginfo_t *info, void *context) {
   int saved_errno = errno, nobody = 0;
   int64_t began = now_ns(CLOCK_MONOTONIC);
   bool fault = number != SIGTERM && info->si_code > 0;
-  if (owner != getpid()) {
+  if (!has_journal()) {
     // A forked child inherited this handler, and has nothing to say.
   } else if (atomic_compare_exchange_strong(&dying_signal, &nobody, number)) {
     bool from_parent = info->si_code == SI_USER && info->si_pid == getppid();
@@ -198,7 +193,7 @@ static void on_signal(int number, siginfo_t *info, void *context) {
     flush_result = 0;
     flush_wanted = 1;
     sem_post(&wake);
-    write_stacks_of_dying();
+    write_stacks_of_dying(number);
     fr_asked = fr_beat != 0;
     sem_post(&ask);
     wait_for_flush(began);
@@ -239,16 +234,14 @@ static void catch_signal(int number) {
 
 // Begins to watch this process, or takes its reopened files. A child that is not a rank passes -1
 // for all but `stacks`.
-EXPORT int fr_start(int journal, int stacks, int dump, int lock, int signal_number) {
+EXPORT int fr_start(int journal, int stacks, int dump, int lock) {
   bool catching = has_journal();
   journal_fd = journal, stacks_fd = stacks, dump_fd = dump, lock_fd = lock;
-  stack_signal = signal_number;
   int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
   if (owner != getpid()) {
     owner = getpid();
-    dump_threads = dlsym(RTLD_DEFAULT, "_Py_DumpTracebackThreads");
     source_count = dying_signal = capturing = dumping = fr_beat = 0;
-    fr_asked = 0;
+    fr_asked = stacks_written = false;
     sem_init(&wake, 0, 0), sem_init(&ask, 0, 0);
     sigset_t all, before;
     sigfillset(&all);
@@ -269,6 +262,7 @@ EXPORT int fr_start(int journal, int stacks, int dump, int lock, int signal_numb
 
 // Gives a forked child the handlers that it would have had without this library.
 EXPORT void fr_forget(void) {
+  forget_worker_handlers();
   for (int number = 1; number < NSIG; number++) {
     struct sigaction current;
     if (!sigaction(number, NULL, &current) && current.sa_sigaction == on_signal)

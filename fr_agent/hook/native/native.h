@@ -1,9 +1,11 @@
-// Shared by the parts of the native library: deaths.c, probe.c and throws.c.
+// Shared by the parts of the native library: deaths.c, probe.c, stacks.c, throws.c and workers.c.
 //
 // It is C, and links to no C++ runtime, because it is loaded before torch: bringing in the
 // system's libstdc++ first would break packages that need the newer one in their environment.
 #pragma once
 #define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -45,6 +47,23 @@ static inline void put_text(message *m, int field, const char *text) {
   m->size += length;
 }
 
+// These two use the buffer for a line of text.
+static inline void put_plain(message *m, const char *text) {
+  while (*text && m->size < m->capacity) m->data[m->size++] = *text++;
+}
+
+static inline void put_digits(message *m, uint64_t value, unsigned base) {
+  char digits[24] = {0}, *first = digits + sizeof digits - 1;
+  do *--first = "0123456789abcdef"[value % base];
+  while (value /= base);
+  put_plain(m, first);
+}
+
+// The job may have closed a descriptor, and opened a file of its own under that number. Ours carry
+// the tags of descriptors.py. This gives -1 for any other, on which every call fails.
+enum { JOURNAL = 1, STACKS, DUMP, LOCK };
+static inline int checked(int fd, int tag) { return fcntl(fd, F_GETSIG) == tag ? fd : -1; }
+
 static inline int64_t now_ns(clockid_t clock) {
   struct timespec now;
   clock_gettime(clock, &now);
@@ -52,6 +71,19 @@ static inline int64_t now_ns(clockid_t clock) {
 }
 
 int has_journal(void);
+
+// The file for a worker's stacks, or -1 in a rank and in a process that only inherited it.
+int worker_file(void);
+void forget_worker_handlers(void);
+
+// False once Python has shut down. The next two may then not be called.
+bool has_python(void);
+
+// The state of the thread that holds the GIL, or NULL. Threads that end meanwhile can crash it.
+void *gil_holder(void);
+
+// Writes the stacks of the main thread, of the caller if it crashed, and of `holder` if not NULL.
+void write_stacks(int fd, bool crashed_here, void *holder, bool with_others);
 
 // Gives this thread the CUDA context that the hook's other threads have, if they have one.
 void bind_thread_like_others(void);
