@@ -13,7 +13,19 @@ READERS = [incident_file, dump_files]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exits with 0 without a critical finding, 1 with one, and 2 on unusable input."
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="files or folders")
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="dump files, folders or archives of them (tar, tar.gz, zip), or a saved incident",
+    )
+    parser.add_argument(
+        "--numbered-from",
+        type=int,
+        choices=(0, 1),
+        help="the number in the name of rank 0's file, where the dumps do not show it",
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the incident page")
 
@@ -32,7 +44,10 @@ def _progress() -> dump_files.Progress:
 
 def main(options: argparse.Namespace) -> int:
     reader = next(reader for reader in READERS if any(map(reader.accepts, options.paths)))
-    incident = reader.read(options.paths, _progress())
+    if reader is dump_files:
+        incident = dump_files.read(options.paths, _progress(), options.numbered_from)
+    else:
+        incident = reader.read(options.paths, _progress())
     if options.json:
         shared.print_json(incident.report)
     else:

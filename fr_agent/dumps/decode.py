@@ -56,6 +56,13 @@ def sniff(head: bytes) -> Format | None:
     return "json" if as_text(head).lstrip().startswith("{") else None
 
 
+def unzipped_head(head: bytes) -> bytes:
+    """A file's first bytes, after gunzip if it needs that. Raises zlib.error."""
+    if head.startswith(GZIP_MAGIC):
+        return zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, HEAD_BYTES)
+    return head
+
+
 def as_text(head: bytes) -> str:
     """The first bytes of a file in whichever Unicode encoding they have."""
     return head.decode(json.detect_encoding(head), "replace")

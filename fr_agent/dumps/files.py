@@ -1,16 +1,17 @@
-"""Finding dump files among whatever else lies in a folder, and reading one."""
+"""Finding dump files among whatever else lies in a folder or an archive, and reading one."""
 
 import os
 import re
 import stat
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from fr_agent.dumps import names
-from fr_agent.dumps.decode import GZIP_MAGIC, HEAD_BYTES, MAX_DUMP_BYTES, as_text, sniff
+from fr_agent.dumps import archives, names
+from fr_agent.dumps.decode import HEAD_BYTES, MAX_DUMP_BYTES, as_text, sniff, unzipped_head
 from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import DumpError
 from fr_agent.text import count, printable
@@ -32,13 +33,30 @@ _DUMP_KEYS = re.compile(
 _VERSION = re.compile(r"([0-9]{1,4})\.([0-9]{1,4})")
 
 # `possible`: empty, unreadable, or a pickle or JSON object that does not look like a dump.
-_Content = Literal["dump", "possible", "other"]
+_Content = Literal["dump", "possible", "archive", "other"]
+_NO_RANK = "its name does not say which rank wrote it; rename it, such as to trace_7 for rank 7"
+_UNOPENED = "it is an archive, and only those given on the command line are opened"
+
+
+class Packed(NamedTuple):
+    """A file in an archive. Its path is the archive's, followed by its name there."""
+
+    archive: Path
+    place: int
+    size: int
+    content: _Content
 
 
 @dataclass
 class Found:
     files: dict[int, Path] = field(default_factory=dict)  # by rank, in order
     notes: list[str] = field(default_factory=list)
+    packed: dict[Path, Packed] = field(default_factory=dict)
+
+    def size(self) -> int:
+        """Of all the dumps, in bytes."""
+        loose = (path for path in self.files.values() if path not in self.packed and path.exists())
+        return sum(p.stat().st_size for p in loose) + sum(p.size for p in self.packed.values())
 
 
 class _Candidate(NamedTuple):
@@ -48,15 +66,15 @@ class _Candidate(NamedTuple):
 
 
 def find_dumps(paths: Sequence[Path]) -> Found:
-    """Each rank's dump among these files and folders.
+    """Each rank's dump among these files, folders and archives.
 
     A file that does not start like a dump is still listed if it is named like the dumps, or if
     there are none, so that reading it can say what is wrong with it.
     """
     walk = _Walk()
-    files = [file for path in paths for file in walk.files(path)]
+    files = [file for path in dict.fromkeys(paths) for file in walk.files(path)]
     skipped = walk.skipped
-    candidates = _compared(list(_candidates(files, skipped)))
+    candidates = _compared(list(_candidates(files, walk.packed, skipped)))
     styles = {each.name.style for each in candidates if each.content == "dump"}
     chosen: dict[int, _Candidate] = {}
     for each in sorted(candidates, key=lambda each: each.content != "dump"):
@@ -74,13 +92,34 @@ def find_dumps(paths: Sequence[Path]) -> Found:
             skipped[each.path] = "it is not a Flight Recorder dump"
             continue
         chosen[each.name.rank] = each
-    return Found({rank: chosen[rank].path for rank in sorted(chosen)}, _notes(skipped))
+    ranked = {rank: chosen[rank].path for rank in sorted(chosen)}
+    packed = {path: walk.packed[path] for path in ranked.values() if path in walk.packed}
+    return Found(ranked, [*walk.notes, *_notes(skipped)], packed)
 
 
-def read_dump(path: Path) -> dict[str, Any]:
+def unpack(found: Found) -> Iterator[tuple[int, bytes | DumpError]]:
+    """The bytes of each rank whose dump is in an archive, in one pass over each archive."""
+    wanted: dict[Path, dict[int, int]] = {}
+    for rank, path in found.files.items():
+        if packed := found.packed.get(path):
+            wanted.setdefault(packed.archive, {})[packed.place] = rank
+    for archive, ranks in wanted.items():
+        with closing(archives.members(archive)) as members:
+            for place, member in zip(range(max(ranks) + 1), members, strict=False):
+                if place in ranks and member.read:
+                    try:
+                        _check_size(member.size)
+                        yield ranks[place], member.read(member.size)
+                    except DumpError as error:
+                        yield ranks[place], error
+
+
+def read_dump(path: Path, unpacked: bytes | DumpError | None = None) -> dict[str, Any]:
     """The file's dump. A DumpError names the file."""
     try:
-        return decode_quickly(_read(path))
+        if isinstance(unpacked, DumpError):
+            raise unpacked
+        return decode_quickly(_read(path) if unpacked is None else unpacked)
     except OSError as error:
         raise DumpError(f"{_show(path)}: {error.strerror}") from None
     except DumpError as error:
@@ -110,6 +149,8 @@ class _Walk:
 
     def __init__(self) -> None:
         self.skipped: dict[Path, str] = {}
+        self.packed: dict[Path, Packed] = {}
+        self.notes: list[str] = []
         self._folders: set[tuple[int, int]] = set()
         self._paths = 0
 
@@ -117,7 +158,9 @@ class _Walk:
         try:
             status = path.stat()
             if stat.S_ISREG(status.st_mode):
-                yield path
+                # Not in a folder, where it may be a checkpoint or a copy of the dumps beside it.
+                given_archive = depth == 0 and _content(path) == "archive"
+                yield from self._archive(path) if given_archive else [path]
             elif not stat.S_ISDIR(status.st_mode):
                 self.skipped[path] = "it is not a regular file"
             elif depth > MAX_FOLDER_DEPTH:
@@ -133,6 +176,40 @@ class _Walk:
                 raise DumpError(f"{_show(path)}: {error.strerror}") from None
             self.skipped[path] = str(error.strerror).lower()
 
+    def _archive(self, archive: Path) -> Iterator[Path]:
+        listed: dict[tuple[str, ...], Packed | None] = {}
+        try:
+            for place, member in enumerate(archives.members(archive)):
+                parts = tuple(part for part in member.name.split("/") if part.strip("."))
+                if not parts or "__MACOSX" in parts or _is_macos_metadata(parts[-1]):
+                    continue
+                listed[parts] = None  # of two with one name the later counts, as when unpacking
+                if member.read:
+                    content: _Content = "possible"
+                    with suppress(archives.BadMember):
+                        content = _content_of(member.read(HEAD_BYTES))
+                    listed[parts] = Packed(archive, place, member.size, content)
+        except archives.CutShort as error:
+            self.notes.append(f"{_show(archive)}: {error}; any dumps past that point are missing.")
+        except DumpError as error:
+            raise DumpError(f"{_show(archive)}: {error}", error.advice) from None
+        # The folder that was packed counts as given, even if it is hidden, as ~/.cache/torch is.
+        top = len(os.path.commonprefix([parts[:-1] for parts in listed]))  # noqa: RUF071
+        for parts, packed in sorted(listed.items()):
+            path = archive.joinpath(*parts)
+            hidden = [at for at in range(top, len(parts) - 1) if parts[at].startswith(".")]
+            if hidden:
+                self.skipped[archive.joinpath(*parts[: hidden[0] + 1])] = "it is a hidden folder"
+            elif len(parts) - 1 - top > MAX_FOLDER_DEPTH:
+                self.skipped[path] = f"it is more than {MAX_FOLDER_DEPTH} folders deep"
+            elif packed is None:
+                self.skipped[path] = "it is not a regular file"
+            elif packed.content == "archive":
+                self.skipped[path] = "it is an archive inside an archive; unpack the outer one"
+            else:
+                self.packed[path] = packed
+                yield path
+
     def _names(self, folder: Path) -> Iterator[str]:
         with os.scandir(folder) as entries:
             for entry in entries:
@@ -145,7 +222,13 @@ class _Walk:
                 yield entry.name
 
 
-def _candidates(files: list[Path], skipped: dict[Path, str]) -> Iterator[_Candidate]:
+def _is_macos_metadata(name: str) -> bool:
+    return name.startswith("._") or name == ".DS_Store"
+
+
+def _candidates(
+    files: list[Path], packed: Mapping[Path, Packed], skipped: dict[Path, str]
+) -> Iterator[_Candidate]:
     folders = {path: names.in_folder_name(Path(os.path.abspath(path))) for path in files}
     # One folder called hang_on_rank3 is a title. Several such folders are one for each rank.
     per_rank = len({named.rank for named in folders.values() if named}) > 1
@@ -153,12 +236,16 @@ def _candidates(files: list[Path], skipped: dict[Path, str]) -> Iterator[_Candid
         name = names.in_file_name(path.name)
         if folder and (name is None or (per_rank and not name.certain)):
             name = folder
-        if path.name.startswith("._") or path.name == ".DS_Store":
+        if _is_macos_metadata(path.name):
             skipped[path] = "it is macOS metadata"
-        elif name is None:
-            skipped[path] = "cannot tell which rank wrote this file; name it like trace_7"
+            continue
+        content = packed[path].content if path in packed else _content(path)
+        if content == "archive" and path.suffix not in (".pt", ".pth", ".ckpt"):
+            skipped[path] = _UNOPENED
+        elif name:
+            yield _Candidate(path, name, content)
         else:
-            yield _Candidate(path, name, _content(path))
+            skipped[path] = _NO_RANK if content == "dump" else "it is not a Flight Recorder dump"
 
 
 def _compared(candidates: list[_Candidate]) -> list[_Candidate]:
@@ -176,7 +263,7 @@ def _compared(candidates: list[_Candidate]) -> list[_Candidate]:
         except ValueError as error:
             shown = " and ".join(_show(each.path) for each in group[:2])
             advice = "Rename them so that the rank follows the word rank, as in rank7.json."
-            raise DumpError(f"the names of {shown} are unclear: {error}", advice) from None
+            raise DumpError(f"cannot tell which ranks wrote {shown}: {error}", advice) from None
         found |= {each.path: rank for each, rank in zip(group, ranks, strict=False)}
     return [
         each._replace(name=each.name._replace(rank=found.get(each.path, each.name.rank)))
@@ -186,10 +273,17 @@ def _compared(candidates: list[_Candidate]) -> list[_Candidate]:
 
 def _content(path: Path) -> _Content:
     try:
-        head = _read(path, HEAD_BYTES)
-        if head.startswith(GZIP_MAGIC):
-            head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, HEAD_BYTES)
-    except (OSError, DumpError, zlib.error):
+        return _content_of(_read(path, HEAD_BYTES))
+    except (OSError, DumpError):
+        return "possible"
+
+
+def _content_of(head: bytes) -> _Content:
+    if archives.is_archive(head):
+        return "archive"
+    try:
+        head = unzipped_head(head)
+    except zlib.error:
         return "possible"
     form = sniff(head)
     if form is None:
@@ -204,9 +298,13 @@ def _read(path: Path, head: int = 0) -> bytes:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise DumpError("it is not a regular file")
-        if not head and status.st_size > MAX_DUMP_BYTES:
-            raise DumpError(f"the dump is larger than the limit of {MAX_DUMP_BYTES >> 20} MiB")
+        _check_size(head or status.st_size)
         return file.read(head or status.st_size)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_DUMP_BYTES:
+        raise DumpError(f"the dump is larger than the limit of {MAX_DUMP_BYTES >> 20} MiB")
 
 
 def _same_file(one: Path, other: Path) -> bool:

@@ -62,7 +62,7 @@ def by_comparison(file_names: Sequence[str]) -> list[int] | None:
         return None
     best = [column for column in unique if max(column) == min(map(max, unique))]
     if len(best) > 1:
-        raise ValueError("two of their numbers could be the rank")
+        raise ValueError("two of the numbers in their names could be the rank")
     return list(best[0])
 
 

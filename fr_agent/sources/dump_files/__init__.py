@@ -1,45 +1,30 @@
 """Reads PyTorch's Flight Recorder dumps."""
 
-import os
+import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fr_agent.diagnose import Thresholds, diagnose
-from fr_agent.dumps.files import find_dumps
+from fr_agent.dumps.files import Found, find_dumps
 from fr_agent.errors import DumpError
-from fr_agent.garbage import stop_automatic_collection
-from fr_agent.model import Incident
-from fr_agent.sources.dump_files import leftovers
+from fr_agent.model import Incident, Report
+from fr_agent.sources.dump_files import leftovers, numbering
 from fr_agent.sources.dump_files.assemble import assemble
-from fr_agent.sources.dump_files.rank_dump import RankDump, read_rank
+from fr_agent.sources.dump_files.rank_dump import RankDump
+from fr_agent.sources.dump_files.reading import read_all
 from fr_agent.store import incidents
 from fr_agent.text import count, name_ranks
 
-_PARALLEL_FROM_BYTES = 8 << 20
-_MAX_WORKERS = 8
 _MAX_NOTES = 10
+_ARCHIVE_SUFFIX = re.compile(r"(?<=.)\.(tar|tar\.gz|tgz|zip)$", re.IGNORECASE)
+_NUMBERING_NOTES = {
+    1: "The files are numbered from 1, so each is read as the rank one below its number.",
+    None: "No file is numbered 0, which is taken to mean that rank 0 left no dump. If the files "
+    "are numbered from 1, every rank here is one too high: pass --numbered-from 1.",
+}
 
 Progress = Callable[[int, int], None]
-
-
-def _read(item: tuple[int, Path]) -> RankDump | str:
-    try:
-        return read_rank(*item)
-    except DumpError as error:
-        return str(error) if str(item[1]) in str(error) else f"{item[1]}: {error}"
-
-
-def _read_all(files: dict[int, Path]) -> Iterator[RankDump | str]:
-    workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-    size = sum(path.stat().st_size for path in files.values() if path.exists())
-    if workers < 2 or size < _PARALLEL_FROM_BYTES:
-        yield from map(_read, files.items())
-        return
-    with ProcessPoolExecutor(workers, get_context("spawn"), stop_automatic_collection) as pool:
-        yield from pool.map(_read, files.items(), chunksize=8)
 
 
 def accepts(path: Path) -> bool:
@@ -47,33 +32,32 @@ def accepts(path: Path) -> bool:
     return True
 
 
-def read(paths: Sequence[Path], progress: Progress = lambda done, total: None) -> Incident:
-    """Raises DumpError when not one dump can be used."""
+def read(
+    paths: Sequence[Path],
+    progress: Progress = lambda done, total: None,
+    numbered_from: int | None = None,
+) -> Incident:
+    """Raises DumpError when not one dump can be used, or a culprit's rank cannot be told."""
     found = find_dumps(paths)
-    dumps: list[RankDump] = []
-    problems: list[str] = []
-    shared: dict[object, object] = {}
-    for result in _read_all(found.files):
-        if isinstance(result, str):
-            problems.append(result)
-        else:
-            dumps.append(result.sharing(shared))
-        progress(len(dumps) + len(problems), len(found.files))
+    dumps, problems = _load(found, progress)
     dumps, reasons = leftovers.set_aside(dumps)
+    numbers = found.files.keys() - reasons.keys()
+    if numbered_from == 1 and 0 in numbers:
+        raise DumpError(f"the files are not numbered from 1: there is {found.files[0]}")
+    first = numbering.first_number(dumps, numbers) if numbered_from is None else numbered_from
+    stated = max(map(leftovers.stated_world, dumps), default=0)
+    for dump in dumps:
+        number = dump.rank.rank
+        dump.rank.rank -= first or 0
+        if 0 < stated <= dump.rank.rank:
+            reasons[number] = f"its number is too high for a job of {count(stated, 'rank')}"
+    dumps = [dump for dump in dumps if not 0 < stated <= dump.rank.rank]
     problems += [f"{found.files[number]}: {reason}" for number, reason in reasons.items()]
-    if not dumps:
-        why = " ".join([*problems[:3], *found.notes[:3]])
-        advice = (
-            "Give the folder that holds one Flight Recorder dump for each rank, such as trace_0."
-        )
-        raise DumpError(f"no usable dump was found. {why}".strip(), advice)
-    if not any(dump.rank.last or dump.has_counters for dump in dumps):
-        advice = "If the job had begun to communicate, set TORCH_FR_BUFFER_SIZE=2000 for it."
-        raise DumpError("the dumps hold neither entries nor counters", advice)
-    now, stated = time.time(), max(map(leftovers.stated_world, dumps))
-    world = stated or max(found.files.keys() - reasons.keys()) + 1
-    snapshot = assemble(dumps, paths[0].resolve().name, world, now)
+    _check_usable(dumps, [*problems[:3], *found.notes[:3]])
+    now, job = time.time(), _ARCHIVE_SUFFIX.sub("", paths[0].resolve().name)
+    snapshot = assemble(dumps, job, stated or max(numbers) + 1 - (first or 0), now)
     notes = ["The dumps are assumed to have been taken at a stall.", *snapshot.notes]
+    notes += [_NUMBERING_NOTES[first]] if first != 0 else []
     notes += dict.fromkeys(dump.note for dump in dumps if dump.note)
     notes += [f"Not used: {problem}" for problem in problems[:_MAX_NOTES]]
     notes += [f"Not used: {count(len(problems) - _MAX_NOTES, 'more file')}."] * (
@@ -83,11 +67,53 @@ def read(paths: Sequence[Path], progress: Progress = lambda done, total: None) -
         notes.append(f"There is no usable dump from {name_ranks(missing)}.")
     snapshot.notes = (*notes, *found.notes)
     thresholds = Thresholds()
+    report = diagnose(snapshot, now, thresholds).report
+    # With a known size, a dump is missing either way, and PyTorch's own numbering is believed.
+    if first is None and not stated:
+        _refuse_to_guess(report, found)
     return Incident(
         format=incidents.FORMAT,
         id="",
         saved_at=now,
         stall_after=thresholds.stall_after,
-        report=diagnose(snapshot, now, thresholds).report,
+        report=report,
         snapshot=snapshot,
     )
+
+
+def _load(found: Found, progress: Progress) -> tuple[list[RankDump], list[str]]:
+    dumps: list[RankDump] = []
+    problems: list[str] = []
+    shared: dict[object, object] = {}
+    for result in read_all(found):
+        if isinstance(result, str):
+            problems.append(result)
+        else:
+            dumps.append(result.sharing(shared))
+        progress(len(dumps) + len(problems), len(found.files))
+    return sorted(dumps, key=lambda dump: dump.rank.rank), problems
+
+
+def _check_usable(dumps: Sequence[RankDump], why: Sequence[str]) -> None:
+    if not dumps:
+        advice = (
+            "Give a folder, tar, tar.gz or zip that holds one Flight Recorder dump for each rank: "
+            "trace_0, trace_1 and so on."
+        )
+        raise DumpError("\n  ".join(["no usable dump was found.", *why]), advice)
+    if not any(dump.rank.last or dump.has_counters for dump in dumps):
+        advice = (
+            "If the job had begun to communicate, Flight Recorder was off: "
+            "run it with TORCH_FR_BUFFER_SIZE=2000."
+        )
+        raise DumpError("the dumps record no operation at all", advice)
+
+
+def _refuse_to_guess(report: Report, found: Found) -> None:
+    for number in (n for f in report.findings for n in f.culprit_ranks if n in found.files):
+        raise DumpError(
+            f"{found.files[number]} is a culprit's dump, but it could be rank {number} or rank "
+            f"{number - 1}: no file is numbered 0, and the dumps do not give the job's size",
+            "Pass --numbered-from 0 if rank 0 left no dump, or --numbered-from 1 if the files "
+            "count from 1.",
+        )

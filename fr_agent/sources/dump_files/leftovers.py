@@ -42,12 +42,10 @@ def set_aside(dumps: Sequence[RankDump]) -> tuple[list[RankDump], dict[int, str]
     recent: list[RankDump] = []
     for dump in ordered:
         number, time_ns = dump.rank.rank, _time_ns(dump)
-        if world and number >= world:
-            reasons[number] = f"the job has only {world} ranks"
-        elif stated_world(dump) not in (0, world):
-            reasons[number] = "from an earlier run of another size"
+        if (size := stated_world(dump)) not in (0, world):
+            reasons[number] = f"it is from an earlier run, of {size} ranks and not {world}"
         elif not recent or not time_ns or _time_ns(recent[-1]) - time_ns < _APART_NS:
             recent += [dump] if time_ns else []
         elif not _took_part(dump, recent[:64]):
-            reasons[number] = "over an hour older than the rest, and so from an earlier run"
+            reasons[number] = "over an hour older than the rest, so it is from an earlier run"
     return [dump for dump in dumps if dump.rank.rank not in reasons], reasons

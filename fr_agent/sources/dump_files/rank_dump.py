@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from fr_agent.dumps import dialects
 from fr_agent.dumps.dialects import Config, Dump, Entry, Status, checked
 from fr_agent.dumps.files import read_dump, version_note
+from fr_agent.errors import DumpError
 from fr_agent.model import FINISHED, Rank, group_key
 from fr_agent.store.recorder_log import RecorderLog, shown
 from fr_agent.store.ring import Ring
@@ -59,8 +60,8 @@ def _link(dump: Dump, known: dict[int, str]) -> dict[int, str]:
     return known
 
 
-def read_rank(number: int, path: Path) -> RankDump:
-    raw = read_dump(path)
+def read_rank(number: int, path: Path, unpacked: bytes | DumpError | None = None) -> RankDump:
+    raw = read_dump(path, unpacked)
     note = version_note(raw)
     dump = reduce_dump(number, raw)
     dump.note = note

@@ -1,0 +1,223 @@
+"""The files in a tar, tar.gz or zip, in order and within limits. Nothing is written to disk."""
+
+import gzip
+import io
+import mmap
+import stat
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+from fr_agent.dumps.decode import GZIP_MAGIC, HEAD_BYTES, unzipped_head
+from fr_agent.errors import DumpError
+
+MAX_MEMBERS = 100_000
+MAX_BYTES = 16 << 30  # unpacked
+MAX_RATIO = 300  # of unpacked to packed size; dumps reach about 30
+ANY_RATIO_BYTES = 512 << 20
+MAX_NAME = 1024
+
+_MAX_TAR_HEADER_BYTES = 64 << 10
+_MAX_ZIP_INDEX_BYTES = 24 << 20
+_ZIP_MEMBER, _ZIP_END, _ZIP_SIZES = b"PK\3\4", b"PK\5\6", b"PK\7\x08"
+_ZIP_HEADER = struct.Struct("<6xHH4xIIIHH")
+_ZIP64 = 0xFFFFFFFF
+_ENCRYPTED, _SIZES_FOLLOW = 1, 8
+_OTHER_FORMATS = (b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!\x1a")
+_ADVICE = "Unpack it and give the folder, or pack only the dumps."
+_DAMAGE = (
+    OSError, ValueError, LookupError, OverflowError, RuntimeError,
+    struct.error, zlib.error, tarfile.TarError, zipfile.BadZipFile,
+)  # fmt: skip
+
+
+class CutShort(DumpError):
+    """The files before this point are whole."""
+
+
+class BadMember(DumpError):
+    """One file cannot be read, and the others may be whole."""
+
+
+class Member(NamedTuple):
+    name: str
+    size: int
+    # Up to that many bytes, once, and only until the next member is taken. None for a link.
+    read: Callable[[int], bytes] | None
+
+
+def is_archive(head: bytes) -> bool:
+    """By a file's first bytes. It includes the kinds that `members` refuses by name."""
+    if head.startswith((_ZIP_MEMBER, _ZIP_END, *_OTHER_FORMATS)):
+        return True
+    try:
+        tarfile.TarInfo.frombuf(unzipped_head(head)[: tarfile.BLOCKSIZE], "utf-8", "replace")
+    except (tarfile.HeaderError, zlib.error):
+        return False
+    return True
+
+
+def members(path: Path) -> Generator[Member, None, None]:
+    """Everything but folders. Raises DumpError, or CutShort after the last member that is there."""
+    try:
+        with path.open("rb") as file:
+            head, budget = file.read(HEAD_BYTES), _Budget(file.seek(0, io.SEEK_END))
+            file.seek(0)
+            if head.startswith(_OTHER_FORMATS):
+                raise DumpError("only tar, tar.gz and zip archives can be read", _ADVICE)
+            if head.startswith((_ZIP_MEMBER, _ZIP_END)):
+                yield from _zip(file, budget)
+            elif head.startswith(GZIP_MAGIC):
+                yield from _tar(cast(IO[bytes], gzip.GzipFile(fileobj=file)), budget)
+            else:
+                yield from _tar(file, budget)
+    except (EOFError, tarfile.ReadError):
+        raise CutShort("the archive is cut short") from None
+    except _DAMAGE as error:
+        raise _damaged(error) from None
+
+
+def _damaged(error: Exception) -> DumpError:
+    return DumpError(f"the archive is damaged: {error}", "Copy or pack it again.")
+
+
+class _Budget:
+    """Goes by the sizes that headers state, so that nothing is unpacked to find a limit passed."""
+
+    def __init__(self, packed_bytes: int) -> None:
+        self._limit = min(max(packed_bytes * MAX_RATIO, ANY_RATIO_BYTES), MAX_BYTES)
+        self._members = self._bytes = 0
+
+    def add_member(self, name: str, size: int) -> None:
+        self._members += 1
+        if self._members > MAX_MEMBERS:
+            raise DumpError(f"the archive holds more than {MAX_MEMBERS:,} files", _ADVICE)
+        if len(name) > MAX_NAME:
+            raise DumpError(f"the archive has a name of more than {MAX_NAME:,} characters", _ADVICE)
+        self.add_bytes(size)
+
+    def add_bytes(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > self._limit:
+            limit = f"{MAX_RATIO} times its size"
+            limit = f"{MAX_BYTES >> 30} GiB" if self._limit == MAX_BYTES else limit
+            raise DumpError(f"the archive unpacks to more than the limit of {limit}", _ADVICE)
+
+
+class _Headers:
+    """A file for tarfile or zipfile, which would read a header of any stated length into memory."""
+
+    def __init__(self, file: IO[bytes], limit: int, budget: _Budget) -> None:
+        self._file, self._limit, self._budget = file, limit, budget
+        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+        self.guarded = True
+        self.latest = b""
+
+    def read(self, size: int = -1) -> bytes:
+        if not self.guarded:
+            return self._file.read(size)
+        if size > self._limit:
+            raise DumpError("the archive's list of files is too long", _ADVICE)
+        self.latest = self._file.read(size if size >= 0 else self._limit)
+        self._budget.add_bytes(len(self.latest))
+        return self.latest
+
+
+def _tar(file: IO[bytes], budget: _Budget) -> Iterator[Member]:
+    headers = _Headers(file, _MAX_TAR_HEADER_BYTES, budget)
+
+    def read(info: tarfile.TarInfo, size: int) -> bytes:
+        try:
+            return file.read(min(size, info.size))
+        except EOFError:
+            raise BadMember("the archive is cut short in this file") from None
+        except _DAMAGE as error:
+            raise _damaged(error) from None
+
+    with tarfile.TarFile(fileobj=cast(Any, headers)) as archive:
+        while info := archive.next():
+            cast(Any, archive).members.clear()  # it would keep every header
+            budget.add_member(info.name, max(info.size, archive.offset - info.offset_data))
+            if info.size < 0 or archive.offset < info.offset_data:
+                raise ValueError("a file has a negative size")
+            if not info.isdir():
+                plain = info.isreg() and not info.issparse()
+                yield Member(info.name, info.size, partial(read, info) if plain else None)
+    if headers.latest != bytes(tarfile.BLOCKSIZE):
+        raise CutShort("the archive is cut short or damaged")
+    while headers.read(_MAX_TAR_HEADER_BYTES):  # gzip's checksum is at the very end
+        pass
+
+
+def _zip(file: IO[bytes], budget: _Budget) -> Iterator[Member]:
+    headers = _Headers(file, _MAX_ZIP_INDEX_BYTES, budget)
+    try:
+        archive = zipfile.ZipFile(cast(Any, headers))
+    except zipfile.BadZipFile:
+        yield from _zip_without_index(file, budget)
+        raise CutShort("the archive is cut short") from None
+    headers.guarded = False
+    for info in archive.infolist():
+        budget.add_member(info.filename, info.file_size)
+    for info in archive.infolist():
+        yield from _zip_member(info, partial(archive.open, info))
+
+
+def _zip_member(info: zipfile.ZipInfo, opened: Callable[[], Any]) -> Iterator[Member]:
+    def read(size: int) -> bytes:
+        try:
+            with opened() as file:
+                return cast(bytes, file.read(size))
+        except (EOFError, *_DAMAGE) as error:
+            raise BadMember(f"it is damaged in the archive: {error}") from None
+
+    if info.filename.endswith(("/", "\\")):
+        return
+    if info.flag_bits & _ENCRYPTED:
+        raise DumpError("the archive needs a password", "Unpack it and give the folder.")
+    # zipfile does not bound what the other methods unpack at once.
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise DumpError("the archive is compressed with a method other than deflate", _ADVICE)
+    link = stat.S_ISLNK(info.external_attr >> 16)
+    yield Member(info.filename.replace("\\", "/"), info.file_size, None if link else read)
+
+
+def _zip_without_index(file: IO[bytes], budget: _Budget) -> Iterator[Member]:
+    """A zip's index is at its end, and so is lost first. Each member also has its own header."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        at = 0
+        while data[at : at + 4] == _ZIP_MEMBER:
+            try:
+                info, start, at = _zip_header(data, at)
+            except struct.error:
+                return
+            if start + info.compress_size > len(data):
+                return
+            budget.add_member(info.filename, info.file_size)
+            file.seek(start)
+            yield from _zip_member(info, partial(zipfile.ZipExtFile, file, "r", info))
+
+
+def _zip_header(data: mmap.mmap, at: int) -> tuple[zipfile.ZipInfo, int, int]:
+    """A member, where its data starts, and where the next member does."""
+    flags, method, crc, packed, size, name_bytes, extra_bytes = _ZIP_HEADER.unpack_from(data, at)
+    extra = at + _ZIP_HEADER.size + name_bytes
+    info = zipfile.ZipInfo(data[extra - name_bytes : extra].decode(errors="replace"))
+    start = extra + extra_bytes
+    if size == _ZIP64:
+        size, packed = struct.unpack_from("<QQ", data, data.find(b"\1\0\x10\0", extra, start) + 4)
+    end = start + packed
+    if flags & _SIZES_FOLLOW:
+        end = data.find(_ZIP_SIZES, start)
+        while end >= 0 and struct.unpack_from("<I", data, end + 8)[0] != end - start:
+            end = data.find(_ZIP_SIZES, end + 1)
+        crc, packed, size = struct.unpack_from("<4xIII", data, end if end >= 0 else len(data))
+        end += 16
+    info.flag_bits, info.compress_type, info.CRC = flags, method, crc
+    info.compress_size, info.file_size = packed, size
+    return info, start, end
