@@ -94,8 +94,9 @@ def test_tcp_needs_a_token_and_serves_only_queries(lab):
     assert (
         lab.cli("status", "--agents", address, "--token-file", lab.path / "right").returncode == 0
     )
-    for flags in ([], ["--token-file", lab.path / "wrong"]):
-        assert "refused the token" in lab.cli("status", "--agents", address, *flags).stderr
+    ask = ["status", "--agents", address]
+    assert "none was given)\nPass --token-file" in lab.cli(*ask).stderr
+    assert "refused the token" in lab.cli(*ask, "--token-file", lab.path / "wrong").stderr
     assert server.metric("fr_agent_queries_refused_total") == 2
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         report = channel.stream_stream("/fr_agent.wire.v1.IngestService/Report")
@@ -130,6 +131,23 @@ def test_mutual_tls(lab):
     assert lab.cli(*ask, *certificate("reader", *signed)).returncode == 0
     assert lab.cli(*ask, *certificate("self-signed")).returncode == 2
     assert lab.cli(*ask, "--tls-ca", lab.path / "ca.crt").returncode == 2
+
+
+def test_status_raises_its_descriptor_limit_or_says_that_it_cannot(lab):
+    server = lab.serve()
+    for number in range(100):
+        (lab.path / str(number)).symlink_to(server.socket)
+    agents = ",".join(f"unix:{lab.path}/{number}" for number in range(100))
+
+    def status(option):
+        limit = ["sh", "-c", f'ulimit {option} 64 && exec "$@"', "sh"]
+        done = lab.cli("status", "--json", "--agents", agents, prefix=limit)
+        return [node["reason"] for node in json.loads(done.stdout)["unreachable"]], done.stderr
+
+    assert status("-Sn") == ([], "")
+    reasons, warning = status("-n")
+    assert reasons == ["not asked: `ulimit -Hn` is too low here"] * 84
+    assert "84 of 100 daemons are not asked, because this process may open only 64" in warning
 
 
 def test_a_daemon_that_never_answers_is_named(lab):

@@ -4,7 +4,7 @@ from contextlib import closing
 import msgspec
 
 from fr_agent.cli import options as shared
-from fr_agent.cluster.client import Client
+from fr_agent.cluster.client import NO_TOKEN, WRONG_TOKEN, Client
 from fr_agent.cluster.poll import Poll
 from fr_agent.config import Settings
 from fr_agent.diagnose import Thresholds
@@ -12,6 +12,11 @@ from fr_agent.errors import AgentError
 from fr_agent.export import terminal
 from fr_agent.model import Node, Report, Snapshot
 from fr_agent.text import printable
+
+_ADVICE = {
+    NO_TOKEN: "Pass --token-file, with the file that the daemons use.",
+    WRONG_TOKEN: "Check that --token-file holds the same token as the daemons' file.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +31,18 @@ def _ask(settings: Settings) -> tuple[list[tuple[Snapshot, Report]], list[Node],
             if view.answered:
                 return [(s, d().report) for s, d in view.jobs.values()], view.silent, ""
             first = view.silent[0]
-            advice = "Check that they run with --query-address, and the token or certificates."
+            advice = _ADVICE.get(
+                first.reason,
+                "Check that `fr-agent serve` runs there with --query-address, and that both sides "
+                "use TLS or neither does.",
+            )
             raise AgentError(f"no daemon answers ({first.address}: {first.reason})", advice)
         for answer in client.jobs(own_view=True)[0]:
             return list(zip(answer.snapshots, answer.reports, strict=True)), [], answer.gpu_status
-    advice = "Start one with `fr-agent serve`, name it with --socket, or join the socket's group."
+    advice = (
+        "Start one with `fr-agent serve`, or give its socket with --socket. If it is running, "
+        "check that you are in the group that owns the socket."
+    )
     raise AgentError(f"no daemon answers on {settings.socket}", advice)
 
 
@@ -67,7 +79,7 @@ def main(options: argparse.Namespace) -> int:
         if node.address not in named:
             print(printable(f"Unreachable: {node.address} ({node.reason})."))
     if not jobs:
-        print("No job is reporting. One joins with FR_AGENT_SOCKET in its environment.")
+        print("No job is reporting. To see one, start it with FR_AGENT_SOCKET set.")
     if gpus:
         print(printable(f"GPUs: {gpus}"))
     return 0

@@ -32,7 +32,8 @@ def _numbers(spans: str) -> list[str]:
         found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", span)
         first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
         if not found or not 0 <= last - first < MAX_AGENTS - len(numbers):
-            raise ConfigError(f"--agents has a bad or huge range: [{spans[:40]}]", _ADVICE)
+            problem = f"[{spans[:40]}] in --agents is not a rising range of {MAX_AGENTS:,} at most"
+            raise ConfigError(problem, _ADVICE)
         numbers += [str(number).zfill(len(found[1])) for number in range(first, last + 1)]
     return numbers
 
@@ -45,7 +46,7 @@ def parse(text: str) -> list[Name]:
             continue
         found = _ENTRY.fullmatch(entry)
         if not found or not 0 < int(found["port"] or DEFAULT_PORT) < 65536:
-            raise ConfigError(f"--agents cannot use {entry[:80]!r}", _ADVICE)
+            raise ConfigError(f"{entry[:80]!r} in --agents is not a host or HOST:PORT", _ADVICE)
         parts = re.split(f"({_SPANS})", found["host"])
         choices = [_numbers(p[1:-1]) if i % 2 else [p.strip("[]")] for i, p in enumerate(parts)]
         for pieces in product(*choices):

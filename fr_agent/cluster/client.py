@@ -1,5 +1,7 @@
 """Asks daemons for their jobs: all at once, and within a deadline."""
 
+import logging
+import resource
 import time
 from collections import deque
 from collections.abc import Collection
@@ -21,11 +23,26 @@ from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
 
 _STALE_SECONDS = 10.0
 _RESOLVE_SECONDS = 5.0
+_SPARE_DESCRIPTORS = 192  # for look-ups, scrapes, pages and incident files
 _REASONS = {
     grpc.StatusCode.UNAVAILABLE: "no connection",
     grpc.StatusCode.DEADLINE_EXCEEDED: "no answer in time",
-    grpc.StatusCode.UNAUTHENTICATED: "it refused the token",
+    grpc.StatusCode.UNIMPLEMENTED: "what listens there is not an fr-agent daemon",
+    grpc.StatusCode.RESOURCE_EXHAUSTED: "it is too busy, or its answer is too large",
 }
+NO_TOKEN = "it needs a token, and none was given"
+WRONG_TOKEN = "it refused the token"
+
+log = logging.getLogger(__name__)
+
+
+def _room_for(connections: int) -> int:
+    """Raise the limit on open files as far as these need, and return how many of them fit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(soft, min(connections + _SPARE_DESCRIPTORS, hard))
+    if limit > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return min(connections, max(limit - _SPARE_DESCRIPTORS, limit // 4))
 
 
 def history_for(agents: int) -> int:
@@ -94,13 +111,20 @@ class Client:
         self._resolver = ThreadPoolExecutor(32, "resolve")
         self._lookups: dict[Name, tuple[float, Future[list[Name]]]] = {}
         self._resolved: dict[Name, list[Name]] = {}
+        self._unasked = 0
 
     def close(self) -> None:
         self._resolver.shutdown(wait=False, cancel_futures=True)
         while self._agents:
             self._agents.popitem()[1].channel.close()
 
-    def _connect(self, name: Name, address: Name, shared: bool) -> _Agent:
+    def _silent(self, agent: _Agent, error: grpc.RpcError) -> Node:
+        code = error.code()
+        if code == grpc.StatusCode.UNAUTHENTICATED:
+            return Node(agent.label, WRONG_TOKEN if self._metadata else NO_TOKEN)
+        return Node(agent.label, _REASONS.get(code, f"the query failed with gRPC's {code.name}"))
+
+    def _connect(self, name: Name, address: Name, label: str) -> _Agent:
         options: list[tuple[str, int | str]] = [
             ("grpc.max_receive_message_length", 64 << 20),
             ("grpc.max_reconnect_backoff_ms", 2000),
@@ -112,10 +136,10 @@ class Client:
             channel = grpc.secure_channel(f"{scheme}{address}", self._credentials, options)
         else:
             channel = grpc.insecure_channel(f"{scheme}{address}", options)
-        return _Agent(str(address if shared else name), channel)
+        return _Agent(label, channel)
 
     def _refresh(self) -> list[Node]:
-        """Follow the names' addresses, and return the names that have none."""
+        """Follow the names' addresses, and return the daemons that cannot be asked."""
         now = time.monotonic()
         for name in self._names:
             began, lookup = self._lookups.get(name, (0.0, None))
@@ -129,17 +153,34 @@ class Client:
             if lookup.done() and not lookup.exception():
                 self._resolved[name] = lookup.result()
         wanted = {
-            a: (name, len(found) > 1) for name, found in self._resolved.items() for a in found
+            address: (name, str(address if len(found) > 1 else name))
+            for name, found in self._resolved.items()
+            for address in found
         }
+        unasked = [wanted.pop(address)[1] for address in self._beyond_limit(list(wanted))]
         for address in self._agents.keys() - wanted.keys():
             self._agents.pop(address).channel.close()
         for address in wanted.keys() - self._agents.keys():
             self._agents[address] = self._connect(wanted[address][0], address, wanted[address][1])
+        unresolved = [str(name) for name in self._names if name not in self._resolved]
         return [
-            Node(str(n), "its name does not resolve")
-            for n in self._names
-            if n not in self._resolved
+            *(Node(label, "its name does not resolve") for label in unresolved),
+            *(Node(label, "not asked: `ulimit -Hn` is too low here") for label in unasked),
         ]
+
+    def _beyond_limit(self, wanted: list[Name]) -> list[Name]:
+        beyond = wanted[_room_for(len(wanted)) :]
+        if beyond and len(beyond) != self._unasked:
+            log.warning(
+                "%d of %d daemons are not asked, because this process may open only %d files. "
+                "Raise the hard limit (ulimit -Hn, or LimitNOFILE under systemd) to %d or more.",
+                len(beyond),
+                len(wanted),
+                resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+                len(wanted) + _SPARE_DESCRIPTORS,
+            )
+        self._unasked = len(beyond)
+        return beyond
 
     def jobs(
         self, stack_ranks: Collection[int] = (), own_view: bool = False, history: int = 0
@@ -160,7 +201,7 @@ class Client:
             try:
                 answers.append(agent.read())
             except grpc.RpcError as error:
-                silent.append(Node(agent.label, _REASONS.get(error.code(), error.code().name)))
+                silent.append(self._silent(agent, error))
             except (ProtocolError, ValueError) as error:
                 silent.append(Node(agent.label, str(error)))
         return answers, silent
@@ -179,7 +220,7 @@ class Client:
                     for p in agent.stub.GetRecords(request, timeout=60, metadata=self._metadata)
                 ]
             except grpc.RpcError as error:
-                silent.append(Node(agent.label, _REASONS.get(error.code(), error.code().name)))
+                silent.append(self._silent(agent, error))
         return parts, silent
 
 
