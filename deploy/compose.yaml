@@ -11,6 +11,7 @@ services:
       FR_AGENT_SOCKET: /data/agent.sock
       FR_AGENT_STATE_DIR: /data/state
       FR_AGENT_METRICS_ADDRESS: 0.0.0.0:9477
+      # Shows backtraces to every user of this machine, unless FR_AGENT_PAGE_TOKEN_FILE is set.
       FR_AGENT_PAGE_ADDRESS: 0.0.0.0:9478
       FR_AGENT_TRACE_URL: http://127.0.0.1:16686
       FR_AGENT_GPU: "off" # with NVIDIA's container toolkit, remove this and add `gpus: all`

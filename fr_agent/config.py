@@ -21,6 +21,7 @@ else:
 
 T = TypeVar("T")
 PREFIX = "FR_AGENT_"
+UNIX = "unix:"
 MAX_FILE_BYTES = 1 << 20
 
 # Read by the hook, which shares a job's environment with `fr-agent run`.
@@ -67,6 +68,15 @@ def _address(value: object) -> str:
         return ""
     host, port = split_address(text)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _address_or_socket(value: object) -> str:
+    if isinstance(value, str) and _text(value).startswith(UNIX):
+        return UNIX + _path(_text(value).removeprefix(UNIX))
+    try:
+        return _address(value)
+    except ValueError:
+        raise ValueError("expected HOST:PORT, unix:PATH or off") from None
 
 
 def _path(value: object) -> str:
@@ -127,15 +137,20 @@ class Settings:
         "127.0.0.1:9477", _address, "HOST:PORT", "where /metrics and /healthz listen, or off"
     )
     page_address: str = _setting(
-        "127.0.0.1:9478", _address, "HOST:PORT", "where incident pages, with backtraces, listen"
+        "127.0.0.1:9478",
+        _address_or_socket,
+        "ADDRESS",
+        "where incident pages listen: HOST:PORT, unix:PATH or off. A port shows backtraces to "
+        "every user of this machine, unless --page-token-file is given",
     )
+    page_token_file: str = _setting("", _path, "FILE", "the password for incident pages")
     query_address: str = _setting(
         "", _address, "HOST:PORT", "where other nodes may query; needs a token or mutual TLS"
     )
     token_file: str = _setting("", _path, "FILE", "the shared secret for queries over TCP")
     tls_cert: str = _setting("", _path, "FILE", "this side's certificate for queries over TCP")
     tls_key: str = _setting("", _path, "FILE", "the key of that certificate")
-    tls_ca: str = _setting("", _path, "FILE", "the authority that signs the other side's")
+    tls_ca: str = _setting("", _path, "FILE", "the CA that signs the other side's certificate")
     tls_name: str = _setting("", _text, "NAME", "the name in the agents' certificates, if shared")
     agents: str = _setting(
         "", _list, "LIST", "daemons to query: addresses, a Slurm host list or a DNS name"

@@ -16,6 +16,7 @@ OUTPUTS = (
     "state_dir",
     "metrics_address",
     "page_address",
+    "page_token_file",
     "max_incidents",
     "max_incident_mb",
     "trace_url",

@@ -1,14 +1,16 @@
 """What `serve`, `run` and `watch` share: the outputs, and a loop of diagnosis."""
 
+import logging
 import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TypeVar
 
 from fr_agent import garbage
-from fr_agent.config import Settings
+from fr_agent.config import UNIX, Settings
 from fr_agent.context import Command, Context
 from fr_agent.daemon.dispatch import Dispatcher, Observed
 from fr_agent.errors import AgentError
@@ -22,6 +24,7 @@ from fr_agent.export.traces import traces_from_environment
 from fr_agent.health import Count
 from fr_agent.model import JobState
 from fr_agent.store import incidents
+from fr_agent.wire import security
 
 # Each gives None when it is switched off.
 OUTPUTS: list[Callable[[Context], Output | None]] = [
@@ -33,6 +36,8 @@ OUTPUTS: list[Callable[[Context], Output | None]] = [
 S = TypeVar("S", bound="Service")
 _STUCK_SECONDS = 30.0
 _HTML = "text/html; charset=utf-8"
+
+log = logging.getLogger(__name__)
 
 
 class Service:
@@ -72,7 +77,7 @@ class Service:
             if address := self.settings.metrics_address:
                 stack.callback(Listener(address, "--metrics-address", self._probe).close)
             if address := self.settings.page_address:
-                stack.callback(Listener(address, "--page-address", self._page, True).close)
+                stack.callback(self._serve_pages(address).close)
             self._loop.start()
             self._stack = stack.pop_all()
         return self
@@ -111,6 +116,18 @@ class Service:
                     succeeded = True
         self.states = self.dispatcher.publish(jobs.keys(), time.time())
         return succeeded or not any(jobs.values())
+
+    def _serve_pages(self, address: str) -> Listener:
+        token = security.token(replace(self.settings, token_file=self.settings.page_token_file))
+        listener = Listener(address, "--page-address", self._page, sensitive=True, token=token)
+        if not token and not address.startswith(UNIX):
+            log.warning(
+                "incident pages on %s show backtraces to %s. To restrict them, use "
+                "--page-address unix:PATH or --page-token-file FILE.",
+                address,
+                "every user of this machine" if listener.private else "anyone who can connect",
+            )
+        return listener
 
     def _probe(self, path: str) -> Reply:
         if path == "/metrics":

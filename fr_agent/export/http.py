@@ -1,16 +1,21 @@
 """A small read-only HTTP listener. Metrics and pages get one each, so pages can stay private."""
 
+import base64
+import hmac
 import ipaddress
 import logging
+import os
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from fr_agent.config import split_address
+from fr_agent.config import UNIX, split_address
 from fr_agent.errors import AgentError
 
 MAX_CONNECTIONS = 64
@@ -25,6 +30,8 @@ class Reply(NamedTuple):
 
 
 NOT_FOUND = Reply(404, b"not found\n")
+_FOREIGN = Reply(403, b"These pages are served only under the name localhost or 127.0.0.1.\n")
+_NO_TOKEN = Reply(401, b"Log in with any user name, and the page token as the password.\n")
 
 
 def _is_loopback(host: str) -> bool:
@@ -34,26 +41,50 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _offered_token(authorization: str) -> bytes:
+    """A bearer token or, as browsers send it, a password. Raises ValueError."""
+    scheme, _, value = authorization.partition(" ")
+    if scheme.lower() == "basic":
+        return base64.b64decode(value).partition(b":")[2]
+    return value.strip().encode() if scheme.lower() == "bearer" else b""
+
+
+def _remove_if_dead(path: Path) -> None:
+    """A daemon that was killed leaves its socket behind."""
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(1)
+            try:
+                probe.connect(str(path))
+            except ConnectionRefusedError:
+                path.unlink()
+
+
 class _Handler(BaseHTTPRequestHandler):
     server: "Listener"
     timeout = 10
 
+    def _reply(self) -> Reply:
+        # A web page can point a name of its own at loopback, and would then read the answer.
+        host = urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or ""
+        if self.server.private and not _is_loopback(host):
+            return _FOREIGN
+        token, authorization = self.server.token, self.headers.get("Authorization", "")
+        if token and not hmac.compare_digest(_offered_token(authorization), token):
+            return _NO_TOKEN
+        return self.server.route(urlsplit(self.path).path)
+
     def do_GET(self) -> None:
         try:
-            # A web page can point a name of its own at loopback, and would then read the answer.
-            host = urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or ""
-            foreign = self.server.private and not _is_loopback(host)
-            reply = (
-                Reply(403, b"ask for localhost\n")
-                if foreign
-                else self.server.route(urlsplit(self.path).path)
-            )
+            reply = self._reply()
         except ValueError:
             reply = Reply(400, b"bad request\n")
         self.send_response(reply.status)
         self.send_header("Content-Type", reply.content_type)
         self.send_header("Content-Length", str(len(reply.body)))
         self.send_header("X-Content-Type-Options", "nosniff")
+        if reply is _NO_TOKEN:
+            self.send_header("WWW-Authenticate", 'Basic realm="fr-agent"')
         self.end_headers()
         self.wfile.write(reply.body)
 
@@ -65,18 +96,33 @@ class Listener(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
     def __init__(
-        self, address: str, flag: str, route: Callable[[str], Reply], sensitive: bool = False
+        self,
+        address: str,
+        flag: str,
+        route: Callable[[str], Reply],
+        sensitive: bool = False,
+        token: str = "",
     ) -> None:
-        host, port = split_address(address)
+        self._path = address.removeprefix(UNIX) if address.startswith(UNIX) else ""
+        host, port = ("localhost", 0) if self._path else split_address(address)
         self.route, self.private = route, sensitive and _is_loopback(host)
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.token = token.encode()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.address_family = socket.AF_UNIX if self._path else family
         self._slots = threading.BoundedSemaphore(MAX_CONNECTIONS)
         try:
             super().__init__((host, port), _Handler)
         except OSError as error:
-            advice = f"Choose another {flag}, or turn it off."
-            raise AgentError(f"cannot listen on {address}: {error.strerror}", advice) from error
+            problem = f"cannot listen on {address}: {error.strerror or error}"
+            raise AgentError(problem, f"Give another {flag}, or pass {flag} off.") from error
         threading.Thread(target=self.serve_forever, args=(0.2,), name="http", daemon=True).start()
+
+    def server_bind(self) -> None:
+        if not self._path:
+            return super().server_bind()
+        _remove_if_dead(Path(self._path))
+        self.socket.bind(self._path)
+        os.chmod(self._path, 0o660)  # before `listen`, until which nobody can connect
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._slots.acquire(blocking=False)
@@ -94,4 +140,7 @@ class Listener(ThreadingTCPServer):
 
     def close(self) -> None:
         self.shutdown()
+        if self._path:
+            with suppress(OSError):
+                os.unlink(self._path)
         self.server_close()
