@@ -40,6 +40,15 @@ def until_parked():
 JOBS = {
     "main crashes": "crowd(); crash()",
     "side crashes": "crowd(crash); trainer()",
+    "reader crashes": """
+crowd(count=4)
+while len(frames := [f for f in sys._current_frames().values() if f.f_code.co_name == "wait"]) < 4:
+    os.sched_yield()
+code = frames[0].f_code  # as if the idle threads' frames vanished under the reader
+words = (ctypes.c_size_t * 24).from_address(id(code))
+words[list(words).index(id(code.co_filename))] = 16
+crash()
+""",
     "main holds": "crowd(); hold()",
     "side holds": "crowd(hold); trainer()",
     "handed over": """
@@ -90,6 +99,7 @@ def functions(thread):
     [
         ("main crashes", "ended", MAIN, "crash", "crash"),
         ("side crashes", "ended", CRASHED, "crash", "trainer"),
+        ("reader crashes", "ended", MAIN, "crash", "crash"),
         ("main holds", "gil", MAIN, "hold", "hold"),
         ("side holds", "gil", HOLDS_GIL, "hold", "trainer"),
     ],

@@ -109,7 +109,7 @@ static void write_thread(int fd, void *state, bool crashed, const char *role) {
   char buffer[96];
   message line = {buffer, 0, sizeof buffer};
   put_plain(&line, crashed ? "\nCurrent thread 0x" : "\nThread 0x");
-  put_digits(&line, (uintptr_t)state, 16);
+  put_digits(&line, (uint64_t)lseek(checked(fd, STACKS), 0, SEEK_END), 16);  // unique in a dump
   put_plain(&line, role);
   if (write(checked(fd, STACKS), buffer, line.size) > 0) write_frames(fd, state);
 }
@@ -122,14 +122,18 @@ void write_stacks(int fd, bool crashed_here, void *holder, bool with_others) {
   }
   void *crashed = crashed_here ? own_state() : NULL, *oldest = main_thread();
   const char *holds = " (holds the GIL):\n", *other = " (another thread):\n";
+  const char *is_main = " (main thread):\n";
   if (crashed && crashed != oldest) write_thread(fd, crashed, true, other);
   if (holder && holder != oldest && holder != crashed) write_thread(fd, holder, false, holds);
-  void *state = with_others ? first_thread() : NULL;
+  if (oldest) write_thread(fd, oldest, oldest == crashed, is_main);
+  if (!with_others) return;
+  // These come late, because one that still runs can crash the reader.
+  void *state = first_thread();
   for (int i = 0; state && i < MAX_OTHER_THREADS; i++, state = older_thread(state)) {
     if (lseek(checked(fd, STACKS), 0, SEEK_CUR) > MAX_OTHER_BYTES) break;
     if (state == oldest || state == crashed || state == holder) continue;
     write_thread(fd, state, false, other);
   }
-  // Older daemons take the last for the main thread.
-  if (oldest) write_thread(fd, oldest, oldest == crashed, " (main thread):\n");
+  // Once more, for older daemons, which take the last for the main thread.
+  if (oldest) write_thread(fd, oldest, false, is_main);
 }
