@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import pickle
 import random
 import tarfile
@@ -14,7 +15,6 @@ from fr_agent.dumps import archives
 from fr_agent.dumps.files import find_dumps
 from fr_agent.errors import DumpError
 from fr_agent.sources import dump_files
-from fr_agent.sources.dump_files import reading
 from tests.builders import dump
 from tests.test_analyze import hang, verdict
 
@@ -147,12 +147,12 @@ def test_a_file_that_was_added_again_replaces_the_first_and_links_are_not_follow
     assert "trace_4: it is not a regular file" in notes(path)
 
 
-def test_one_archive_for_each_node_on_several_cores(saved, monkeypatch):
-    monkeypatch.setattr(reading, "_PARALLEL_FROM_BYTES", 0)
+def test_one_archive_for_each_node_on_several_cores(saved, lab):
     paths = [saved(zipped(named("a\\trace_{}")[:2]), "job.zip"), saved(tar(named()[2:3]), "b")]
-    report = dump_files.read([*paths, saved(DUMPS[3], "trace_3")]).report
-    assert (report.job, report.coverage.reporting) == ("job", 4)
-    assert report.findings[0].culprit_ranks == [1]
+    large = saved(DUMPS[3] + bytes(8 << 20), "trace_3")
+    report = json.loads(lab.cli("analyze", "--json", *paths, large).stdout)
+    assert (report["job"], report["coverage"]["reporting"]) == ("job", 4)
+    assert report["findings"][0]["culprit_ranks"] == [1]
 
 
 def test_an_archive_in_a_folder_is_named_but_not_opened(saved, tmp_path, capsys):

@@ -184,6 +184,17 @@ REFUSED = {
         tuples_chained_through_entries(lambda step: (b"r\0\0\0\x7f", b"h\x00")),
         "absurd amount of memory",
     ),
+    "memo slots in a run": (holding(b"N" + b"\x94" * 3_000_000), "absurd amount of memory"),
+    "tuples through runs": (
+        holding(
+            b")"
+            + b"".join(
+                b"\x94" * 300 + b"j" + (300 * step + 299).to_bytes(4, "little") + b"\x86"
+                for step in range(60)
+            )
+        ),
+        "tuple nested too deeply",
+    ),
     "unset memo slot": (holding(b"h\x07"), "damaged"),
     "bytes length": (holding(b"\x8e" + (1 << 40).to_bytes(8, "little")), "truncated"),
     "bytearray length": (holding(b"\x96" + (1 << 40).to_bytes(8, "little")), "BYTEARRAY8"),

@@ -6,7 +6,7 @@ Nothing beyond this package looks at a backend's name.
 import marshal
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -207,14 +207,11 @@ class Translator:
             raise DumpError("the entries list an absurd number of sizes")
         return known or self._learn(key, e), work
 
-    def records(
-        self, entries: Iterable[Entry], epoch: int, group_of: Callable[[Entry], str], believe: bool
-    ) -> list[Record]:
-        """One record for each entry, in order. A batch must come whole."""
-        records: list[Record] = []
+    def calls(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, tuple[Call, bool]]]:
+        """Each entry with its call, and whether that runs on a stream."""
         work = 0
         same: dict[int, tuple[Entry, tuple[Call, bool]]] = {}
-        for e in entries:
+        for done, e in enumerate(entries):
             # Entries that repeat another share its very lists.
             model, found = same.get(id(e.input_sizes), _UNSEEN)
             if not (
@@ -225,9 +222,16 @@ class Translator:
                 and model.input_dtypes is e.input_dtypes
                 and model.output_dtypes is e.output_dtypes
             ):
-                found, work = self._call(e, work, MAX_SHAPE_WORK + 4096 * len(records))
+                found, work = self._call(e, work, MAX_SHAPE_WORK + 4096 * done)
                 same[id(e.input_sizes)] = e, found
-            call, streamed = found
+            yield e, found
+
+    def records(
+        self, entries: Iterable[Entry], epoch: int, group_of: Callable[[Entry], str], believe: bool
+    ) -> list[Record]:
+        """One record for each entry, in order. A batch must come whole."""
+        records: list[Record] = []
+        for e, (call, streamed) in self.calls(entries):
             done = e.retired and e.state == "completed"
             # nccl2 notices an end only when the next operation is issued, and marks no batch.
             nccl2 = streamed and call.name.startswith("nccl2:")

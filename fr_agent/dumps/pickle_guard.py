@@ -10,6 +10,7 @@ import pickle
 import pickletools
 import re
 from functools import cache
+from typing import cast
 
 from fr_agent.errors import DumpError
 
@@ -52,6 +53,7 @@ _CODE = {
 }  # fmt: skip
 _DICT, _MARK, _LONG = pickle.EMPTY_DICT[0], pickle.MARK[0], pickle.LONG1[0]
 _PROTO, _FRAME, _STOP = pickle.PROTO[0], pickle.FRAME[0], pickle.STOP[0]
+_MEMOIZE, _MEMOIZES = pickle.MEMOIZE[0], re.compile(pickle.MEMOIZE + b"+")
 
 # The unpickler accepts half of a surrogate pair, which no output could then encode.
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
@@ -122,7 +124,7 @@ class _Walk:
         self.marks: list[int] = []
         self.memo: dict[int, int] = {}
         self.blind = False  # entries that write to the memo were skipped
-        self.odd_keys = 0
+        self.odd_keys = self.repeated_puts = 0
         self.shallow_tree = True
 
     def run(self) -> int:
@@ -138,6 +140,8 @@ class _Walk:
             ):
                 stack.append(_ITEM)
                 at = entry.end()
+            elif code == _MEMOIZE and data[at + 1 : at + 2] == pickle.MEMOIZE:
+                at = self._put_many(at)
             elif code == _STOP:
                 return at + 1
             else:
@@ -206,6 +210,21 @@ class _Walk:
         if self.stack[-1] == _UNKNOWN:
             raise _NeedsExactWalk  # short slots must stay known
         self.memo[slot] = self.stack[-1]
+
+    def _put_many(self, at: int) -> int:
+        """A run of MEMOIZE, such as stands for entries that were cut."""
+        count = len(cast(re.Match[bytes], _MEMOIZES.match(self.data, at))[0])
+        self.repeated_puts += count
+        if self.repeated_puts > MAX_STEPS:
+            raise DumpError("the pickle asks for an absurd amount of memory")
+        known = count if self.exact else min(count, max(_SHORT_SLOTS - len(self.memo), 0))
+        self.blind = self.blind or known < count
+        slots = range(len(self.memo), len(self.memo) + known)
+        if not self.memo.keys().isdisjoint(slots):
+            raise DumpError("the pickle is damaged: it numbers its objects in two ways")
+        self.memo.update(dict.fromkeys(slots, self.stack[-1]))
+        self.shallow_tree = False
+        return at + count
 
     def _take(self, count: int) -> list[int]:
         start = self.marks.pop() if count == _MARKED else len(self.stack) - count

@@ -1,4 +1,4 @@
-"""Reads a torch pickle without unpickling the entries that repeat another but for its numbers.
+"""Reads a pickle without unpickling the entries that repeat another but for its numbers.
 
 A training loop has a few kinds of entry. One of each stays in the pickle and goes through `decode`
 with all its checks. The rest are cut out, and nothing but their numbers is ever read.
@@ -7,120 +7,198 @@ with all its checks. The rest are cut out, and nothing but their numbers is ever
 import math
 import re
 import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import filterfalse, pairwise, repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import astuple
 
+from fr_agent.dumps import python_pickles
 from fr_agent.dumps.decode import MAX_PICKLE_BYTES, decode
 from fr_agent.dumps.dialects import Entry, checked
 from fr_agent.dumps.pickle_guard import TORCH_ENTRY, TORCH_VALUE
+from fr_agent.dumps.python_pickles import Numbers
 from fr_agent.errors import DumpError
 
-_START = b"\x80\x02}("
-_BETWEEN = b"u}("
-_SHORTEST, _LONGEST = 80, 1024  # bytes of an entry
-_MAX_MISSES = 300  # in a row, after which the rest is unlikely to repeat either
-_MAX_LAYOUTS = 4  # of one length
+_TORCH_START = b"\x80\x02}("
+_TORCH_BETWEEN = b"u}("
+_SHORTEST, _LONGEST_TORCH, _LONGEST = 72, 1024, 16384  # bytes of an entry
+_FEWEST = 3  # of a kind, below which unpickling them is quicker
 _PAIR = re.compile(rb"(?:h.|j....)(%s)" % TORCH_VALUE, re.DOTALL | re.VERBOSE)
-_NUMBERS = {b"K": "B", b"M": "H", b"J": "i", b"\x8a": "q", b"G": "8s"}
-_DOUBLE = struct.Struct(">d")
+_NUMBERS = {b"K": "B", b"M": "H", b"J": "i", b"\x8a": "q", b"G": "d"}
 
-_Row = tuple[Any, ...]  # an entry's bytes: what lies between its numbers, and they, in turn
+# Where a piece's numbers lie, and how many memo slots it fills. None unless it is a whole entry.
+_Scan = Callable[[bytes], tuple[Numbers, int] | None]
 
 
 class _Irregular(Exception):
-    """The dump is not as torch writes them, and has to be read the long way."""
+    """The dump is not as torch or Python writes them, and has to be read the long way."""
 
 
-class _Layout:
-    """Where an entry's numbers lie."""
+class _Kind(NamedTuple):
+    """Pieces that differ only in their numbers. The first stays in the pickle."""
 
-    def __init__(self, entry: bytes) -> None:
-        self.pairs: list[int] = []  # for each number, which key it belongs to
-        self.floats: set[int] = set()
-        form, end = "<", 0
-        for index, pair in enumerate(_PAIR.finditer(entry, 2)):
-            if code := _NUMBERS.get(pair[1][:1]):
-                form += f"{pair.end() - struct.calcsize(code) - end}s{code}"
-                self.floats |= {index} if code == "8s" else set()
-                self.pairs.append(index)
-                end = pair.end()
-        self.unpack = struct.Struct(f"{form}{len(entry) - end}s").unpack_from
-        self.kinds: dict[_Row, list[_Row]] = {}  # the first of each list stays in the pickle
+    places: list[int]
+    numbers: Numbers
+    slots: int
 
 
-def _cut(data: bytes) -> tuple[bytes, list[_Layout]]:
-    layouts: dict[int, list[_Layout]] = {}
-    kept, kept_from, find, misses = [], 0, data.find, 0
-    end = find(_BETWEEN) + 1
-    while (at := end) and misses < _MAX_MISSES and (end := find(_BETWEEN, at) + 1):
-        alike = layouts.get(end - at, ())
-        for layout in alike:
-            row = layout.unpack(data, at)
-            if rows := layout.kinds.get(row[::2]):
-                rows.append(row)
-                if kept_from < at:
-                    kept.append(data[kept_from:at])
-                kept_from, misses = end, 0
-                break
-        else:
-            misses += 1
-            if _SHORTEST <= end - at <= _LONGEST and TORCH_ENTRY.fullmatch(data, at, end):
-                _learn(data[at:end], layouts.setdefault(end - at, []))
-    return b"".join([*kept, data[kept_from:]]), [one for ones in layouts.values() for one in ones]
+def _scan_torch(entry: bytes) -> tuple[Numbers, int] | None:
+    if len(entry) > _LONGEST_TORCH or not TORCH_ENTRY.fullmatch(entry):
+        return None
+    return [
+        (index, pair.end() - struct.calcsize(code), code)
+        for index, pair in enumerate(_PAIR.finditer(entry, 2))
+        if (code := _NUMBERS.get(pair[1][:1]))
+    ], 0
 
 
-def _learn(entry: bytes, alike: list[_Layout]) -> None:
-    for layout in alike:
-        row, model = layout.unpack(entry), next(iter(layout.kinds))
-        # Sizes and names may differ, but each number has the same key and opcode before it.
-        if all(ours[-3:] == theirs[-3:] for ours, theirs in zip(row[::2], model, strict=True)):
-            layout.kinds[row[::2]] = [row]
+def _alike(pieces: list[bytes], places: list[int], numbers: Numbers) -> Iterable[list[int]]:
+    """Groups pieces of one length by their bytes outside `numbers`, blanking whole columns."""
+    length, zeros = len(pieces[places[0]]), bytearray(len(places))
+    table = bytearray().join(map(pieces.__getitem__, places))
+    for _, start, code in numbers:
+        for offset in range(start, start + struct.calcsize(code)):
+            table[offset::length] = zeros
+    groups: defaultdict[bytes, list[int]] = defaultdict(list)
+    for at, (rest,) in zip(places, struct.iter_unpack(f"{length}s", table), strict=True):
+        groups[rest].append(at)
+    return groups.values()
+
+
+def _kinds_of_one_length(pieces: list[bytes], left: list[int], scan: _Scan) -> Iterator[_Kind]:
+    """Their numbers may lie in several ways, which a few samples show."""
+    tried: list[Numbers] = []
+    for share in (0.5, 0.99, 0.25, 0.75, 0):
+        if len(left) < _FEWEST:
             return
-    if len(alike) < _MAX_LAYOUTS:
-        alike.append(layout := _Layout(entry))
-        row = layout.unpack(entry)
-        layout.kinds[row[::2]] = [row]
+        sample = scan(pieces[at := left[int(share * len(left))]])
+        if not sample or sample[0] in tried:
+            continue
+        tried.append(numbers := sample[0])
+        groups, left = _alike(pieces, left, numbers), []
+        for group in groups:
+            found = len(group) >= _FEWEST and (sample if at in group else scan(pieces[group[0]]))
+            if found and found[0] == numbers:
+                yield _Kind(group, *found)
+            else:
+                left += group
+        left.sort()
 
 
-def _expand(layout: _Layout, rows: list[_Row], first: dict[str, Any], model: Entry) -> list[Entry]:
+def _kinds(pieces: list[bytes], between: bytes, scan_entry: _Scan) -> list[_Kind]:
+    """`pieces` is the pickle, split at `between`: an entry's last byte and the next one's start."""
+    end, start = between[:1], between[1:]
+
+    def scan(piece: bytes) -> tuple[Numbers, int] | None:
+        found = scan_entry(start + piece + end)
+        return found and ([(pair, at - len(start), code) for pair, at, code in found[0]], found[1])
+
+    by_length: defaultdict[int, list[int]] = defaultdict(list)
+    for at, length in enumerate(map(len, pieces[1:-1]), 1):
+        by_length[length].append(at)
+    return [
+        kind
+        for length, places in by_length.items()
+        if _SHORTEST <= length <= _LONGEST
+        for kind in _kinds_of_one_length(pieces, places, scan)
+    ]
+
+
+def _decode_rest(pieces: list[bytes], between: bytes, kinds: list[_Kind]) -> dict[str, Any]:
+    """The dump without the entries that repeat."""
+    slots: dict[int, int] = {}
+    for kind in kinds:
+        slots |= dict.fromkeys(kind.places[1:], kind.slots)
+    kept = list(filterfalse(slots.__contains__, range(len(pieces))))
+    if between == _TORCH_BETWEEN:
+        return decode(between.join(map(pieces.__getitem__, kept)))
+    parts, fillers = [pieces[0]], 0
+    for before, at in pairwise(kept):
+        cut = sum(map(slots.__getitem__, range(before + 1, at)))
+        parts += between[:1], python_pickles.filler(cut) if cut else b"", between[1:], pieces[at]
+        fillers += cut > 0
+    if dump := python_pickles.without_fillers(decode(b"".join(parts)), fillers):
+        return dump
+    raise _Irregular
+
+
+def _columns(pieces: list[bytes], kind: _Kind) -> Iterator[tuple[Any, ...]]:
+    form, end = "<", 0
+    for _, at, code in kind.numbers:
+        form += f"{at - end}x{'8s' if code == 'd' else code}"
+        end = at + struct.calcsize(code)
+    form += f"{len(pieces[kind.places[0]]) - end}x"
+    rows = struct.iter_unpack(form, b"".join(map(pieces.__getitem__, kind.places)))
+    for (_, _, code), column in zip(kind.numbers, zip(*rows, strict=True), strict=True):
+        if code == "d":
+            floats = struct.unpack(f">{len(column)}d", b"".join(column))
+            if math.isnan(sum(floats)):
+                raise _Irregular
+            yield floats
+        elif code.endswith("s"):
+            yield tuple(int.from_bytes(value, "little", signed=True) for value in column)
+        else:
+            yield column
+
+
+def _expand(
+    columns: dict[int, tuple[Any, ...]], first: dict[str, Any], model: Entry
+) -> Iterator[Entry]:
     keys = list(first)
-    columns: list[_Row] = list(zip(*rows, strict=True))[1::2]
-    fields: list[Any] = [[value] * len(rows) for value in astuple(model)]
+    fields: list[Iterable[Any]] = list(map(repeat, astuple(model)))
     least, most = dict(first), dict(first)
-    for index, column in zip(layout.pairs, columns, strict=True):
-        if index in layout.floats:
-            column = tuple(_DOUBLE.unpack(value)[0] for value in column)
+    for index, column in columns.items():
         key = keys[index]
-        if first[key] != column[0] or (index in layout.floats and math.isnan(sum(column))):
+        if first[key] != column[0]:
             raise _Irregular
         if key in Entry.__struct_fields__:
             if type(getattr(model, key)) is not type(column[0]):
                 raise _Irregular
-            fields[Entry.__struct_fields__.index(key)] = column
-            least[key], most[key] = min(column), max(column)
+            fields[Entry.__struct_fields__.index(key)] = column[1:]
+            ordered = sorted(column)  # one pass, since most rise or stay the same
+            least[key], most[key] = ordered[0], ordered[-1]
+    if isinstance(fields[0], repeat):
+        raise _Irregular  # its id is not among its numbers
     checked([least, most], list[Entry])  # each field's limits are a range
-    return list(map(Entry, *fields))
+    return map(Entry, *fields)
+
+
+def _decode_repeats(data: bytes) -> dict[str, Any]:
+    between: bytes | None = None
+    scan: _Scan = _scan_torch
+    if data.startswith(_TORCH_START):
+        between = _TORCH_BETWEEN
+    elif data.startswith(python_pickles.STARTS):
+        data = python_pickles.without_frames(data)
+        between, scan = python_pickles.between_entries(data), python_pickles.scan
+    if not between:
+        raise _Irregular
+    pieces = data.split(between, len(data) // _SHORTEST)
+    if not (kinds := _kinds(pieces, between, scan)):
+        raise _Irregular
+    dump = _decode_rest(pieces, between, kinds)
+    listed = checked(dump.get("entries"), list[dict[str, Any]])
+    entries = checked(listed, list[Entry])
+    places = {entry.record_id: at for at, entry in enumerate(entries)}
+    if len(places) < len(entries):
+        raise _Irregular
+    id_pair = list(listed[-1]).index("record_id")
+    for kind in kinds:
+        pairs = (pair for pair, _, _ in kind.numbers)
+        columns = dict(zip(pairs, _columns(pieces, kind), strict=True))
+        at = places.pop(columns[id_pair][0])
+        entries += _expand(columns, listed[at], entries[at])
+    return dump | {"entries": sorted(entries, key=attrgetter("record_id"))}
 
 
 def decode_quickly(data: bytes) -> dict[str, Any]:
     """As `decode`, but `entries` may already hold Entry objects, in order of id."""
-    if not data.startswith(_START) or len(data) > MAX_PICKLE_BYTES:
-        return decode(data)
-    rest, layouts = _cut(data)
-    if len(rest) == len(data):
+    if len(data) > MAX_PICKLE_BYTES:
         return decode(data)
     try:
-        dump = decode(rest)
-        listed = checked(dump.get("entries"), list[dict[str, Any]])
-        entries = checked(listed, list[Entry])
-        places = {entry.record_id: at for at, entry in enumerate(entries)}
-        for layout in layouts:
-            for rows in layout.kinds.values():
-                if len(rows) > 1:
-                    at = places.pop(rows[0][1])
-                    entries += _expand(layout, rows, listed[at], entries[at])[1:]
+        return _decode_repeats(data)
     except (DumpError, LookupError, _Irregular):
         return decode(data)
-    return dump | {"entries": sorted(entries, key=attrgetter("record_id"))}

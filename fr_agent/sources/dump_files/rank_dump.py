@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,8 +14,8 @@ from fr_agent.dumps.dialects import Config, Dump, Entry, Status, checked
 from fr_agent.dumps.files import read_dump, version_note
 from fr_agent.errors import DumpError
 from fr_agent.model import FINISHED, Rank, group_key
-from fr_agent.store.recorder_log import RecorderLog, shown
-from fr_agent.store.ring import Ring
+from fr_agent.sources.dump_files.settled import DumpLog
+from fr_agent.store.recorder_log import shown
 from fr_agent.text import pack_ranks
 
 RECORDER = "dump"
@@ -71,7 +72,7 @@ def read_rank(number: int, path: Path, unpacked: bytes | DumpError | None = None
 def reduce_dump(number: int, raw: dict[str, Any]) -> RankDump:
     dump = checked(raw, Dump)
     entries = checked(dump.entries, list[Entry])
-    entries.sort(key=lambda entry: entry.record_id)
+    entries.sort(key=attrgetter("record_id"))
     whole = entries[-1].record_id == len(entries) - 1 if entries else not dump.pg_status
     last = {entry.pg_id: entry for entry in entries}
     # A name returns, with a new id, after destroy_process_group and a new init.
@@ -87,14 +88,15 @@ def reduce_dump(number: int, raw: dict[str, Any]) -> RankDump:
     keys = {i: group_key(RECORDER, 0, name) for i, name in _link(dump, names).items()}
     statuses = {keys[i]: status for i, status in dump.pg_status.items() if i in keys}
     believe = dialects.without_watchdog(dump)
-    records = dialects.Translator().records(entries, 0, lambda entry: keys[entry.pg_id], believe)
+    log, translator = DumpLog(len(entries)), dialects.Translator()
+    settled = log.take_settled(entries, keys, translator)
+    records = translator.records(entries[settled:], 0, lambda entry: keys[entry.pg_id], believe)
     records = dialects.settle_reused_events(dump, records)
-    complete = any(record.state in FINISHED for record in records)
+    complete = settled > 0 or any(record.state in FINISHED for record in records)
     if not complete:
         records = dialects.settle_orphans(records, statuses)
-    log = RecorderLog(Ring(1), history=len(records) + 1)
     log.apply(records)
-    by_id = {entry.record_id: entry for entry in entries} if log.pending else {}
+    by_id = {entry.record_id: entry for entry in entries[settled:]}
     pending = shown(list(log.pending.values()))
     rank = Rank(
         rank=number,

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from fr_agent.dumps.files import Found, unpack
 from fr_agent.errors import DumpError
-from fr_agent.garbage import stop_automatic_collection
 from fr_agent.sources.dump_files.rank_dump import RankDump, read_rank
 
 _PARALLEL_FROM_BYTES = 8 << 20
@@ -53,7 +52,8 @@ def read_all(found: Found) -> Iterator[RankDump | str]:
     if workers < 2 or found.size() < _PARALLEL_FROM_BYTES:
         yield from map(_read, _items(found))
         return
-    with ProcessPoolExecutor(workers, get_context("spawn"), stop_automatic_collection) as pool:
+    # `analyze` has no other thread, and forking saves each worker the imports.
+    with ProcessPoolExecutor(workers, get_context("fork")) as pool:
         # `pool.map` would first unpack a whole archive into memory.
         waiting: deque[Future[list[RankDump | str]]] = deque()
         for batch in _batches(found):
