@@ -70,6 +70,11 @@ def test_with_a_dump_missing_either_way_the_assumption_is_stated(tmp_path):
     assert read(tmp_path, numbered_from=1)[:2] == ([1], 4)
 
 
+def test_the_dumps_of_a_later_node_alone_are_taken_as_they_are_named(tmp_path):
+    culprits, _, notes = read(write(tmp_path, 4, of=without_members))
+    assert (culprits, "pass --numbered-from 1" in notes) == ([5], True)
+
+
 def test_dumps_that_list_no_members_are_not_guessed_at(tmp_path, capsys):
     assert main(["analyze", str(write(tmp_path, 1, of=without_members))]) == 2
     error = capsys.readouterr().err

@@ -68,8 +68,8 @@ def read(
     snapshot.notes = (*notes, *found.notes)
     thresholds = Thresholds()
     report = diagnose(snapshot, now, thresholds).report
-    # With a known size, a dump is missing either way, and PyTorch's own numbering is believed.
-    if first is None and not stated:
+    # Otherwise a dump is missing either way, and PyTorch's own numbering is believed.
+    if first is None and not stated and 1 in numbers:
         _refuse_to_guess(report, found)
     return Incident(
         format=incidents.FORMAT,

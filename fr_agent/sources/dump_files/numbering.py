@@ -33,4 +33,4 @@ def first_number(dumps: Sequence[RankDump], numbers: Collection[int]) -> int | N
         return 0
     if not fits(0) or max(map(stated_world, dumps)) in numbers:
         return 1
-    return None if 1 in numbers else 0
+    return None
