@@ -16,6 +16,11 @@ from tests.support import free_port
 TOKEN = "0123456789abcdef"
 
 
+@pytest.fixture(autouse=True)
+def _logs(caplog):
+    caplog.set_level("INFO", "fr_agent.daemon.service")
+
+
 def pages(tmp_path, address, **flags):
     flags |= {"state_dir": str(tmp_path), "agents": f"unix:{tmp_path}/none"}
     given = config.given({"metrics_address": "off", "page_address": address, **flags}, {})

@@ -121,7 +121,8 @@ class Service:
         token = security.token(replace(self.settings, token_file=self.settings.page_token_file))
         listener = Listener(address, "--page-address", self._page, sensitive=True, token=token)
         if not token and not address.startswith(UNIX):
-            log.warning(
+            log.log(
+                logging.INFO if listener.private else logging.WARNING,
                 "incident pages on %s show backtraces to %s. To restrict them, use "
                 "--page-address unix:PATH or --page-token-file FILE.",
                 address,
