@@ -1,17 +1,44 @@
-"""Saves incidents, and tells a new finding about earlier ones with the same culprit."""
+"""Saves incidents, and tells a new finding about earlier faults of its culprit's machine."""
 
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fr_agent.context import Context
 from fr_agent.export.output import Event, Output
 from fr_agent.health import Count
 from fr_agent.model import Finding, JobState
-from fr_agent.store.incidents import Incidents, Summary
+from fr_agent.store.incidents import Fault, Incidents
 from fr_agent.text import count
 
 _REREAD_SECONDS = 300.0  # other daemons may share the folder
+_SAME_MOMENT_SECONDS = 60.0
+
+
+class _Saved(NamedTuple):
+    id: str
+    at: float
+    fault: Fault
+
+
+def _is_repeat(later: _Saved, earlier: _Saved) -> bool:
+    """A restarted daemon saves a failure again, and so does a `watch` that shares the folder."""
+    ours, theirs = later.fault, earlier.fault
+    if (ours.host, ours.job, ours.attempt) != (theirs.host, theirs.job, theirs.attempt):
+        return False
+    soon = later.at - earlier.at < _SAME_MOMENT_SECONDS
+    same_run = ours.job_started_at <= earlier.at if ours.job_started_at else soon
+    return same_run and (soon or ours.key == theirs.key or not (ours.key and theirs.key))
+
+
+def _failures(saved: list[_Saved]) -> list[_Saved]:
+    """Each failure once, oldest first."""
+    found: list[_Saved] = []
+    for each in sorted(saved, key=lambda each: each.at):
+        if not any(each.id == other.id or _is_repeat(each, other) for other in found):
+            found.append(each)
+    return found
 
 
 class IncidentFiles(Output):
@@ -25,7 +52,9 @@ class IncidentFiles(Output):
         self._files = Incidents(
             settings.state_path, settings.max_incidents, settings.max_incident_mb << 20
         )
-        self._earlier: list[Summary] = []
+        self._earlier: list[_Saved] = []
+        self._unlisted: dict[str, list[Fault]] = {}  # by id: of files that do not list theirs
+        self._started: dict[tuple[str, str], float] = {}  # the latest run of each job and attempt
         self._read_at = -math.inf
 
     def handle(self, event: Event) -> None:
@@ -40,19 +69,46 @@ class IncidentFiles(Output):
         self._read_at = -math.inf
 
     def publish(self, jobs: Sequence[JobState]) -> None:
+        runs = sorted((job.snapshot for job in jobs), key=lambda snapshot: snapshot.started_at)
+        self._started = {(run.name, run.attempt): run.started_at for run in runs}
         # Read here and not in `annotate`, since a mount can hang.
         if time.monotonic() - self._read_at > _REREAD_SECONDS:
-            self._earlier, self._read_at = self._files.summaries()[0], time.monotonic()
+            self._earlier, self._read_at = self._read(), time.monotonic()
+
+    def _read(self) -> list[_Saved]:
+        summaries, known = self._files.summaries()[0], self._unlisted
+        self._unlisted = {
+            s.id: known[s.id] if s.id in known else self._files.faults(s)
+            for s in summaries
+            if s.faults is None
+        }
+        return [
+            _Saved(s.id, s.saved_at, fault)
+            for s in summaries
+            for fault in s.faults or self._unlisted.get(s.id, [])
+        ]
+
+    def _is_this_one(self, saved: _Saved, finding: Finding) -> bool:
+        fault = saved.fault
+        alike = fault.key == finding.key if fault.key else fault.kind == finding.kind
+        began = finding.detected_at - finding.evidence.blocked_seconds - _SAME_MOMENT_SECONDS
+        started = self._started.get((fault.job, fault.attempt)) or began
+        return saved.id == finding.incident or (alike and started <= saved.at)
 
     def annotate(self, finding: Finding) -> None:
         evidence = finding.evidence
-        earlier = [s for s in self._earlier if s.id != finding.incident]
-        for what, names in (("GPU", evidence.gpus), ("Host", evidence.hosts)):
-            for name in names[:8]:
-                found = [s for s in earlier if name in (s.gpus if what == "GPU" else s.hosts)]
-                if found and "earlier_incidents" not in evidence.figures:
-                    finding.advice += (
-                        f" {what} {name} was also the culprit in "
-                        f"{count(len(found), 'earlier incident')}, last in {found[0].id}."
-                    )
-                    evidence.figures["earlier_incidents"] = len(found)
+        if finding.blame == "code" or evidence.tie or "earlier_incidents" in evidence.figures:
+            return
+        earlier = [saved for saved in self._earlier if not self._is_this_one(saved, finding)]
+        machines = [
+            *((f"GPU {n}", [s for s in earlier if n in s.fault.gpus]) for n in evidence.gpus[:8]),
+            *((f"Host {n}", [s for s in earlier if n == s.fault.host]) for n in evidence.hosts[:8]),
+        ]
+        for machine, saved in machines:
+            if found := _failures(saved):
+                finding.advice += (
+                    f" {machine} was also the culprit in {count(len(found), 'earlier incident')} "
+                    f"that pointed at the machine, last in {found[-1].id}."
+                )
+                evidence.figures["earlier_incidents"] = len(found)
+                return

@@ -16,14 +16,27 @@ from pathlib import Path
 import msgspec
 
 from fr_agent.errors import AgentError, ConfigError
-from fr_agent.model import Incident
+from fr_agent.model import Finding, Incident, Report
 from fr_agent.text import unpack_ranks
 
 FORMAT = 1
 SUFFIX = ".incident.gz"
 MAX_INCIDENT_BYTES = 1 << 30
 _MAX_SUMMARY_BYTES = 1 << 20
+_HEAD_END = re.compile(rb',"(?:groups|ranks)":')
 _ID = re.compile(r"[A-Za-z0-9][\w.-]{0,100}")
+
+
+class Fault(msgspec.Struct, frozen=True):
+    """A critical finding that points at one machine."""
+
+    host: str
+    gpus: list[str]  # empty unless the fault is a GPU's
+    key: str  # the finding's; empty from the first release
+    kind: str
+    job: str
+    attempt: str
+    job_started_at: float  # 0 if not known
 
 
 class Summary(msgspec.Struct):
@@ -35,6 +48,42 @@ class Summary(msgspec.Struct):
     summary: str = ""
     hosts: list[str] = []  # the culprits'
     gpus: list[str] = []
+    faults: list[Fault] | None = None  # None from the first release, which did not list them
+
+
+class _Start(msgspec.Struct):
+    started_at: float = 0.0
+
+
+class _Head(msgspec.Struct):
+    """An Incident, up to its snapshot's groups."""
+
+    report: Report
+    snapshot: _Start
+
+
+def _drained(finding: Finding) -> list[str]:
+    """The hosts that a finding says to drain. The first release said so only in words."""
+    if finding.remedy or finding.key:
+        return finding.remedy.hosts if finding.remedy and finding.remedy.action == "drain" else []
+    hosts = finding.evidence.hosts
+    if finding.blame != "machine" or finding.severity != "critical" or finding.evidence.tie:
+        return []
+    return hosts if len(hosts) == 1 else [h for h in hosts if f"drain {h}," in finding.advice]
+
+
+def _faults(report: Report, started_at: float) -> list[Fault]:
+    job = re.sub(r"~\d+$", "", report.job)
+    faults = []
+    for finding in report.findings:
+        # Among several hosts' GPUs, the finding does not say which are the drained host's.
+        own = finding.kind == "gpu_fault" and len(finding.evidence.hosts) == 1
+        gpus = finding.evidence.gpus[:64] if own else []
+        faults += [
+            Fault(host, gpus, finding.key, finding.kind, job, report.attempt, started_at)
+            for host in _drained(finding)
+        ]
+    return faults[:64]
 
 
 def new_id(now: float) -> str:
@@ -112,6 +161,18 @@ class Incidents:
                 notes.append(str(error))
         return found, notes
 
+    def faults(self, summary: Summary) -> list[Fault]:
+        """Of an incident that does not list them, only the beginning is read."""
+        if summary.faults is not None:
+            return summary.faults
+        try:
+            line = _lines(self.path(summary.id), 2, _MAX_SUMMARY_BYTES)[1]
+            end = _HEAD_END.search(line, line.index(b',"snapshot":{'))
+            head = msgspec.json.decode(line[: end.start()] + b"}}" if end else line, type=_Head)
+        except (AgentError, ValueError, RecursionError, msgspec.MsgspecError):
+            return []
+        return _faults(head.report, head.snapshot.started_at)
+
     def prepare(self) -> None:
         """Make the folder, and raise ConfigError if incidents could not be saved in it."""
         try:
@@ -129,6 +190,7 @@ class Incidents:
         for finding in incident.report.findings[:1]:
             summary.kind, summary.summary = finding.kind, finding.summary
             summary.hosts, summary.gpus = finding.evidence.hosts[:64], finding.evidence.gpus[:64]
+        summary.faults = _faults(incident.report, incident.snapshot.started_at)
         lines = b"\n".join([msgspec.json.encode(summary), msgspec.json.encode(incident), b""])
         path = self.path(incident.id)
         partial = path.with_name(f".{incident.id}.{os.getpid()}.partial")
