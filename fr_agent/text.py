@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from urllib.parse import quote
 
 MAX_WORLD_SIZE = 1 << 20
 
@@ -42,6 +43,11 @@ def sentence(text: str) -> str:
 def printable(text: str) -> str:
     """The text with control characters escaped, so that it cannot drive a terminal."""
     return _UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], text)
+
+
+def trace_link(trace_url: str, trace_id: str) -> str:
+    """The trace's page in the Jaeger at `trace_url`."""
+    return f"{trace_url.rstrip('/')}/trace/{quote(trace_id, safe='', errors='replace')}"
 
 
 def pack_ranks(ranks: Sequence[int]) -> str:

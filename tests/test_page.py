@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -36,6 +37,7 @@ from fr_agent.model import (
     Thread,
     Wait,
 )
+from tests.builders import CLOSED, World, error, stack
 from tests.support import program, wait_for
 
 NOW = 1_798_188_469.0
@@ -126,7 +128,9 @@ class Browser:
     def grid(self):
         """The first grid: each row's ranks, and the first class of each of its cells."""
         cells = "[...e.querySelectorAll('td:not(.now)')].map(c => c.classList[0])"
-        rows = self.each("figure:first-of-type tbody tr", f"[e.cells[0].textContent, {cells}]")
+        rows = self.each(
+            "#grid figure:first-of-type tbody tr", f"[e.cells[0].textContent, {cells}]"
+        )
         return dict(rows)
 
 
@@ -238,7 +242,10 @@ def test_a_hang_shows_verdict_grid_waits_stacks_and_gpus(browser):
         ("ranks 0-1, 3", ["done"] * 8 + ["pending"]),
     ]
     assert browser.texts("th.marked") == ["first divergence#31all_reduce"]
-    assert browser.texts(".waits li > span") == ["ranks 0-1, 3", AT.text, "rank 2"]
+    assert browser.texts(".box > title") == [
+        "rank 2 on node0: in next_batch (train.py:19)",
+        f"ranks 0-1, 3: wait in {AT.text}",
+    ]
     assert browser.texts(".stack summary code") == [
         "next_batch (train.py:19)",
         "step (train.py:34)",
@@ -314,7 +321,8 @@ def test_the_origin_of_a_crash_comes_first_with_its_backtraces_open(browser):
 
 
 def test_a_jobs_text_stays_text(browser):
-    browser.show(render_incident(crash("<x>")))
+    # Of the same length and words, since the graph wraps its text.
+    browser.show(render_incident(crash(re.sub(r"\S", "x", HOSTILE))))
     elements = browser.each("*", "[e.tagName, ...e.getAttributeNames()]")
     browser.show(render_incident(crash(HOSTILE)))
     assert browser.each("*", "[e.tagName, ...e.getAttributeNames()]") == elements
@@ -349,3 +357,113 @@ def test_the_index_links_only_to_local_paths(browser):
     assert browser.each("a", "e.getAttribute('href')") == [*hrefs[:2], None, None, None, None]
     assert browser.texts("a") == [HOSTILE] * 6
     assert "No incident has been saved." in render_index([])
+
+
+def diagnosed(world):
+    return replace(hang(), report=world.report(), snapshot=world.snapshot())
+
+
+def drawn(browser, incident):
+    """The graph's boxes, which must hold their text and fit the page without overlapping."""
+    browser.show(render_incident(incident))
+    edges = "(r => [r.left, r.top, r.right, r.bottom])(e.getBoundingClientRect())"
+    boxes = browser.each(".box rect", edges)
+    assert browser.each(".box", edges) == boxes
+    for index, (left, top, right, bottom) in enumerate(boxes):
+        for other in boxes[:index]:
+            assert left > other[2] or right < other[0] or top > other[3] or bottom < other[1]
+    assert browser.each("#waits .scroll", "e.scrollWidth <= e.clientWidth") == [True]
+    return browser.texts(".box > title")
+
+
+def test_waits_beyond_a_findings_list_are_drawn_with_like_ranks_in_one_box(browser):
+    world = World(512)
+    world.group("tensor", range(64))
+    for column in range(64):
+        world.group(f"data{column}", range(column, 512, 64))
+        world.wait(range(column + 64, 512, 64), group=f"data{column}")
+    incident = diagnosed(world.wait(range(1, 64), group="tensor").set([0], at=stack("load")))
+    assert len(incident.report.findings[0].evidence.waits) == 32
+    boxes = drawn(browser, incident)
+    assert [box.partition(":")[0] for box in boxes] == [
+        "rank 0 on node",
+        "7 ranks",
+        "63 ranks",
+        "441 ranks",
+    ]
+    assert boxes[-1].endswith("wait in all_reduce of 63 groups")
+    assert browser.texts(".link > title")[-1] == "441 ranks → 63 ranks"
+    assert "Not shown: 62 more groups." in browser.texts("#grid p")
+
+
+@pytest.mark.parametrize("ring", [False, True])
+def test_a_long_chain_is_folded_and_only_a_ring_is_a_cycle(browser, ring):
+    world = World(40)
+    for number in range(39 + ring):
+        world.wait([number], "recv", peer=(number + 1) % 40)
+    boxes = drawn(browser, diagnosed(world))
+    assert len(boxes) == 5 and "a chain of 36 waits, folded" in boxes[3]
+    assert len(browser.texts(".link.cycle")) == 5 * ring
+
+
+def test_unseen_ranks_are_drawn_as_unseen(browser):
+    world = World(4).wait([0, 1])
+    del world.ranks[2], world.ranks[3]
+    assert drawn(browser, diagnosed(world))[0] == "ranks 2-3: not seen from here"
+    assert (len(browser.texts(".box.unseen")), browser.texts(".culprit")) == (1, [])
+
+
+def test_ranks_that_have_all_arrived_wait_for_nobody_and_do_not_diverge(browser):
+    assert drawn(browser, diagnosed(World(4).wait(range(4))))[0].startswith("no rank is missing")
+    assert browser.texts("th.marked em") == ["stuck here"]
+
+
+def test_a_wait_for_a_file_lock_is_drawn(browser):
+    incident = hang()
+    lock = Position("", 0, "the lock on /cache/" + "long/" * 60 + "build.lock")
+    incident.report.findings[0].evidence.waits.append(Wait([2], lock, [0]))
+    assert f"rank 2 on node0: waits for {lock.text}" in drawn(browser, incident)
+    assert browser.texts(".link.cycle")
+
+
+def test_a_crash_marks_where_its_victims_failed(browser):
+    world = World(3).issue(range(3), state="retired").issue([0, 1], state="retired")
+    browser.show(
+        render_incident(
+            diagnosed(world.set([0, 1], errors=(CLOSED,)).set([2], errors=(error("x"),)))
+        )
+    )
+    assert [cells[-1] for cells in browser.grid().values()] == ["absent", "failed"]
+    assert browser.texts("th.marked") == ["first divergence#2all_reduce"]
+
+
+def test_no_progress_leads_with_its_stacks_and_marks_nothing(browser):
+    classes = [Stack([0, 1], "worker", [f"{name} (data.py:3)"]) for name in ("read", "stat")]
+    finding = Finding("no_progress", "warning", [], [], "Still.", "", Evidence(stacks=classes))
+    ranks = [rank_at(number, waits=False) for number in range(2)]
+    browser.show(render_incident(incident_of(ranks, [finding])))
+    assert browser.texts("h2")[0] == "Stacks"
+    assert browser.texts(".stack summary code")[:2] == ["read (data.py:3)", "stat (data.py:3)"]
+    assert browser.texts("#waits, .marked, .facts") == []
+
+
+def test_the_trace_is_linked_only_to_a_web_address(browser):
+    incident = hang()
+    incident.report.findings[0].trace_id = "ab/../1"
+    links = {
+        "http://jaeger:16686/": ["http://jaeger:16686/trace/ab%2F..%2F1"],
+        "file:x": [],
+        "": [],
+    }
+    for address, expected in links.items():
+        browser.show(render_incident(incident, address))
+        assert browser.each("a", "e.href") == expected
+
+
+def test_a_phone_shows_the_marked_column_without_scrolling(browser):
+    phone = {"width": 400, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.call("Emulation.setDeviceMetricsOverride", **phone)
+    browser.show(render_incident(hang()))
+    in_sight = browser.each("th.marked", "e.getBoundingClientRect().right <= innerWidth")
+    browser.call("Emulation.clearDeviceMetricsOverride")
+    assert in_sight == [True]

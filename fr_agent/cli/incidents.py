@@ -17,6 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_settings(parser, "state_dir", "trace_url")
 
 
+def _clip(summary: str) -> str:
+    return summary if len(summary) <= 160 else summary[:159] + "…"
+
+
 def main(options: argparse.Namespace) -> int:
     settings = shared.settings(options)
     saved = Incidents(settings.state_path)
@@ -28,7 +32,8 @@ def main(options: argparse.Namespace) -> int:
             shared.print_json(summaries)
         elif summaries:
             rows = [
-                [s.id, terminal.when(s.saved_at), s.job, s.kind, s.summary[:160]] for s in summaries
+                [s.id, terminal.when(s.saved_at), s.job, s.kind, _clip(s.summary)]
+                for s in summaries
             ]
             print(terminal.table([["ID", "SAVED", "JOB", "KIND", "VERDICT"], *rows]), end="")
         else:
@@ -39,11 +44,12 @@ def main(options: argparse.Namespace) -> int:
         max(summaries, key=lambda s: s.saved_at).id if newest else options.id or "last"
     )
     if not path.exists():
-        advice = "Run `fr-agent incidents`, with the daemon's --state-dir."
-        raise AgentError(f"there is no incident {options.id or ''} in {saved.directory}", advice)
+        advice = "List them with `fr-agent incidents`, with the daemon's --state-dir."
+        which = "" if options.id in ("last", None) else f" {options.id}"
+        raise AgentError(f"there is no incident{which} in {saved.directory}", advice)
     incident = load(path)
     if options.html:
-        shared.write_file(options.html, render_incident(incident).encode())
+        shared.write_file(options.html, render_incident(incident, settings.trace_url).encode())
     if options.json:
         shared.print_json(incident.report)
     else:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
-from fr_agent.export.html import grid, machines, stacks, verdict
+from fr_agent.export.html import graph, grid, machines, stacks, verdict, waits
 from fr_agent.export.html.markup import Content, clip, moment, render, tag
 from fr_agent.export.html.roles import Roles
 from fr_agent.model import Incident
@@ -27,7 +27,8 @@ def content_security_policy() -> str:
     return f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
 
 
-def render_incident(incident: Incident) -> str:
+def render_incident(incident: Incident, trace_url: str = "") -> str:
+    """`trace_url` is Jaeger's address. Without it a trace's id is shown, and not linked."""
     report, snapshot = incident.report, incident.snapshot
     roles, coverage = Roles(report), report.coverage
     facts = [
@@ -43,15 +44,20 @@ def render_incident(incident: Incident) -> str:
     )
     errors = stacks.errors(report, roles)
     errors_first = any(group.role == "origin" for group in report.errors)
+    holds = waits.holds(incident, roles.findings)
+    threads = stacks.stacks(snapshot, roles)
+    # Where nobody waits in an operation, the stacks are the evidence.
+    stacks_first = any(finding.kind == "no_progress" for finding in roles.findings[:1])
     return _document(
         f"{clip(report.job, 80)}: incident",
         header,
-        verdict.verdict(report),
+        verdict.verdict(report, trace_url),
         verdict.caveats(report, snapshot.notes),
         errors if errors_first else None,
-        grid.grids(incident, roles),
-        verdict.waits(roles),
-        stacks.stacks(snapshot, roles),
+        threads if stacks_first else None,
+        graph.graph(incident, roles, holds),
+        grid.grids(incident, roles, holds),
+        None if stacks_first else threads,
         None if errors_first else errors,
         machines.gpus(snapshot, roles),
         machines.processes(snapshot, roles),

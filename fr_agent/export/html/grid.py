@@ -2,13 +2,17 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from itertools import chain
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from fr_agent.export.failed_operation import failed_operation
 from fr_agent.export.html.markup import Html, clip, left_out, section, tag
 from fr_agent.export.html.roles import Roles
-from fr_agent.model import FINISHED, Group, Incident, Rank, Record, Snapshot
+from fr_agent.export.html.waits import Holds
+from fr_agent.model import FINISHED, Group, Incident, Rank, Record
 from fr_agent.text import count
 
 MAX_GRIDS = 4
@@ -35,28 +39,41 @@ class Cell(NamedTuple):
 
 
 Row = tuple[Cell, ...]
+_DIVERGENCE = "first divergence"
+# At the position of these findings, the ranks agree.
+_MARKS = {"stuck_collective": "stuck here", "straggler": "late here"}
 
 
-def grids(incident: Incident, roles: Roles) -> Html | None:
+def grids(incident: Incident, roles: Roles, holds: Holds) -> Html | None:
     snapshot = incident.snapshot
     marks = {
-        at.group: at.seq
+        (at.group, at.seq): _MARKS.get(finding.kind, _DIVERGENCE)
         for finding in reversed(roles.findings)
-        if (at := finding.evidence.position) and at.seq > 0
+        if (at := finding.evidence.position)
     }
-    focus = _focus(snapshot, roles)
+    focus = _focus(incident, roles, holds)
+    # Of like groups, one stands for the rest, unless they hold a rank that is named.
+    named = {n for f in roles.findings for n in (*f.culprit_ranks, *f.suspect_ranks)}
+    kinds: dict[Hashable, str] = {}
+    for key in focus:
+        group = snapshot.groups[key]
+        alike = named.isdisjoint(group.ranks) and (group.recorder, group.desc, len(group.ranks))
+        kinds.setdefault(alike or key, key)
     drawn = [
-        _grid(incident, roles, snapshot.groups[key], seq, marks.get(key) == seq)
-        for key, seq in list(focus.items())[:MAX_GRIDS]
+        _grid(incident, roles, snapshot.groups[key], focus[key], marks.get((key, focus[key]), ""))
+        for key in list(kinds.values())[:MAX_GRIDS]
     ]
-    return section("grid", "Collectives by rank", drawn, left_out(len(focus), MAX_GRIDS, "group"))
+    return section("grid", "Collectives by rank", drawn, left_out(len(focus), len(drawn), "group"))
 
 
-def _focus(snapshot: Snapshot, roles: Roles) -> dict[str, int]:
+def _focus(incident: Incident, roles: Roles, holds: Holds) -> dict[str, int]:
     """The groups worth drawing, the most telling first, and the position to draw each around."""
-    evidence = [finding.evidence for finding in roles.findings]
-    waits = sorted((w for e in evidence for w in e.waits), key=lambda w: roles.order(w.on))
-    positions = [*(e.position for e in evidence if e.position), *(wait.at for wait in waits)]
+    snapshot = incident.snapshot
+    waits = sorted(dict.fromkeys(holds.values()), key=lambda hold: roles.order(hold.on))
+    positions = [
+        *(at for finding in roles.findings if (at := finding.evidence.position)),
+        *(hold.at for hold in waits),
+    ]
     places: Iterable[tuple[str, int]] = [(at.group, at.seq) for at in positions if at.seq > 0]
     if not places:
         ranks = sorted(snapshot.ranks.values(), key=lambda rank: roles.order([rank.rank]))
@@ -70,7 +87,8 @@ def _focus(snapshot: Snapshot, roles: Roles) -> dict[str, int]:
     return focus
 
 
-def _grid(incident: Incident, roles: Roles, group: Group, focus: int, marked: bool) -> Html:
+def _grid(incident: Incident, roles: Roles, group: Group, focus: int, mark: str) -> Html:
+    """`mark` heads the column in focus. Without one, the cells show where the ranks diverge."""
     snapshot = incident.snapshot
     members = {number: snapshot.ranks.get(number) for number in group.ranks}
     issued = [
@@ -87,6 +105,8 @@ def _grid(incident: Incident, roles: Roles, group: Group, focus: int, marked: bo
             if record.seq in seqs and record.group == group.key and record.call.kind == "collective"
         }
         ops |= {record.call.signature: record.call.op for record in records.values()}
+        if rank and (failed := failed_operation(rank)) and failed.record in records.values():
+            records[failed.record.seq] = replace(failed.record, state="failed")
         row = tuple(_cell(rank, group.key, seq, records.get(seq)) for seq in seqs)
         rows[roles.of(number), _now(rank), row].append(number)
 
@@ -95,6 +115,9 @@ def _grid(incident: Incident, roles: Roles, group: Group, focus: int, marked: bo
         for column, cell in zip(columns, row, strict=True):
             if cell.signature:
                 column[cell.signature] += len(numbers)
+    diverging = (seq for at, seq in enumerate(seqs) if _diverges([row[at] for *_, row in rows]))
+    marked = focus if mark else next(diverging, 0)
+    focus = marked or focus
     at = seqs.index(focus)
     awaited = any(row[at].state in ("pending", "failed") for _, _, row in rows)
     ordered = sorted(rows.items(), key=lambda item: (roles.order(item[1])[0], len(item[1])))
@@ -105,13 +128,13 @@ def _grid(incident: Incident, roles: Roles, group: Group, focus: int, marked: bo
             if state == "ahead" and seq == focus and awaited:
                 state = "absent"
             used |= {state, "differs"} if len(column) > 1 else {state}
-            cells.append(_draw(state, signature, column, role, marked and seq == focus))
+            cells.append(_draw(state, signature, column, role, seq == marked))
         label = tag("th", roles.chip(numbers, 4), scope="row")
         body.append(tag("tr", label, cells, tag("td.now", now)))
     head = [
         tag(
-            "th.marked" if marked and seq == focus else "th",
-            tag("em", "first divergence") if marked and seq == focus else None,
+            "th.marked" if seq == marked else "th",
+            tag("em", mark or _DIVERGENCE) if seq == marked else None,
             tag("b", f"#{seq}"),
             _op(column, ops),
             scope="col",
@@ -120,8 +143,8 @@ def _grid(incident: Incident, roles: Roles, group: Group, focus: int, marked: bo
     ]
     heading = tag("thead", tag("tr", tag("td"), head, tag("th.now", "now", scope="col")))
     legend = (
-        tag("li", tag(f"i.{state}", mark if len(mark) == 1 else ""), meaning)
-        for state, (mark, meaning) in STATES.items()
+        tag("li", tag(f"i.{state}", sign if len(sign) == 1 else ""), meaning)
+        for state, (sign, meaning) in STATES.items()
         if state in used
     )
     hidden = sum(len(numbers) for _, numbers in ordered[MAX_ROWS:])
@@ -132,6 +155,13 @@ def _grid(incident: Incident, roles: Roles, group: Group, focus: int, marked: bo
         left_out(hidden, 0, "rank"),
         tag("ul.legend", legend),
     )
+
+
+def _diverges(cells: list[Cell]) -> bool:
+    """Whether the calls differ, or some ranks wait or failed where others have not arrived."""
+    states = {cell.state for cell in cells}
+    missed = "ahead" in states and not states.isdisjoint(("pending", "failed"))
+    return missed or len({cell.signature for cell in cells} - {""}) > 1
 
 
 def _held(rank: Rank | None) -> list[Record]:
@@ -185,6 +215,9 @@ def _op(column: Counter[str], ops: dict[str, str]) -> str:
 def _now(rank: Rank | None) -> str:
     if rank is None:
         return "not heard from"
+    if failed := failed_operation(rank):
+        how = "timed out" if failed.timed_out else "failed"
+        return f"{how} in {clip(failed.record.call.op, 24)}"
     if rank.status != "running":
         return {"gil": "holds the GIL"}.get(rank.status, rank.status)
     waiting = [r for r in rank.pending if r.call.kind != "part" and r.state != "failed"]

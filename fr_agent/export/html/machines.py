@@ -52,11 +52,11 @@ def processes(snapshot: Snapshot, roles: Roles) -> Html | None:
             roles.chip((rank.rank for rank in ranks), 4),
             ", ".join(hosts[:3]) + (f" and {len(hosts) - 3} more" if hosts[3:] else ""),
             str(ranks[0].pid) if len(ranks) == 1 and ranks[0].pid else "",
-            _status(ranks[0]),
+            status(ranks[0]),
             _spread((r.still_seconds for r in ranks), 1, " s"),
         ]
 
-    groups = _grouped(snapshot.ranks.values(), roles, _status)
+    groups = _grouped(snapshot.ranks.values(), roles, status)
     # A dump file does not say how its process is.
     if not groups or not snapshot.live:
         return None
@@ -81,7 +81,7 @@ def _spread(readings: Iterable[float | None], scale: float, unit: str) -> Html:
     return tag("span.number", f"{low}{unit}" if low == high else f"{low} to {high}{unit}")
 
 
-def _status(rank: Rank) -> str:
+def status(rank: Rank) -> str:
     if ending := rank.exit:
         if ending.signal is not None:
             names = {member.value: member.name for member in signal.Signals}
@@ -90,6 +90,6 @@ def _status(rank: Rank) -> str:
             how = "ended" if ending.code is None else f"exited with code {ending.code}"
         how += ", out of memory" if ending.out_of_memory else ""
         return how + (", told to stop by its launcher" if ending.by_launcher else "")
-    status = {"gil": "a thread holds the GIL"}.get(rank.status, rank.status)
-    status += f"; {clip(rank.working, 120)}" if rank.working else ""
-    return status + ("" if rank.recording else "; Flight Recorder is off")
+    text = {"gil": "a thread holds the GIL"}.get(rank.status, rank.status)
+    text += f"; {clip(rank.working, 120)}" if rank.working else ""
+    return text + ("" if rank.recording else "; Flight Recorder is off")

@@ -16,16 +16,16 @@ _ISSUED = "where its unfinished operation was issued"
 
 def stacks(snapshot: Snapshot, roles: Roles) -> Html | None:
     named = {
-        (tuple(stack.ranks), stack.title): stack
+        (tuple(stack.ranks), stack.title, tuple(stack.frames)): stack
         for finding in roles.findings
         for stack in finding.evidence.stacks
         if stack.frames
     }
     cards = [
-        _card(roles.chip(s.ranks), s.title, s.frames[0], s.frames[1:], opened=index < 3)
+        _card(roles.chip(s.ranks), s.title, s.frames[0], s.frames[1:] or s.frames, opened=index < 3)
         for index, s in enumerate(list(named.values())[:MAX_CARDS])
     ]
-    shown = {rank for ranks, title in named if title.startswith("main thread") for rank in ranks}
+    shown = {rank for ranks, title, _ in named if title.startswith("main thread") for rank in ranks}
     groups: dict[tuple[str, tuple[Frame, ...]], set[int]] = defaultdict(set)
     for number, rank in snapshot.ranks.items():
         for thread in rank.threads:

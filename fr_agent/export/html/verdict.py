@@ -1,4 +1,6 @@
-"""The findings, and who waits for whom."""
+"""The findings, and what limits them."""
+
+import re
 
 from fr_agent.export.html.markup import (
     Content,
@@ -8,22 +10,22 @@ from fr_agent.export.html.markup import (
     left_out,
     moment,
     rank_chip,
-    section,
     tag,
 )
-from fr_agent.export.html.roles import Roles, parts
+from fr_agent.export.html.roles import parts
 from fr_agent.model import Finding, Report
-from fr_agent.text import count, name_ranks, sentence
+from fr_agent.text import count, name_ranks, sentence, trace_link
 
 MAX_FINDINGS = 20
 MAX_ITEMS = 24
+_WEB_ADDRESS = re.compile(r"https?://[^/]", re.I)
 
 
-def verdict(report: Report) -> Html:
+def verdict(report: Report, trace_url: str) -> Html:
     clean = tag("article.card.finding", tag("p.summary", "No fault was found in what was seen."))
     return tag(
         "section",
-        [_finding(finding) for finding in report.findings[:MAX_FINDINGS]] or clean,
+        [_finding(finding, trace_url) for finding in report.findings[:MAX_FINDINGS]] or clean,
         left_out(len(report.findings), MAX_FINDINGS, "finding"),
         id="verdict",
     )
@@ -35,7 +37,7 @@ def caveats(report: Report, more_notes: tuple[str, ...]) -> Html | None:
         unheard = count(coverage.world_size - coverage.reporting, "rank")
         notes.append(f"Nothing was heard from {unheard}: neither healthy nor guilty.")
     if coverage.records_lost:
-        notes.append(f"{count(coverage.records_lost, 'record')} lost before being read.")
+        notes.append(f"The daemon missed {count(coverage.records_lost, 'record')}.")
     for node in coverage.unreachable:
         had = f" It last had {name_ranks(node.ranks)}." if node.ranks else ""
         notes.append(f"{node.host or node.address} did not answer: {node.reason}.{had}")
@@ -46,29 +48,7 @@ def caveats(report: Report, more_notes: tuple[str, ...]) -> Html | None:
     return tag("aside.notes", items, left_out(len(notes), MAX_ITEMS, "note"), id="notes")
 
 
-def waits(roles: Roles) -> Html | None:
-    distinct = {
-        (tuple(wait.ranks), wait.at.text, tuple(wait.on)): wait
-        for finding in roles.findings
-        for wait in finding.evidence.waits
-    }
-    if not distinct:
-        return None
-    ordered = sorted(distinct.values(), key=lambda wait: roles.order(wait.on))
-    rows = (
-        tag(
-            "li",
-            tag("span.from", roles.chip(wait.ranks)),
-            tag("span.arrow", clip(wait.at.text, 120)),
-            tag("span.to", roles.chip(wait.on) if wait.on else tag("span.muted", "no known rank")),
-        )
-        for wait in ordered[:MAX_ITEMS]
-    )
-    more = left_out(len(ordered), MAX_ITEMS, "wait")
-    return section("waits", "Who waits for whom", tag("ul.card.waits", rows), more)
-
-
-def _finding(finding: Finding) -> Html:
+def _finding(finding: Finding, trace_url: str) -> Html:
     evidence = finding.evidence
     state = "critical" if finding.severity == "critical" else "warning"
     when = [f"found {moment(finding.detected_at)}"] if finding.detected_at else []
@@ -77,8 +57,9 @@ def _finding(finding: Finding) -> Html:
     if finding.resolved_at is not None:
         state = "resolved"
         when.append(f"resolved {moment(finding.resolved_at)}")
+    facts = _facts(finding, trace_url)
     sides = (
-        tag("li", rank_chip(side.ranks), tag("code", clip(side.text, 400)))
+        tag("li", rank_chip(side.ranks), tag("code", clip(side.text, 800)))
         for side in evidence.sides[:MAX_ITEMS]
     )
     return tag(
@@ -96,11 +77,13 @@ def _finding(finding: Finding) -> Html:
         else None,
         tag("ul.sides", sides) if evidence.sides else None,
         left_out(len(evidence.sides), MAX_ITEMS, "side"),
-        tag("dl.facts", (tag("div", tag("dt", k), tag("dd", v)) for k, v in _facts(finding))),
+        tag("dl.facts", (tag("div", tag("dt", k), tag("dd", v)) for k, v in facts))
+        if facts
+        else None,
     )
 
 
-def _facts(finding: Finding) -> list[tuple[str, Content]]:
+def _facts(finding: Finding, trace_url: str) -> list[tuple[str, Content]]:
     evidence = finding.evidence
     named = "Tied" if evidence.tie else "Culprit" if finding.severity == "critical" else "Cause"
     facts: list[tuple[str, Content]] = [
@@ -117,5 +100,8 @@ def _facts(finding: Finding) -> list[tuple[str, Content]]:
     if finding.blame != "unknown":
         facts.append(("Points at", f"the {finding.blame}"))
     if finding.trace_id:
-        facts.append(("Trace", tag("code", finding.trace_id)))
+        trace = tag("code", finding.trace_id)
+        if _WEB_ADDRESS.match(trace_url):
+            trace = tag("a", trace, href=trace_link(trace_url, finding.trace_id), rel="noreferrer")
+        facts.append(("Trace", trace))
     return facts
