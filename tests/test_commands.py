@@ -74,8 +74,8 @@ def test_every_setting_is_documented():
         (["run"], 2, "For example"),
         (["run", "--abort-on-hang", "--", "true"], 2, "explicit --stall-after"),
         (["run", "--", "no-such-program"], 127, "cannot run no-such-program"),
-        (["run", "--", "sh", "-c", "exit 42"], 42, ""),
-        (["run", "--", "sh", "-c", "kill -USR1 $$"], 128 + signal.SIGUSR1, ""),
+        (["run", "--", "sh", "-c", "exit 42"], 42, "exited with code 42: read its own output"),
+        (["run", "--", "sh", "-c", "kill -USR1 $$"], 128 + signal.SIGUSR1, "no rank ever joined"),
         (["status", "--socket", "/nonexistent/a.sock"], 2, "fr-agent serve"),
         (["serve", "--socket", "/proc/a.sock"], 2, "Choose a --socket"),
         (["watch"], 2, "--agents"),
@@ -84,7 +84,7 @@ def test_every_setting_is_documented():
 def test_exit_codes_and_next_steps(lab, arguments, code, text):
     done = lab.cli(*arguments)
     assert (done.returncode, done.stdout) == (code, "")
-    assert text in done.stderr if text else not done.stderr
+    assert text in done.stderr
 
 
 def test_serve_notifies_systemd_and_logs_json(lab):

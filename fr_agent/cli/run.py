@@ -2,6 +2,7 @@ import argparse
 import logging
 import os
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from fr_agent.errors import AgentError, ConfigError
 from fr_agent.export import logs, terminal
 from fr_agent.export.console import say
 from fr_agent.text import printable
+
+# Long enough to import torch from a slow mount and to gather a job's nodes.
+_JOIN_SECONDS = 120.0
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +56,13 @@ def main(options: argparse.Namespace) -> int:
         logs.configure(settings.log_format, settings.log_level, prefix="fr-agent:")
         daemon = stack.enter_context(Embedded(settings))
         child.start(command, launch.hooked_environment(settings.socket))
-        code = child.wait(lambda: options.abort_on_hang and daemon.should_abort())
+        joining = _Joining()
+
+        def give_up() -> bool:
+            joining.check(bool(daemon.states))
+            return bool(options.abort_on_hang) and daemon.should_abort()
+
+        code = child.wait(give_up)
         daemon.conclude()
         report = daemon.report()
         try:
@@ -63,13 +73,33 @@ def main(options: argparse.Namespace) -> int:
         rank_pids = [] if options.socket else daemon.spool.pids()
         if code is None:
             child.end(rank_pids)
-    # Print the verdict again: the launcher's tracebacks have pushed it off the screen.
+    # The launcher's tracebacks have pushed the verdict off the screen, so the end leads to it.
     unresolved = [f for f in report.findings if f.severity == "critical" and not f.resolved_at]
-    if code is None:
-        say(terminal.headlines(unresolved))
-    elif unresolved or report.throws:
-        say("\n" + terminal.verdict(report, unresolved, settings))
+    say(terminal.last_words(unresolved, code is None, settings))
+    if not report.coverage.reporting:
+        joining.never(code)
     return launch.ABORTED if code is None else code
+
+
+class _Joining:
+    """Says when no rank has joined, since silence would be taken for health."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + _JOIN_SECONDS
+        self._joined = self._warned = False
+
+    def check(self, joined: bool) -> None:
+        self._joined |= joined
+        if not (self._joined or self._warned) and time.monotonic() > self._deadline:
+            self._warned = True
+            waited = f"no rank has joined after {_JOIN_SECONDS:.0f} s, so nothing is watched yet."
+            say(terminal.no_ranks(waited))
+
+    def never(self, code: int | None) -> None:
+        text = "no rank ever joined, so nothing was watched."
+        if code:
+            text += f" The command exited with code {code}: read its own output first."
+        say(f"fr-agent: {text}\n" if self._warned else terminal.no_ranks(text))
 
 
 def _warn(error: ConfigError) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -9,6 +10,8 @@ import msgspec
 from fr_agent.context import Context
 from fr_agent.export import terminal
 from fr_agent.export.output import Event, Output
+from fr_agent.export.run_log import RunLog
+from fr_agent.model import JobState
 
 log = logging.getLogger(__name__)
 
@@ -19,22 +22,37 @@ def say(text: str) -> None:
         sys.stderr.flush()
 
 
+def _run_of(job: JobState) -> Hashable:
+    return job.snapshot.job, job.snapshot.attempt
+
+
 class Console(Output):
     name = "console"
     event_types = ("opened", "changed", "closed")
 
     def __init__(self, context: Context) -> None:
         self._settings, self._plain = context.settings, context.command == "run"
-        self._errors_shown: object = None
+        self._logs: dict[Hashable, RunLog] = {}
+
+    def _log_of(self, job: JobState) -> RunLog:
+        return self._logs.setdefault(_run_of(job), RunLog(job.report, self._settings))
 
     def handle(self, event: Event) -> None:
+        (self._print if self._plain else self._log)(event)
+
+    def _print(self, event: Event) -> None:
+        finding, report = event.finding, event.job.report
+        if event.type != "closed":
+            say(self._log_of(event.job).finding(finding, report))
+            return
+        if finding.resolved_at:
+            self._log_of(event.job).resolved(finding)
+            say(terminal.resolution(report.job, finding))
+
+    def _log(self, event: Event) -> None:
         finding, report = event.finding, event.job.report
         fields: dict[str, object] = {"job": report.job}
         if event.type != "closed":
-            # Findings of one diagnosis share its errors, which `run` prints once.
-            if self._plain and report.errors is self._errors_shown:
-                report = msgspec.structs.replace(report, errors=[], throws=[])
-            self._errors_shown = event.job.report.errors
             text = terminal.verdict(report, [finding], self._settings)
             level = logging.ERROR if finding.severity == "critical" else logging.WARNING
             fields["finding"] = msgspec.to_builtins(finding, str_keys=True)
@@ -42,7 +60,14 @@ class Console(Output):
             text, level = terminal.resolution(report.job, finding), logging.INFO
         else:
             return
+        log.log(level, "%s", text.strip(), extra={"fields": fields})
+
+    def publish(self, jobs: Sequence[JobState]) -> None:
         if self._plain:
-            say(text)
-        else:
-            log.log(level, "%s", text.strip(), extra={"fields": fields})
+            for job in jobs:
+                self._log_of(job).report = job.report
+            for expired in self._logs.keys() - set(map(_run_of, jobs)):
+                say(self._logs.pop(expired).news())
+
+    def close(self) -> None:
+        say("".join(printed.news() for printed in list(self._logs.values())))

@@ -4,19 +4,25 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from fr_agent.config import Settings
-from fr_agent.model import ErrorGroup, Finding, Rank, Report, Snapshot
-from fr_agent.text import count, name_ranks, printable, sentence
+from fr_agent.export.failed_operation import failed_operation
+from fr_agent.model import FINISHED, PENDING, ErrorGroup, Finding, Rank, Record, Report, Snapshot
+from fr_agent.text import count, name_ranks, printable, sentence, trace_link
 
 _FRAMES = 6
 _STACKS = 3
+_SIDES = 4
 _ERROR_GROUPS = 10
 _MESSAGE_LINES = 4
 _RANK_ROWS = 64
 _PACKAGE_FOLDERS = re.compile(r"[^\s(]*(?:-packages|/lib/python[^/]*(?!.*-packages/))/")
+_NUMBER = re.compile(r"0x[\da-f]+|\d+")
 _DEFAULTS = Settings()
+
+# The error groups that have been printed, each with its ranks and its count at the time.
+ErrorsShown = dict[Hashable, tuple[list[int], int]]
 
 
 def _one_line(text: str) -> str:
@@ -36,26 +42,44 @@ def _finding(finding: Finding, job: str, settings: Settings) -> list[str]:
     state = "RESOLVED" if finding.resolved_at else finding.severity.upper()
     lines = [f"fr-agent: {state} {finding.kind} in job {job}", f"  {finding.summary}"]
     evidence = finding.evidence
+    if finding.suspect_ranks:
+        lines.append(f"  Suspected, not blamed: {name_ranks(finding.suspect_ranks)}.")
+    if any(side.text not in finding.summary for side in evidence.sides[:_SIDES]):
+        lines += [
+            f"  {sentence(name_ranks(side.ranks))}: {' '.join(side.text.split())[:400]}"
+            for side in evidence.sides[:_SIDES]
+        ]
+        lines += _left_out(len(evidence.sides) - _SIDES, "side")
     if finding.waiting_ranks and finding.kind != "straggler":
         lasted = f", for {evidence.blocked_seconds:.0f} s" if evidence.blocked_seconds >= 1 else ""
         lines.append(f"  Waiting: {name_ranks(finding.waiting_ranks)}{lasted}.")
-    if finding.suspect_ranks:
-        lines.append(f"  Suspected, not blamed: {name_ranks(finding.suspect_ranks)}.")
     # An error brings its own backtrace, and where a straggler happens to be says little.
     if finding.kind not in ("exception", "rank_died", "straggler"):
-        for stack in evidence.stacks[:_STACKS]:
+        stacks = [stack for stack in evidence.stacks if stack.frames]
+        for stack in stacks[:_STACKS]:
             first, rest = stack.frames[0], stack.frames[1:]
             lines.append(f"  {sentence(name_ranks(stack.ranks))}, {stack.title}: {_short(first)}")
             lines += _frames(rest, "      ")
+        lines += _left_out(len(stacks) - _STACKS, "stack")
     lines.append(f"  {finding.advice}")
     if finding.incident:
-        folder = settings.state_dir and os.path.abspath(settings.state_dir)
-        flag = f" --state-dir {shlex.quote(folder)}" if folder else ""
-        lines.append(f"  Evidence: fr-agent incidents {finding.incident}{flag}")
-    if finding.trace_id:
-        link = f"{settings.trace_url.rstrip('/')}/trace/" if settings.trace_url else ""
-        lines.append(f"  Trace: {link}{finding.trace_id}")
+        lines.append(f"  Evidence: {_command(finding, settings)}")
+    if trace := finding.trace_id:
+        lines.append(
+            f"  Trace: {trace_link(settings.trace_url, trace) if settings.trace_url else trace}"
+        )
     return lines
+
+
+def _left_out(number: int, noun: str) -> list[str]:
+    return [f"  Not shown: {count(number, 'more ' + noun)}."] if number > 0 else []
+
+
+def _command(finding: Finding, settings: Settings) -> str:
+    """The one that shows a finding's incident."""
+    folder = settings.state_dir and os.path.abspath(settings.state_dir)
+    flag = f" --state-dir {shlex.quote(folder)}" if folder else ""
+    return f"fr-agent incidents {finding.incident}{flag}"
 
 
 def _error(number: int, group: ErrorGroup, verb: str = "") -> list[str]:
@@ -71,23 +95,29 @@ def _error(number: int, group: ErrorGroup, verb: str = "") -> list[str]:
     return lines + _frames(group.native_backtrace, "      C++ ", _FRAMES if origin else 2)
 
 
-def _errors(report: Report) -> list[str]:
-    lines = []
-    if groups := report.errors:
-        total = sum(group.count for group in groups) + report.errors_hidden
+def _unshown(groups: Sequence[ErrorGroup], shown: ErrorsShown, thrown: bool) -> list[str]:
+    """A new group whole, one that has grown in a line, and nothing of the rest."""
+    lines, before = [], dict(shown)
+    for number, group in enumerate(groups[:_ERROR_GROUPS], 1):
+        key = thrown, group.role, group.type, *group.backtrace, _NUMBER.sub("", group.message)
+        shown[key] = group.ranks, group.count
+        if before.get(key) != shown[key]:
+            text = _error(number, group, f", {count(group.count, 'time')}" if thrown else "")
+            lines += text[:1] if key in before else text
+    return lines
+
+
+def _errors(report: Report, shown: ErrorsShown) -> list[str]:
+    lines, groups = [], report.errors
+    total = sum(group.count for group in groups) + report.errors_hidden
+    if listed := _unshown(groups, shown, thrown=False):
         ranks = {number for group in groups for number in group.ranks}
-        lines.append(
-            f"{count(total, 'error')} on {count(len(ranks), 'rank')}, "
-            f"of {count(len(groups), 'kind')}."
-        )
-        for number, group in enumerate(groups[:_ERROR_GROUPS], 1):
-            lines += _error(number, group)
-        if hidden := sum(group.count for group in groups[_ERROR_GROUPS:]) + report.errors_hidden:
-            lines.append(f"  {count(hidden, 'more error')} hidden.")
-    if report.throws:
-        lines.append(f"C++ exceptions were thrown at {count(len(report.throws), 'place')}.")
-        for number, group in enumerate(report.throws[:_ERROR_GROUPS], 1):
-            lines += _error(number, group, f", {count(group.count, 'time')}")
+        kinds = f", of {len(groups)} kinds" if len(groups) > 1 else ""
+        lines += [f"{count(total, 'error')} on {count(len(ranks), 'rank')}{kinds}.", *listed]
+        lines += _left_out(total - sum(group.count for group in groups[:_ERROR_GROUPS]), "error")
+    if listed := _unshown(report.throws, shown, thrown=True):
+        lines += [f"C++ exceptions were thrown at {count(len(report.throws), 'place')}.", *listed]
+        lines += _left_out(len(report.throws) - _ERROR_GROUPS, "place")
     return lines
 
 
@@ -95,18 +125,60 @@ def _text(lines: Sequence[str]) -> str:
     return "".join(f"{_one_line(line)}\n" for line in lines)
 
 
-def verdict(report: Report, findings: Sequence[Finding], settings: Settings = _DEFAULTS) -> str:
-    """Some of a report's findings, with its errors."""
+def verdict(
+    report: Report,
+    findings: Sequence[Finding],
+    settings: Settings = _DEFAULTS,
+    shown: ErrorsShown | None = None,
+) -> str:
+    """Some of a report's findings, with the errors that `shown` lacks. They are added to it."""
     lines = [line for finding in findings for line in _finding(finding, report.job, settings)]
-    return _text(lines + _errors(report))
+    return _text(lines + _errors(report, {} if shown is None else shown))
 
 
-def headlines(findings: Sequence[Finding]) -> str:
-    return _text([f"fr-agent: ended the job. {finding.summary}" for finding in findings])
+def update(old: Finding, new: Finding) -> str:
+    advice = [f"  {new.advice}"] if new.advice != old.advice else []
+    return _text([f"fr-agent: update: {new.summary}", *advice])
+
+
+def _who(finding: Finding) -> str:
+    """`rank 2 on node7`, in the words that the evidence allows."""
+    if finding.evidence.tie:
+        return f"a tie between {name_ranks(finding.culprit_ranks or finding.suspect_ranks)}"
+    if finding.culprit_ranks:
+        hosts = finding.evidence.hosts
+        where = f" on {hosts[0] if len(hosts) == 1 else f'{len(hosts)} hosts'}" if hosts else ""
+        return f"{name_ranks(finding.culprit_ranks)}{where}"
+    suspects = f", {name_ranks(finding.suspect_ranks)} suspected" if finding.suspect_ranks else ""
+    return f"nobody is blamed{suspects}"
+
+
+def last_words(findings: Sequence[Finding], aborted: bool, settings: Settings) -> str:
+    """For the end of a long log: whom to look at, and how to see the verdict again."""
+    lines = ["fr-agent: ended the job, as --abort-on-hang asks."] if aborted else []
+    lines += [f"fr-agent: {finding.kind}: {_who(finding)}." for finding in findings[:_STACKS]]
+    lines += _left_out(len(findings) - _STACKS, "finding")
+    if findings:
+        saved = f", and in: {_command(findings[0], settings)}" if findings[0].incident else "."
+        lines.append(f"  The verdict is above{saved}")
+    return _text(lines)
+
+
+def no_ranks(what_happened: str) -> str:
+    return _text(
+        [
+            f"fr-agent: {what_happened} The usual reasons:",
+            "  - The job has not called torch.distributed.init_process_group.",
+            "  - Its ranks run in a container or on other nodes. Start `fr-agent run` there.",
+            "  - A wrapper resets PYTHONPATH or FR_AGENT_SOCKET, or Python has -I, -E or -S.",
+            "  - Its Python is older than 3.10. `fr-agent doctor --python PATH` checks one.",
+        ]
+    )
 
 
 def resolution(job: str, finding: Finding) -> str:
-    return _text([f"fr-agent: RESOLVED {finding.kind} in job {job}: the job has moved on."])
+    was = f" It named {name_ranks(finding.culprit_ranks)}." if finding.culprit_ranks else ""
+    return _text([f"fr-agent: RESOLVED {finding.kind} in job {job}: the job has moved on.{was}"])
 
 
 def _coverage(report: Report) -> list[str]:
@@ -140,12 +212,19 @@ def doing(snapshot: Snapshot, rank: Rank) -> str:
     group = snapshot.groups.get(record.group)
     position = f" #{record.seq}" if record.call.kind == "collective" else ""
     text = f"{record.call.op}{position} of {group.label if group else record.group}"
-    if record.state == "abandoned":
-        return f"abandoned {text}"
-    if not rank.pending:
-        return f"finished {text}"
     more = f", {len(rank.pending) - 1} more pending" if len(rank.pending) > 1 else ""
-    return f"{'in' if record.state == 'scheduled' else record.state} {text}{more}"
+    return f"{_verb(rank, record)} {text}{more}"
+
+
+def _verb(rank: Rank, record: Record) -> str:
+    if failed := failed_operation(rank):
+        return "timed out in" if failed.timed_out else "failed in"
+    if record.state in FINISHED:
+        return "finished"
+    if record.state in PENDING and rank.status == "ended":
+        return "ended in"
+    verbs = {"scheduled": "in", "failed": "failed in", "unknown": "issued"}
+    return verbs.get(record.state, record.state)
 
 
 def ranks(snapshot: Snapshot, report: Report) -> str:
