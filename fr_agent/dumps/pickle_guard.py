@@ -53,6 +53,7 @@ _CODE = {
 }  # fmt: skip
 _DICT, _MARK, _LONG = pickle.EMPTY_DICT[0], pickle.MARK[0], pickle.LONG1[0]
 _PROTO, _FRAME, _STOP = pickle.PROTO[0], pickle.FRAME[0], pickle.STOP[0]
+_SHORT_GET = pickle.BINGET[0]
 _MEMOIZE, _MEMOIZES = pickle.MEMOIZE[0], re.compile(pickle.MEMOIZE + b"+")
 
 # The unpickler accepts half of a surrogate pair, which no output could then encode.
@@ -140,6 +141,12 @@ class _Walk:
             ):
                 stack.append(_ITEM)
                 at = entry.end()
+            elif code == _SHORT_GET and at + 1 < size:  # the commonest, so it saves the calls
+                stack.append(self.memo[data[at + 1]])
+                at += 2
+            elif code in _ITEMS:
+                stack.append(_ITEM)
+                at += 1 + _ITEMS[code]
             elif code == _MEMOIZE and data[at + 1 : at + 2] == pickle.MEMOIZE:
                 at = self._put_many(at)
             elif code == _STOP:
@@ -162,9 +169,6 @@ class _Walk:
             slot = self._number(at, _GETS[code])
             stack.append(_UNKNOWN if self.blind and slot >= _SHORT_SLOTS else self.memo[slot])
             return at + _GETS[code]
-        if code in _ITEMS:
-            stack.append(_ITEM)
-            return at + _ITEMS[code]
         if code in _PUTS:
             self._put(self._number(at, _PUTS[code]) if _PUTS[code] else len(self.memo))
             # Torch memoizes the whole dump last, when nothing can refer to it any more.

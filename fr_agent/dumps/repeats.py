@@ -9,6 +9,7 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from itertools import filterfalse, pairwise, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -55,7 +56,7 @@ def _scan_torch(entry: bytes) -> tuple[Numbers, int] | None:
     ], 0
 
 
-def _alike(pieces: list[bytes], places: list[int], numbers: Numbers) -> Iterable[list[int]]:
+def _alike(pieces: list[bytes], places: list[int], numbers: Numbers) -> dict[bytes, list[int]]:
     """Groups pieces of one length by their bytes outside `numbers`, blanking whole columns."""
     length, zeros = len(pieces[places[0]]), bytearray(len(places))
     table = bytearray().join(map(pieces.__getitem__, places))
@@ -65,7 +66,7 @@ def _alike(pieces: list[bytes], places: list[int], numbers: Numbers) -> Iterable
     groups: defaultdict[bytes, list[int]] = defaultdict(list)
     for at, (rest,) in zip(places, struct.iter_unpack(f"{length}s", table), strict=True):
         groups[rest].append(at)
-    return groups.values()
+    return groups
 
 
 def _kinds_of_one_length(pieces: list[bytes], left: list[int], scan: _Scan) -> Iterator[_Kind]:
@@ -74,13 +75,14 @@ def _kinds_of_one_length(pieces: list[bytes], left: list[int], scan: _Scan) -> I
     for share in (0.5, 0.99, 0.25, 0.75, 0):
         if len(left) < _FEWEST:
             return
-        sample = scan(pieces[at := left[int(share * len(left))]])
+        sample = scan(pieces[left[int(share * len(left))]])
         if not sample or sample[0] in tried:
             continue
         tried.append(numbers := sample[0])
         groups, left = _alike(pieces, left, numbers), []
-        for group in groups:
-            found = len(group) >= _FEWEST and (sample if at in group else scan(pieces[group[0]]))
+        for blanked, group in groups.items():
+            # If just its numbers were blanked, it reads the same with any others in their place.
+            found = len(group) >= _FEWEST and scan(blanked)
             if found and found[0] == numbers:
                 yield _Kind(group, *found)
             else:
@@ -88,14 +90,16 @@ def _kinds_of_one_length(pieces: list[bytes], left: list[int], scan: _Scan) -> I
         left.sort()
 
 
+@lru_cache(maxsize=512)  # the ranks of a job have the same kinds
+def _scan_piece(scan: _Scan, between: bytes, piece: bytes) -> tuple[Numbers, int] | None:
+    end, start = between[:1], between[1:]
+    found = scan(start + piece + end)
+    return found and ([(pair, at - len(start), code) for pair, at, code in found[0]], found[1])
+
+
 def _kinds(pieces: list[bytes], between: bytes, scan_entry: _Scan) -> list[_Kind]:
     """`pieces` is the pickle, split at `between`: an entry's last byte and the next one's start."""
-    end, start = between[:1], between[1:]
-
-    def scan(piece: bytes) -> tuple[Numbers, int] | None:
-        found = scan_entry(start + piece + end)
-        return found and ([(pair, at - len(start), code) for pair, at, code in found[0]], found[1])
-
+    scan = partial(_scan_piece, scan_entry, between)
     by_length: defaultdict[int, list[int]] = defaultdict(list)
     for at, length in enumerate(map(len, pieces[1:-1]), 1):
         by_length[length].append(at)
@@ -154,14 +158,14 @@ def _expand(
         key = keys[index]
         if first[key] != column[0]:
             raise _Irregular
-        if key in Entry.__struct_fields__:
+        if key in Entry.__struct_fields__ and column.count(column[0]) < len(column):
             if type(getattr(model, key)) is not type(column[0]):
                 raise _Irregular
             fields[Entry.__struct_fields__.index(key)] = column[1:]
-            ordered = sorted(column)  # one pass, since most rise or stay the same
+            ordered = sorted(column)  # one pass, since most rise
             least[key], most[key] = ordered[0], ordered[-1]
     if isinstance(fields[0], repeat):
-        raise _Irregular  # its id is not among its numbers
+        raise _Irregular  # they all have one id
     checked([least, most], list[Entry])  # each field's limits are a range
     return map(Entry, *fields)
 
