@@ -35,7 +35,9 @@ class CannotRun(AgentError):
 
 def hooked_environment(socket: str) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(HOOK_PATH), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "FR_AGENT_SOCKET": os.path.abspath(socket), "PYTHONPATH": path}
+    # The daemon has read this one, and a flag may have overridden it.
+    inherited = {name: text for name, text in os.environ.items() if name != "FR_AGENT_STALL_AFTER"}
+    return {**inherited, "FR_AGENT_SOCKET": os.path.abspath(socket), "PYTHONPATH": path}
 
 
 class _Witness:

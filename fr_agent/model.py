@@ -43,6 +43,7 @@ ANY_PEER = -1
 SETUP_RECORDER = "setup"
 SPLIT_RECORDER = "comm_split"
 UNKNOWN_BATCH = -1  # as a Record.batch
+BACKWARD = "backward"  # as a CallSite.op: a DDP model's forward pass, which its reductions follow
 
 
 class Frame(Struct, frozen=True, omit_defaults=True):
@@ -132,6 +133,22 @@ def group_key(recorder: str, generation: int, name: str) -> str:
     return f"{recorder}/{generation}/{name}"
 
 
+class CallSite(Struct, frozen=True, omit_defaults=True):
+    """Where a collective was issued, and the arguments that Flight Recorder omits."""
+
+    op: str  # as Call.op, or BACKWARD
+    frames: tuple[Frame, ...] = ()
+    root: int | None = None  # group-local
+    operator: str = ""
+
+
+class Splits(Struct, frozen=True, gc=False):
+    """The bytes that one all_to_all sends to, and expects from, each member of its group."""
+
+    sent: tuple[int, ...]
+    expected: tuple[int, ...]
+
+
 class History(Struct, omit_defaults=True):
     """A rank's latest collectives in one group, oldest first, as columns of equal length."""
 
@@ -142,6 +159,7 @@ class History(Struct, omit_defaults=True):
     device_timed: bool = False
     # From its issue until the GPU got to it; 0 if not known. Empty when none is known.
     queued_ns: list[int] = []
+    sites: list[int] = []  # keys of Snapshot.sites; 0 if not known. Empty when none is known.
 
 
 class Progress(Struct, omit_defaults=True):
@@ -155,6 +173,7 @@ class Progress(Struct, omit_defaults=True):
     received: dict[int, int] | None = None
     unrecorded: bool = False  # only counters show that the collective after `finished` is pending
     stalled_seconds: float = 0.0  # for which it has had work pending here and completed none
+    splits: dict[int, Splits] = {}  # by position, around the last collective that it finished
 
 
 class BlockedCall(Struct, frozen=True, omit_defaults=True):
@@ -177,10 +196,27 @@ class StreamProbe(Struct, frozen=True, omit_defaults=True):
     graphs: bool = False  # the rank has captured CUDA graphs, whose collectives leave no record
 
 
+class File(Struct, frozen=True, omit_defaults=True):
+    path: str
+    inode: int = 0  # 0 if not known
+    mount: str = ""
+    filesystem: str = ""
+
+
+class SystemCall(Struct, frozen=True, omit_defaults=True):
+    """The I/O or file lock that a thread waits for."""
+
+    name: str  # such as read or open; "lock" is any wait for a file lock, be it by polling
+    file: File | None = None
+    peer: str = ""  # the other end of a network connection
+    holder_pid: int = 0  # of the lock: for people to read, never to act on
+
+
 class Thread(Struct, frozen=True, omit_defaults=True):
     name: str
     frames: tuple[Frame, ...]
     main: bool = False
+    blocked_in: SystemCall | None = None
 
 
 ErrorSource = Literal[
@@ -196,6 +232,10 @@ ErrorSource = Literal[
 ]
 
 
+# A worker's death is an Error whose type is its signal's name, or this if none is known.
+WORKER_EXIT = "WorkerExit"
+
+
 class Error(Struct, frozen=True, omit_defaults=True):
     type: str
     message: str
@@ -206,6 +246,7 @@ class Error(Struct, frozen=True, omit_defaults=True):
     native_frames: tuple[str, ...] = ()
     causes: tuple["Error", ...] = ()  # its chain, and an exception group's members
     count: int = 1
+    file: File | None = None  # that an OSError in its chain names
 
 
 class Exit(Struct, frozen=True, omit_defaults=True):
@@ -305,6 +346,11 @@ class Rank(Struct, omit_defaults=True):
     # Flight Recorder's counters while its records are behind. They mix in the numbers of sends and
     # receives, so they are shown and never judged.
     counters: dict[str, Progress] = {}
+    locks: tuple[File, ...] = ()  # the file locks that it holds
+    idle_seconds: float = 0.0  # for which it has been still, without using the CPU or doing I/O
+    longest_pause_seconds: float = 0.0  # that ended by itself, on the line where it now stands
+    slow_section: str = ""  # the name of the one that it is in, or has only just left
+    left_at: float | None = None  # when it destroyed its default group, or began to shut down
 
 
 class Node(Struct, frozen=True):
@@ -331,6 +377,8 @@ class Snapshot(Struct, omit_defaults=True):
     ranks: dict[int, Rank] = {}
     unreachable: tuple[Node, ...] = ()
     notes: tuple[str, ...] = ()
+    sites: dict[int, CallSite] = {}  # by a hash that is the same on every node
+    stall_after: float = 0.0  # the job's own, which overrides the daemon's; 0 if it has none
 
     @property
     def name(self) -> str:
@@ -348,7 +396,7 @@ Severity = Literal["critical", "warning"]
 class Position(Struct, frozen=True):
     """An operation that several ranks share."""
 
-    group: str  # a Group.key
+    group: str  # a Group.key; empty for a file lock
     seq: int  # 0 for a send or receive
     text: str  # such as "all_reduce #31 of default_pg"
 

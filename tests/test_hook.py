@@ -77,7 +77,8 @@ print(sitecustomize.mine, len(os.listdir("/proc/self/task")), [p for p in sys.pa
 heavy = {"ctypes", "threading", "socket", "typing", "grpc", "fr_agent.hook.reporter"}
 print(sorted(heavy & set(sys.modules)))
 """
-    assert lab.run(script(code), {"PYTHONPATH": str(lab.path)}).output == "True 1 []\n[]\n"
+    output = lab.run(script(code), {"PYTHONPATH": str(lab.path)}).output
+    assert output.partition("fr-agent: ")[0] == "True 1 []\n[]\n"
 
 
 def test_a_wrapper_script_gives_way_to_the_real_rank(lab):

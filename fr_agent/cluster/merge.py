@@ -26,6 +26,7 @@ def _on_our_clock(rank: Rank, answer: Answer) -> Rank:
         rank.errors = tuple(replace(error, at=error.at - shift) for error in rank.errors)
     rank.exit = rank.exit and replace(rank.exit, at=rank.exit.at - shift)
     rank.stopping_at = rank.stopping_at and rank.stopping_at - shift
+    rank.left_at = rank.left_at and rank.left_at - shift
     if rank.gpu and rank.gpu.events:
         rank.gpu = replace(
             rank.gpu, events=tuple(replace(e, at=e.at - shift) for e in rank.gpu.events)
@@ -58,7 +59,9 @@ class Merged:
         ours, theirs = self.snapshot, part.snapshot
         ours.ranks |= theirs.ranks
         ours.groups |= theirs.groups
-        ours.notes += theirs.notes
+        ours.sites |= theirs.sites
+        ours.stall_after = max(ours.stall_after, theirs.stall_after)
+        ours.notes += tuple(note for note in theirs.notes if note not in ours.notes)
         ours.local_world_size += theirs.local_world_size
         ours.started_at = min(ours.started_at, theirs.started_at)
         self.nodes |= part.nodes

@@ -47,7 +47,8 @@ class Embedded(Daemon):
             finding.severity == "critical"
             and not finding.resolved_at
             and (finding.culprit_ranks or finding.kind == "mismatch")
-            and finding.evidence.blocked_seconds >= self.settings.stall_after
+            and finding.evidence.blocked_seconds
+            >= (state.snapshot.stall_after or self.settings.stall_after)
             for state in self.states
             if not state.snapshot.ended
             for finding in state.report.findings

@@ -147,4 +147,4 @@ class Service:
             incident = incidents.load(self._incidents.path(path.removeprefix("/incidents/")))
         except AgentError:
             return NOT_FOUND
-        return Reply(200, html.render_incident(incident).encode(), _HTML)
+        return Reply(200, html.render_incident(incident, self.settings.trace_url).encode(), _HTML)

@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 
 
 class Point(NamedTuple):
-    """An operation that several ranks share."""
+    """An operation that several ranks share. A file lock has no group, and its path as `op`."""
 
     group: str
     seq: int  # 0 for a send or receive
@@ -43,7 +43,7 @@ class Point(NamedTuple):
 @dataclass(frozen=True)
 class Cause(Generic[D]):
     kind: Kind
-    reason: str  # wording/sentences.py has a sentence for each
+    reason: str  # wording/sentences/ has a sentence for each
     details: D  # what that sentence needs
     culprits: Sequence[int] = ()
     suspects: Sequence[int] = ()
@@ -60,4 +60,5 @@ class Cause(Generic[D]):
     identity: str = ""  # by which it is known again while its culprits change
     # The ranks in its operations. It is dropped if they all wait for another cause as well.
     unless_explained: Sequence[int] = ()
+    shown: Sequence[int] = ()  # whose stacks are evidence, beside its culprits' or suspects'
     last_resort: bool = False  # it holds only when nothing else explains the job's state

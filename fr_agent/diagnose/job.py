@@ -1,6 +1,7 @@
 """A snapshot with every rank's state."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from fr_agent.diagnose.state.rank import RankState
@@ -13,6 +14,7 @@ SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all
 
 class JobStates:
     def __init__(self, snapshot: Snapshot, now: float, thresholds: Thresholds) -> None:
+        thresholds = replace(thresholds, stall_after=snapshot.stall_after or thresholds.stall_after)
         self.snapshot, self.now, self.thresholds = snapshot, now, thresholds
         self.ranks = {
             number: RankState(rank, snapshot, thresholds.stall_after)

@@ -4,8 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from fr_agent.diagnose import thresholds as limits
-from fr_agent.diagnose.cause import Cause
-from fr_agent.diagnose.rules import exception, gpu_fault, mismatch, missing_rank, stuck_collective
+from fr_agent.diagnose.analysis.dead_ends import timeout_nears
+from fr_agent.diagnose.analysis.disagreements import Disagreement
+from fr_agent.diagnose.cause import Cause, Course
+from fr_agent.diagnose.rules import (
+    exception,
+    gpu_fault,
+    mismatch,
+    missing_rank,
+    no_progress,
+    stuck_collective,
+)
 from fr_agent.diagnose.state import errors
 from fr_agent.diagnose.view import View
 
@@ -14,14 +23,13 @@ Causes = list[Cause[Any]]
 
 def _without_fallout(view: View, causes: Causes) -> Causes:
     """Ranks that wait for a known cause need no second explanation."""
-    accounted = {
-        number for cause in causes if not cause.unless_explained for number in cause.waiting
-    }
+    known = (c for c in causes if not c.unless_explained and c.kind is not no_progress.KIND)
+    accounted = {number for cause in known for number in cause.waiting}
     failed = view.origins.failed
     accounted.update(view.graph.upstream(failed)[0] if failed else ())
 
     def is_fallout(cause: Cause[Any]) -> bool:
-        if cause.reason in ("calls_differ", "calls_tied"):
+        if isinstance(cause.details, Disagreement):
             # Cleanup code that calls a collective makes a mismatch out of an exception.
             return bool(cause.details.at_front) and not failed.isdisjoint(cause.details.named)
         nameless_wait = cause.at is not None and not cause.culprits and view.origins.failures
@@ -37,7 +45,7 @@ def _as_hidden_error(view: View, cause: Cause[Any]) -> Cause[Any]:
     """A hang or mismatch whose culprit has an error that did not end it is that error's doing."""
     named = cause.culprits or (cause.suspects if cause.kind is mismatch.KIND else ())
     suspicious = [rank for rank in view.states(named) if rank.facts.errors]
-    if cause.at is None or not suspicious:
+    if cause.at is None or not suspicious or cause.reason == "lines_differ":
         return cause
     # An error that the waiting ranks had too did not stop them.
     waiters = view.states(cause.waiting)
@@ -58,11 +66,22 @@ def _as_hidden_error(view: View, cause: Cause[Any]) -> Cause[Any]:
     )
 
 
+def _is_declared_slow(view: View, cause: Cause[Any]) -> bool:
+    """Whether the job has said that this wait would be long, on one side of it or the other."""
+    if cause.kind not in (missing_rank.KIND, stuck_collective.KIND):
+        return False
+    sides = view.states(cause.culprits or cause.suspects), view.states(cause.waiting)
+    declared = any(ranks and all(rank.facts.slow_section for rank in ranks) for ranks in sides)
+    certain = cause.reason in ("process_stopped", "skipped_new_group", "did_not_finish")
+    return declared and not certain and not timeout_nears(view, cause.operations)
+
+
 def _last_resort(causes: Causes) -> Causes:
     """One that names a culprit comes before one that does not."""
     fallbacks = sorted((c for c in causes if c.last_resort), key=lambda cause: not cause.culprits)
     others = [cause for cause in causes if not cause.last_resort]
-    explained = any(c.kind is not gpu_fault.KIND and c.reason != "side_error" for c in others)
+    stopping = (c for c in others if c.critical or c.kind.course is Course.HANG)
+    explained = any(cause.kind is not gpu_fault.KIND for cause in stopping)
     return others if explained else others + fallbacks[:1]
 
 
@@ -123,6 +142,7 @@ def _with_application_xids(warning: Cause[gpu_fault.Events], causes: Causes) -> 
 
 def root_causes(view: View, causes: Causes) -> Causes:
     causes = _last_resort([_as_hidden_error(view, c) for c in _without_fallout(view, causes)])
+    causes = [cause for cause in causes if not _is_declared_slow(view, cause)]
     if any(cause.critical and cause.kind is not gpu_fault.KIND for cause in causes):
         causes = [cause for cause in causes if cause.reason != "side_error"]
     for fault in [cause for cause in causes if cause.reason == "hardware_fault"]:

@@ -29,6 +29,14 @@ EXIT_GRACE_SECONDS = 1.0  # for which a rank that has left may still be waited f
 ROOTED_LEAD = 8  # a broadcast's root may be this many operations ahead of another rank
 CUT_PENDING = 256  # at which the first release cut a rank's pending records without saying so
 MISMATCH_FRONT = 8  # positions past a mismatch, within which it is what stopped the job
+NO_PROGRESS_STALLS = 6  # times `stall_after`, for which a whole job may stand idle
+LONG_TIMEOUT_SECONDS = 7200.0  # from which a group is taken to be meant for long waits
+LEARNED_FROM_SECONDS = 1.0  # shorter pauses teach nothing
+LEARNED_FACTOR = 5  # times the longest pause at a line, for which the next may last
+
+# Call sites
+COMPARED_FRAMES = 3  # of the user's own: a helper's line, and its callers'
+LONGEST_SLIP = 4  # collectives that a rank may add or skip at once, and still be lined up
 
 # Failures
 LONGEST_SETTLE_SECONDS = 2.2

@@ -96,13 +96,27 @@ def _adds_nothing(tracked: _Tracked, finding: Finding, states: States, now: floa
     return moved and not worse and now - tracked.revised_at < limits.RESUMING_SECONDS
 
 
+def _is_fallout(finding: Finding, old: Finding, states: States) -> bool:
+    """With a verdict in hand, a new finding that singles out nobody adds nothing."""
+    if not _is_critical(old) or not _is_decisive(finding):
+        return _is_critical(old)
+    # While a hung job is torn down, those who waited may be seen to hold each other up.
+    hangs = {_kind(old).course, _kind(finding).course} == {Course.HANG}
+    ending = any(states[n].ended or states[n].timed_out for n in _involved(old) if n in states)
+    waited = set(old.waiting_ranks).issuperset(finding.culprit_ranks)
+    return hangs and ending and waited and _is_decisive(old)
+
+
 def _is_over(tracked: _Tracked, states: States, now: float) -> bool:
     """Whether the job has moved on from a finding that is no longer diagnosed."""
     finding, unseen_for = tracked.finding, now - tracked.seen_at
     if _kind(finding).course is Course.TREND:
         return unseen_for > limits.TREND_GONE_SECONDS
     ranks = [states[n] for n in finding.waiting_ranks or _named(finding) if n in states]
-    if any(rank.crashed or rank.timed_out for rank in ranks):
+    culprits = (states[number] for number in finding.culprit_ranks if number in states)
+    if any(rank.crashed or rank.timed_out for rank in ranks) or any(
+        rank.timed_out or rank.was_stopped for rank in culprits
+    ):
         return False
     slack = limits.TIMING_SLACK_SECONDS
     recently = min(max(finding.evidence.blocked_seconds, slack), unseen_for + slack)
@@ -200,8 +214,7 @@ class Tracker:
         overturned = (t for t in self._undiagnosed(causes) if _overturns(finding, t.finding, now))
         if tracked := next(same, None) or next(overturned, None):
             self._revise(tracked, finding, states, now)
-        # With a verdict in hand, a new finding that singles out nobody is its fallout.
-        elif _is_decisive(finding) or not any(_is_critical(t.finding) for t in self._open):
+        elif not any(_is_fallout(finding, tracked.finding, states) for tracked in self._open):
             self._add(finding, states, now)
         for tracked in self._undiagnosed(causes):
             if _covers(finding, tracked.finding):

@@ -5,7 +5,7 @@ from functools import cached_property
 from signal import SIGKILL
 
 from fr_agent.diagnose import thresholds as limits
-from fr_agent.diagnose.analysis import dead_ends, delays, disagreements, origins
+from fr_agent.diagnose.analysis import call_sites, dead_ends, delays, disagreements, origins
 from fr_agent.diagnose.analysis.wait_graph import WaitGraph
 from fr_agent.diagnose.job import JobStates
 from fr_agent.diagnose.state import errors
@@ -15,8 +15,12 @@ from fr_agent.diagnose.state.rank import RankState
 
 class View(JobStates):
     @cached_property
+    def lines(self) -> call_sites.Lines:
+        return call_sites.Lines(self.snapshot.sites)
+
+    @cached_property
     def disagreements(self) -> list[disagreements.Disagreement]:
-        return disagreements.find(self)
+        return disagreements.find(self, self.lines)
 
     @cached_property
     def origins(self) -> origins.Origins:
@@ -77,7 +81,8 @@ class View(JobStates):
     def _after_a_mismatch(self) -> bool:
         """A record can come before the stack that shows its line, and any error behind it."""
         settle = self.thresholds.settle_seconds
-        named = self.states(number for each in self.disagreements for number in each.named)
+        critical = (each for each in self.disagreements if each.is_critical)
+        named = self.states(number for each in critical for number in each.named)
         return any(
             0 <= self.now - (record.created_ns - rank.facts.clock_offset_ns) / 1e9 < settle
             for rank in named

@@ -8,8 +8,9 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fr_agent.hook.recorder import Recorder
+    from fr_agent.hook.sections import slow_section
 
-__all__ = ["Recorder", "install"]
+__all__ = ["Recorder", "install", "slow_section"]
 
 
 def install(socket: str | None = None) -> None:
@@ -28,4 +29,8 @@ def __getattr__(name: str) -> object:
         from fr_agent.hook.recorder import Recorder
 
         return Recorder
+    if name == "slow_section":
+        from fr_agent.hook.sections import slow_section
+
+        return slow_section
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

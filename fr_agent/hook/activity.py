@@ -9,13 +9,15 @@ import threading
 import time
 from collections.abc import Callable
 
-from fr_agent.hook import describe, descriptors, identity, pb, spool, streams, threads
+from fr_agent.hook import describe, descriptors, exits, identity, pb, spool, streams, threads
 from fr_agent.hook.guard import contained
+from fr_agent.hook.system_calls import SystemCalls
 
 MAX_THREADS = 32
 MAX_CHILDREN = 128
 _MAX_LISTED = 512  # descriptors, or a child's threads
 _IDLE_CPU_SECONDS = 0.002  # between two samples
+_BLOCKED_SECONDS = 1.0  # of standing still, from which a rank's system calls are looked at
 _IPPROTO_TCP, _TCP_INFO = 6, 11
 _TCP_INFO_BYTES = 136  # up to tcpi_bytes_acked and tcpi_bytes_received
 _libc = ctypes.PyDLL(None)
@@ -54,8 +56,13 @@ def _children(pid: int, tasks: list[int]) -> list[int]:
     ]
 
 
+def _task(thread: threading.Thread) -> int:
+    """Its id in the kernel. After os.fork, `native_id` is still the parent's."""
+    return os.getpid() if thread is threading.main_thread() else thread.native_id or 0
+
+
 def _descendants() -> list[int]:
-    tasks = [thread.native_id for thread in threading.enumerate() if thread.native_id]
+    tasks = list(filter(None, map(_task, threading.enumerate())))
     if os.path.exists("/proc/thread-self/children"):
         found = _children(os.getpid(), tasks[:MAX_THREADS])
         for pid in found:
@@ -91,7 +98,7 @@ def _thread_cpu_seconds(task: int) -> float:
         return 0.0
 
 
-def _usage(token: str) -> bytes:
+def _usage(token: str, calls: SystemCalls | None) -> bytes:
     times = os.times()
     cpu = time.process_time() + times.children_user + times.children_system
     cpu -= sum(map(_thread_cpu_seconds, [*threads.own.values()]))
@@ -103,7 +110,9 @@ def _usage(token: str) -> bytes:
         io += _io_bytes(f"/proc/{pid}")
         if text := descriptors.read(spool.path(token, pid)):
             stacks = pb.Worker.traceback(text.decode(errors="replace"))
-            workers.append(pb.Activity.workers(pb.Worker.pid(pid), stacks))
+            call = calls.blocked_in(pid, pid) if calls else b""
+            blocked_in = call and pb.Worker.blocked_in(call)
+            workers.append(pb.Activity.workers(pb.Worker.pid(pid), stacks, blocked_in))
     return pb.Activity.cpu_seconds(cpu) + pb.Activity.io_bytes(max(io, 0)) + b"".join(workers)
 
 
@@ -113,6 +122,8 @@ def in_flight() -> list[tuple[BaseException, str]]:
     errors: list[tuple[BaseException, str]] = []
     for ident, found in sys._current_exceptions().items():
         error = found[1] if isinstance(found, tuple) else found
+        if isinstance(error, SystemExit):
+            error = exits.cause_of(error)
         if ident in names and isinstance(error, Exception):
             errors.append((error, names[ident]))
     return errors[:MAX_THREADS]
@@ -131,11 +142,20 @@ def _cuda_uuid() -> str:
     return "" if index is None else str(sys.modules["torch"].cuda.get_device_properties(index).uuid)
 
 
+def _blocked_in(calls: SystemCalls, listed: list[threading.Thread]) -> dict[int | None, bytes]:
+    """Thread.blocked_in, by Python's thread id."""
+    found = {t.ident: calls.blocked_in(os.getpid(), _task(t)) for t in listed}
+    main = threading.main_thread().ident or 0
+    found[main] = found.get(main) or calls.polled_lock(sys._current_frames().get(main))
+    return {ident: pb.Thread.blocked_in(call) for ident, call in found.items() if call}
+
+
 class Observer:
     def __init__(self, token: str) -> None:
         self._token = token
         self._uuid = ""
         self._main_cpu = 0.0
+        self._main_was_idle = False
         self.blocked_call: Callable[[], bytes] = bytes  # Activity.call, once there is an NCCL group
 
     def _gpu(self, communicating: bool) -> bytes:
@@ -154,27 +174,35 @@ class Observer:
             pb.GpuHint.local_rank(identity.local_rank()),
         )
 
-    def sample(self, still: bool, communicating: bool) -> bytes:
+    def sample(self, still_seconds: float, communicating: bool) -> bytes:
         """An Activity request: a brief one, unless the rank or its main thread stands still."""
         main = threading.main_thread()
-        before, self._main_cpu = self._main_cpu, _thread_cpu_seconds(main.native_id or 0)
+        before, self._main_cpu = self._main_cpu, _thread_cpu_seconds(_task(main))
         main_idle = self._main_cpu - before < _IDLE_CPU_SECONDS
-        still |= main_idle
+        blocked = still_seconds >= _BLOCKED_SECONDS or (main_idle and self._main_was_idle)
+        still, self._main_was_idle = bool(still_seconds) or main_idle, main_idle
         listed = threading.enumerate()[:MAX_THREADS] if still else [main]
         names = {thread.ident: thread.name for thread in listed}
         stacks = {i: describe.stack(f) for i, f in sys._current_frames().items() if i in names}
+        calls, blocked_in = None, {}
+        with contained:
+            if blocked:
+                calls = SystemCalls()
+                blocked_in = _blocked_in(calls, listed)
         parts = [
             pb.Activity.threads(
                 pb.Thread.name(names[ident]),
                 describe.frames(pb.Thread.frames, places if still else places[:24], 1 + still),
                 pb.Thread.main(ident == main.ident),
                 pb.Thread.id(str(ident)),
+                blocked_in.get(ident, b""),
             )
             for ident, places in stacks.items()
         ]
         if still:
             parts += [
-                _usage(self._token),
+                _usage(self._token, calls),
+                calls.locks() if calls else b"",
                 _in_flight(),
                 pb.Activity.main_idle(main_idle),
                 self.blocked_call(),

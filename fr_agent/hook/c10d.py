@@ -84,6 +84,7 @@ class World:
     def read(self, group: Any, name: str, ranks: Any) -> None:
         """Follow the recorders of a group that now exists."""
         self._read.add(name)
+        self.reporter.sites.add(group, name, self.generation, len(ranks))
         backends = [group._get_backend(device) for device in getattr(group, "_device_types", ())]
         local_id = next((backend.uid for backend in backends if hasattr(backend, "uid")), None)
         if name not in self._named or local_id is not None:
@@ -102,6 +103,7 @@ class World:
 
     def destroyed(self, names: set[str]) -> None:
         self._nccl.remove(names)
+        self.reporter.sites.remove(names)
         self._named, self._read = self._named - names, self._read - names
         self._splits = {key: each for key, each in self._splits.items() if key[1] not in names}
         listed = (pb.Destroyed.names(name) for name in sorted(names))

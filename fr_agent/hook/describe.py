@@ -9,9 +9,11 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from types import FrameType, TracebackType
 
 from fr_agent.hook import descriptors, native, pb
+from fr_agent.hook.files import Files
 
 MAX_FRAMES = 100
 MAX_MESSAGE = 8000
@@ -19,6 +21,7 @@ MAX_CAUSES = 32
 MAX_SOURCE_BYTES = 4 << 20
 _HOOK = os.path.dirname(__file__) + os.sep
 _ENDS_THE_JOB = re.compile(r"\braise\b|destroy_process_group|\b_?exit\(|\babort\(")
+_NAMED_FILE = re.compile(r"\[Errno \d+\] [^:\n]{1,80}: b?['\"]([^'\"\n]{1,1024})['\"]")
 _ids = itertools.count()
 
 Place = tuple[str, str, int]  # function, file, line
@@ -140,6 +143,9 @@ def exception(error: BaseException, source: int, where: str = "") -> bytes:
         parts.append(pb.Error.causes(pb.Error.type(f"[{hidden} more hidden]")))
     if thrown := native.throw_behind(message):
         parts.append(pb.Error.native(thrown))
+    if named := _NAMED_FILE.search(message):  # a loader worker's OSError comes only as text
+        with suppress(OSError):  # the working folder may have gone
+            parts.append(pb.Error.file(Files().describe(os.path.abspath(named[1]))))
     return b"".join(parts)
 
 

@@ -15,6 +15,7 @@ import stat
 # The tags. native/native.h checks the first four.
 JOURNAL, STACKS, DUMP, LOCK, CHANNEL, WAKEUP, TEMPORARY = range(1, 8)
 
+_MAX_PAGES = 256
 _F_GETFL, _F_SETFL, _F_SETSIG, _F_GETSIG, _F_DUPFD_CLOEXEC = 3, 4, 10, 11, 1030
 # Flags that ordinary code does not combine, by which a file is known until it has its tag.
 _READING = os.O_RDONLY | os.O_NONBLOCK | os.O_DSYNC
@@ -106,14 +107,26 @@ def socket(family: int, kind: int) -> Descriptor:
     return Descriptor(_checked(number), CHANNEL)
 
 
-def read(path: str, limit: int = 65536) -> bytes:
-    """The start of a regular file, or nothing if it cannot be read."""
+def read(path: str, limit: int = 65536, offset: int = 0) -> bytes:
+    """Part of a regular file, or nothing if it cannot be read."""
     try:
         with _open(path, _READING, 0, TEMPORARY) as file:
             regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-            return os.pread(file.fileno(), limit, 0) if regular else b""
+            return os.pread(file.fileno(), limit, offset) if regular else b""
     except OSError:
         return b""
+
+
+def read_table(path: str) -> bytes:
+    """A table in /proc, which comes a page at a time, or as much of it as can be read."""
+    pages: list[bytes] = []
+    try:
+        with _open(path, _READING, 0, TEMPORARY) as file:
+            while len(pages) < _MAX_PAGES and (page := os.read(file.fileno(), 65536)):
+                pages.append(page)
+    except OSError:
+        pass
+    return b"".join(pages)
 
 
 def numbered_entries(path: str) -> list[int]:

@@ -77,7 +77,9 @@ def throw(errors: Any) -> None:
     for where, error in failures:
         key = (_NUMBER.sub("#", str(error)), tuple(_places(error)[:1]))
         groups.setdefault(key, []).append((where, str(error)))
-    lines = [f"{len(failures)} failed on {os.uname().nodename}, of {len(groups)} kind(s)."]
+    checks = "1 check" if len(failures) == 1 else f"{len(failures)} checks"
+    ways = f", in {len(groups)} different ways" if len(groups) > 1 else ""
+    lines = [f"{checks} failed on {os.uname().nodename}{ways}."]
     ordered = sorted(groups.items(), key=lambda group: len(group[1]))
     for number, ((_, places), members) in enumerate(ordered, 1):
         odd = number == 1 and len(ordered) > 1 and len(members) < len(ordered[1][1])

@@ -11,25 +11,15 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from types import FrameType, MethodType
 from typing import Any
 
 from fr_agent.hook import flight, pb
-from fr_agent.hook.guard import contained, untraced
+from fr_agent.hook.announced import COLLECTIVES, Announced
 from fr_agent.hook.pb import BlockedCall
 from fr_agent.hook.streams import NO_GROUP, Probe
 
 MAX_BATCHES = 1024  # as many as CUDA's launch queue holds
-# Methods of ProcessGroup in any release. torch.distributed's own functions stay as they are,
-# because torch.compile knows them by identity.
-_COLLECTIVES = (
-    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "gather", "scatter"),
-    *("allgather", "_allgather_base", "all_gather_single", "all_gather_single_coalesced"),
-    *("allgather_into_tensor_coalesced", "alltoall", "alltoall_base", "all_to_all_single"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
-    *("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
-)
 _C10D = "/distributed/distributed_c10d.py"
 _TRANSFERS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 _WRAPPERS = ("fr_agent.hook.", "torch._ops")
@@ -53,28 +43,13 @@ class NcclGroup:
         self.batch: list[int] | None = None  # the times of the one that is being issued
 
 
-class _Announced:
-    """A method that calls back when it is looked up, which is just before it is called.
+class _Direct(Announced[NcclGroup]):
+    """Also leaves out the wrapper of p2p.py, which is only for Gloo."""
 
-    A wrapper around the call would add a frame to the stacks that PyTorch records and prints.
-    """
-
-    def __init__(
-        self,
-        method: Any,
-        callback: Callable[[NcclGroup], None],
-        find: Callable[[Any], NcclGroup | None],
-    ) -> None:
-        self._method, self._callback, self._find = method, callback, find
-        self._unwrapped = getattr(method, "__wrapped__", None)  # p2p.py's is only for Gloo
-
-    def __get__(self, group: Any, owner: type | None = None) -> Any:
-        if known := self._find(group):
-            with contained:
-                self._callback(known)
-            if known.only_nccl and self._unwrapped:
-                return MethodType(self._unwrapped, group)
-        return self._method.__get__(group, owner)
+    def bind(self, group: Any, owner: type | None, known: NcclGroup | None) -> Any:
+        if known and known.only_nccl and hasattr(self.method, "__wrapped__"):
+            return MethodType(self.method.__wrapped__, group)
+        return self.method.__get__(group, owner)
 
 
 def _waits_at_once(frame: FrameType | None) -> bool:
@@ -147,12 +122,12 @@ class NcclCalls:
 
     def _wrap(self, owner: Any) -> None:
         owner._fr_agent_wrapped = True
-        untraced(_Announced.__get__)
-        callbacks = dict.fromkeys(_COLLECTIVES, self._before_collective)
-        callbacks |= {"send": self._before_transfer, "recv": self._before_transfer}
+        callbacks = dict.fromkeys(COLLECTIVES, self._before_collective)
         callbacks |= {"_start_coalescing": self._open_batch, "_end_coalescing": self._close_batch}
-        for name in filter(vars(owner).__contains__, callbacks):
-            setattr(owner, name, _Announced(vars(owner)[name], callbacks[name], self._known))
+        for name, callback in callbacks.items():
+            Announced.install(owner, name, callback, self._known)
+        for name in ("send", "recv"):
+            _Direct.install(owner, name, self._before_transfer, self._known)
 
     def _known(self, group: Any) -> NcclGroup | None:
         return self._groups.get(id(group))

@@ -14,6 +14,13 @@ from fr_agent.hook.reporter import Reporter
 Locate = Callable[[], "tuple[Reporter, int] | None"]
 
 
+def _timeout_ms(group: Any) -> int:
+    devices = (device for device in group._device_types if device.type == "cpu")
+    options = getattr(next(map(group._get_backend, devices), None), "options", None)
+    timeout = getattr(options, "_timeout", None)
+    return int(timeout.total_seconds() * 1000) if timeout else 0
+
+
 class _Tracker:
     def __init__(self, module: Any, locate: Locate) -> None:
         self._module, self._locate = module, locate
@@ -33,7 +40,7 @@ class _Tracker:
             reporter.logs.append(self._log)
         key = (generation, group.group_name)
         if key not in self._series:
-            self._series[key] = Series(self._log, key[1], generation)
+            self._series[key] = Series(self._log, key[1], generation, _timeout_ms(group))
         sizes = [tuple(tensor.shape) for tensor in tensors]
         operation = self._series[key].record(op, sizes, tensors[0].dtype if tensors else "", peer)
         operation.thread = threading.get_ident()

@@ -32,6 +32,8 @@ class ReportRequest:
     launcher_note = proto.nested(12)
     destroyed = proto.nested(13)
     arrivals = proto.nested(14)
+    call_sites = proto.nested(15)
+    slow_section = proto.nested(16)
 
 
 class ReportResponse:
@@ -54,6 +56,7 @@ class Hello:
     local_world_size = proto.number(13)
     started_unix_ns = proto.number(14)
     network = proto.text(15)
+    stall_after = proto.text(16)
 
 
 class Group:
@@ -106,6 +109,35 @@ class Arrivals:
     generation = proto.number(2)
     issued_unix_ns = proto.fixed(3)
     reached_unix_ns = proto.fixed(4)
+
+
+class CallSites:
+    group = proto.text(1)
+    generation = proto.number(2)
+    sites = proto.nested(3)
+    issued_unix_ns = proto.fixed(4)
+    indices = proto.fixed(5)
+    splits = proto.nested(6)
+
+
+class CallSite:
+    op = proto.text(1)
+    frames = proto.nested(2)
+    root = proto.number(3)
+    operator = proto.text(4)
+
+
+class Splits:
+    issued_unix_ns = proto.number(1)
+    sent = proto.fixed(2)
+    expected = proto.fixed(3)
+
+
+class SlowSection:
+    name = proto.text(1)
+    unix_ns = proto.number(2)
+    open = proto.number(3)
+    seconds = proto.double(4)
 
 
 class Counter:
@@ -176,6 +208,21 @@ class Thread:
     frames = proto.nested(2)
     main = proto.number(3)
     id = proto.text(4)
+    blocked_in = proto.nested(5)
+
+
+class File:
+    path = proto.text(1)
+    inode = proto.number(2)
+    mount = proto.text(3)
+    filesystem = proto.text(4)
+
+
+class SystemCall:
+    name = proto.text(1)
+    file = proto.nested(2)
+    peer = proto.text(3)
+    holder_pid = proto.number(4)
 
 
 class Activity:
@@ -187,6 +234,7 @@ class Activity:
     gpu = proto.nested(6)
     main_idle = proto.number(7)
     call = proto.nested(8)
+    locks = proto.nested(9)
 
 
 class BlockedCall:
@@ -202,6 +250,7 @@ class BlockedCall:
 class Worker:
     pid = proto.number(1)
     traceback = proto.text(2)
+    blocked_in = proto.nested(3)
 
 
 class GpuHint:
@@ -222,6 +271,7 @@ class Error:
     frames = proto.nested(7)
     causes = proto.nested(8)
     native = proto.nested(9)
+    file = proto.nested(10)
 
 
 class Throw:
@@ -235,6 +285,7 @@ class Throw:
 
 class Goodbye:
     exit_code = proto.signed(1)
+    unix_ns = proto.number(2)
 
 
 class Signal:

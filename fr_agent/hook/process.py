@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import sys
 import threading
-from types import FrameType, TracebackType
-from typing import Any, NoReturn
+from types import TracebackType
 
-from fr_agent.hook import describe, identity, native, pb, spool, startup, threads
-from fr_agent.hook.guard import contained, from_signal_handler, hide_frame, is_signal_handler
+from fr_agent.hook import describe, exits, identity, native, pb, spool, startup, threads
+from fr_agent.hook.guard import contained
 from fr_agent.hook.reporter import MAX_ERRORS, Reporter
 
 RESERVED_NAMES = {"setup", "comm_split", "p2p", "gloo", "nccl", "nccl2"}
@@ -20,6 +18,7 @@ current: Reporter | None = None
 _lock = threading.RLock()
 _hooked = False
 _reported = 0  # the id of the main thread's last uncaught exception
+_exited_on: object = None
 _child_errors = 0
 
 
@@ -74,40 +73,13 @@ def _report_devices(error: BaseException) -> bool:
     return bool(devices)
 
 
-def _report_exit(caller: FrameType | None) -> None:
-    """`except Exception: log(); sys.exit(1)` ends a rank with no exception for any hook to see."""
-    error = sys.exc_info()[1]
-    if not current or not isinstance(error, Exception) or not error.__traceback__:
-        return
-    # A signal's handler may exit in the middle of an `except` block that has no part in it.
-    while caller and caller is not error.__traceback__.tb_frame:
-        if is_signal_handler(caller):
-            return
-        caller = caller.f_back
-    main = threading.current_thread() is threading.main_thread()
-    if main and not from_signal_handler(error.__traceback__) and not _report_devices(error):
-        report(describe.exception(error, pb.ERROR_SOURCE_TRAPPED), fatal=True)
-
-
-class _Exit:
-    """Stands in for sys.exit. As a function, it would become a method in a class's body."""
-
-    def __init__(self) -> None:
-        functools.update_wrapper(self, sys.exit)
-        self._original = sys.exit
-
-    def __call__(self, status: Any = None, /) -> NoReturn:
-        with contained:
-            if status not in (None, 0):
-                _report_exit(sys._getframe().f_back)
-        try:
-            self._original(status)
-        except SystemExit as error:
-            hide_frame(error)
-            raise
-
-    def __reduce__(self) -> str:
-        return "exit"
+def _report_exit(error: Exception) -> None:
+    """The job exits from this exception's handler."""
+    global _exited_on
+    if current and _exited_on != (id(error), type(error)):
+        _exited_on = id(error), type(error)
+        if not _report_devices(error):
+            report(describe.exception(error, pb.ERROR_SOURCE_TRAPPED), fatal=True)
 
 
 def report_uncaught(error: BaseException, child: str = "") -> None:
@@ -167,7 +139,8 @@ def catch_exceptions() -> None:
         previous_for_the_rest(arguments)
 
     sys.excepthook, threading.excepthook = excepthook, thread_excepthook
-    sys.unraisablehook, sys.exit = unraisablehook, _Exit()
+    sys.unraisablehook = unraisablehook
+    exits.watch(_report_exit)
     atexit.register(end)
     os.register_at_fork(after_in_child=_forked)
 

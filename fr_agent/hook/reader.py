@@ -17,8 +17,8 @@ MAX_DUMP_BYTES = 30 << 20
 class Reader:
     """Used by the reporter's thread, except for `add`."""
 
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
+    def __init__(self, wake: Callable[[], None], call_sites: Callable[[], list[bytes]]) -> None:
+        self._wake, self._call_sites = wake, call_sites
         self._sources: list[tuple[flight.FlightRecorder, Cadence]] = []
         self._wanted: queue.SimpleQueue[tuple[flight.FlightRecorder, Cadence, int]]
         self._wanted = queue.SimpleQueue()
@@ -95,14 +95,14 @@ class Reader:
                 self._wanted.put((recorder, cadence, cadence.begin(now, wall)))
 
     def collect(self) -> list[bytes]:
-        """The dumps that have finished, as requests."""
+        """The dumps that have finished, as requests, behind the call sites of their records."""
         requests = []
         while self._done:
             cadence, version, cost, request = self._done.popleft()
             self.in_flight -= 1
             cadence.end(version if request else None, cost)
             requests += [request] if request else []
-        return requests
+        return self._call_sites() + requests if requests else []
 
     def forget(self) -> None:
         for _, cadence in self._sources:

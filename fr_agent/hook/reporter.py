@@ -19,6 +19,7 @@ from fr_agent.hook import (
     threads,
 )
 from fr_agent.hook.activity import Observer, in_flight
+from fr_agent.hook.call_sites import CallSites
 from fr_agent.hook.channel import Channel
 from fr_agent.hook.guard import contained
 from fr_agent.hook.heartbeat import Heartbeat
@@ -39,11 +40,20 @@ _BEFORE_THE_SIGNAL_NS = 500_000_000  # an error dated after the signal would cou
 _BACKLOG_BYTES = 1 << 18  # beyond this the daemon is not keeping up, and nothing routine is added
 
 
+def _seconds(text: str) -> float:
+    """0 for what is no time. The daemon tells the user."""
+    try:
+        return float(text) if text and 0 < float(text) < 1e9 else 0.0
+    except ValueError:
+        return 0.0
+
+
 class Reporter:
     def __init__(self, who: identity.Identity) -> None:
         self.token = os.urandom(8).hex()
         self.identity = who
-        self.reader = Reader(self.wake)
+        self.sites = CallSites()
+        self.reader = Reader(self.wake, self.sites.drain)
         self.logs: list[Log] = []
         self.each_second: list[Callable[[], None]] = []
         self._parent_token = identity.parent()[0]
@@ -53,11 +63,13 @@ class Reporter:
         self._groups: list[bytes] = []
         self._errors: list[bytes] = []
         self._errors_hidden = 0
+        self._section: list[bytes] = []
         self._outbox: deque[bytes] = deque(maxlen=MAX_REPEATED_GROUPS + 2 * MAX_ERRORS)
         self._channel: Channel | None = None
         self._spool: Spool | None = None
         self._heartbeat: Heartbeat | None = None
         self._nccl: NcclCalls | None = None
+        self._own_stall_after = os.environ.get("FR_AGENT_STALL_AFTER", "")[:64]
         self._stall_after = 10.0
         self._still = 0.0
         self._ticked_at = time.monotonic()
@@ -104,6 +116,11 @@ class Reporter:
         self._urgent = True
         self._tell(self._errors[-1], reserve=0 if fatal else 1 << 20)
 
+    def set_section(self, request: bytes) -> None:
+        """It also goes to the journal, since the section may hold the GIL from its first moment."""
+        self._section = [request]
+        self._tell(request, reserve=6 << 20)
+
     def follow_nccl(self, calls: NcclCalls) -> None:
         self._nccl = calls
         self.reader.batches, self._observer.blocked_call = calls.batches, calls.blocked_call
@@ -118,7 +135,9 @@ class Reporter:
             return
         if self._heartbeat:
             self._heartbeat.stop()
-        self._goodbye = pb.ReportRequest.goodbye(pb.Goodbye.exit_code(exit_code))
+        self._goodbye = pb.ReportRequest.goodbye(
+            pb.Goodbye.exit_code(exit_code), pb.Goodbye.unix_ns(time.time_ns())
+        )
         self._deadline = time.monotonic() + EXIT_SECONDS
         self.wake()
         if self._nccl:
@@ -160,10 +179,11 @@ class Reporter:
             pb.Hello.local_world_size(who.local_world_size),
             pb.Hello.started_unix_ns(self._started_ns),
             pb.Hello.network(who.network),
+            pb.Hello.stall_after(self._own_stall_after),
         )
 
     def _introduction(self) -> list[bytes]:
-        return [self._hello(), *self._groups.copy(), *self._errors]
+        return [self._hello(), *self._groups.copy(), *self._errors, *self._section]
 
     def _open_spool(self) -> None:
         try:
@@ -174,10 +194,10 @@ class Reporter:
         with contained:
             for request in self._introduction():
                 spool.note(request)
-            self._heartbeat = Heartbeat(spool.stacks, spool, when_dying=self._note_trapped)
+            self._heartbeat = Heartbeat(spool.stacks, spool, when_dying=self._note_last)
 
-    def _note_trapped(self) -> None:
-        """A fatal signal has come, and an exception that is held up in cleanup would go with it."""
+    def _note_last(self) -> None:
+        """A fatal signal has come. An exception held up in cleanup would go with the process."""
         for error, where in in_flight():
             if self._spool and not describe.is_handled(error, without_source=True):
                 before = time.time_ns() - _BEFORE_THE_SIGNAL_NS
@@ -185,6 +205,9 @@ class Reporter:
                     before
                 )
                 self._spool.note(pb.ReportRequest.error(body))
+        for request in self.sites.drain():
+            if self._spool:
+                self._spool.note(request)
 
     def _is_due(self, what: str, now: float, interval: float) -> bool:
         if now < self._due[what]:
@@ -268,7 +291,8 @@ class Reporter:
         channel = self._channel
         if not channel or channel.queued_bytes > _BACKLOG_BYTES:
             return
-        self._stall_after = channel.stall_after_seconds or self._stall_after
+        own = _seconds(self._own_stall_after)
+        self._stall_after = own or channel.stall_after_seconds or self._stall_after
         native.variable("fr_stall_ms").value = int(min(self._stall_after, 3600) * 500)
         still = self._still >= _STILL_SECONDS
         due = self._is_due("pulse", now, _PULSE_SECONDS) or (self._was_still and not still)
@@ -283,7 +307,7 @@ class Reporter:
         self._was_still = still
         if self._is_due("activity", now, 0.5 if watched else 2.0 if still else 1.0):
             communicating = bool(self._groups) and not self.identity.provisional
-            self._send([self._observer.sample(still, communicating)])
+            self._send([self._observer.sample(self._still if still else 0.0, communicating)])
         if self._nccl and self._is_due("arrivals", now, 1.0):
             self._send(self._nccl.probe.drain())
         if self._is_due("throws", now, _THROWS_SECONDS):

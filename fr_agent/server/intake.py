@@ -14,10 +14,11 @@ from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import ProtocolError
 from fr_agent.health import Count, Health
 from fr_agent.model import ANY_PEER, BlockedCall, Call, Record, RecordOwner, State
-from fr_agent.store.process import Process
+from fr_agent.store.process import Process, SlowSection
 from fr_agent.store.rank_records import MAX_DECLARED_GROUPS, Counter, Stall, essential
 from fr_agent.store.registry import Registry
-from fr_agent.wire import convert
+from fr_agent.store.worker_errors import with_own_line
+from fr_agent.wire import call_sites, convert
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 MAX_RECORDS_PER_MESSAGE = 65_536
@@ -181,6 +182,14 @@ class Intake:
                 times = convert.times(reached.issued_unix_ns, reached.reached_unix_ns)
                 name = convert.name(reached.group)
                 process.records.add_arrivals(reached.generation, name, zip(*times, strict=True))
+            case "call_sites":
+                sites = request.call_sites
+                group = sites.generation, convert.name(sites.group)
+                process.records.call_sites.add(
+                    group, call_sites.issued(sites), call_sites.splits(sites)
+                )
+            case "slow_section":
+                self._section(process, request.slow_section)
             case "pulse":
                 self._pulse(process, request.pulse, now)
             case "activity":
@@ -194,6 +203,7 @@ class Intake:
                 process.add_throw(convert.throw(request.thrown, "throw"))
             case "goodbye":
                 ending.goodbye, process.in_flight = True, ()
+                ending.goodbye_at = request.goodbye.unix_ns / 1e9 or None
                 if request.goodbye.HasField("exit_code"):
                     ending.code = request.goodbye.exit_code
             case "signal":
@@ -208,6 +218,14 @@ class Intake:
                     ending.stopping_at = note.unix_ns / 1e9 or now
                 if note.HasField("return_code"):
                     ending.set_return_code(note.return_code)
+
+    @staticmethod
+    def _section(process: Process, message: pb.SlowSection) -> None:
+        lasts = convert.seconds(message.seconds) if message.HasField("seconds") else math.inf
+        until = message.unix_ns / 1e9 + (lasts if message.open else 0.0)
+        if message.unix_ns >= process.section.told_ns:
+            name = convert.name(message.name)
+            process.section = SlowSection(name, message.unix_ns, until, message.open)
 
     def _pulse(self, process: Process, pulse: pb.Pulse, now: float) -> None:
         if max(len(pulse.counters), len(pulse.stalls)) > MAX_DECLARED_GROUPS:
@@ -250,10 +268,11 @@ class Intake:
         threads, process.workers = convert.threads(activity), convert.workers(activity)
         process.stacks["hook"] = now, threads
         since = {(error.type, error.message): error.at for error in process.in_flight}
-        errors = (convert.error(error, now) for error in activity.in_flight[:32])
+        errors = (with_own_line(convert.error(error, now)) for error in activity.in_flight[:32])
         process.in_flight = tuple(
             replace(e, at=since.get((e.type, e.message), e.at)) for e in errors
         )
+        process.locks = tuple(map(convert.file, activity.locks[:64]))
         process.gpu_hint = convert.gpu_hint(activity.gpu)
         main = next((thread.frames for thread in threads if thread.main), ())
         process.main_thread = next((t.id[:64] for t in activity.threads if t.main), "")

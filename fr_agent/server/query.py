@@ -39,10 +39,13 @@ def _first_positions(snapshot: Snapshot, findings: Sequence[Finding]) -> dict[st
 
 def _trim_history(rank: Rank, length: int, first: Mapping[str, int]) -> dict[str, Progress]:
     trimmed = {}
+    stalls = (progress.stalled_seconds for progress in rank.progress.values())
+    still = rank.exit or rank.errors or max([rank.still_seconds, *stalls]) >= _MOVING_SECONDS
     for key, progress in rank.progress.items():
         seqs = progress.history.seqs
         needed = len(seqs) - bisect_left(seqs, first[key] - _HISTORY_BEFORE) if key in first else 0
-        trimmed[key] = replace(progress, history=tail(progress.history, max(length, needed)))
+        history, splits = tail(progress.history, max(length, needed)), progress.splits
+        trimmed[key] = replace(progress, history=history, splits=splits if still else {})
     return trimmed
 
 
@@ -64,7 +67,10 @@ def compact(
             rank.threads, rank.workers = tuple(t for t in rank.threads if t.main), ()
         if snapshot.world_size > MAX_SAMPLED_WORLD and rank.last and rank.last.streamed:
             rank.samples = ()
-    return replace(snapshot, ranks=ranks)
+    histories = (progress.history for rank in ranks.values() for progress in rank.progress.values())
+    used = set().union(*(history.sites for history in histories))
+    sites = {id: site for id, site in snapshot.sites.items() if id in used}
+    return replace(snapshot, ranks=ranks, sites=sites)
 
 
 class Query(QueryServiceServicer):

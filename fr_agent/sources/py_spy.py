@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from fr_agent.model import Frame, Thread
 from fr_agent.sources.source import Source, Target
 from fr_agent.store.process import Facts
+from fr_agent.wire.stack_text import HOLDS_GIL, MAIN, OTHER
 
 _TIMEOUT_SECONDS = 5
 
@@ -39,7 +40,8 @@ def read_stacks(pid: int, only_if_gil_held: bool = False) -> tuple[Thread, ...]:
     try:
         done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_SECONDS, check=True)
         listed = json.loads(done.stdout)
-        if only_if_gil_held and not any(thread["owns_gil"] for thread in listed):
+        held = [thread["owns_gil"] for thread in listed]
+        if only_if_gil_held and not any(held):
             return ()
         stacks = [
             [
@@ -51,12 +53,14 @@ def read_stacks(pid: int, only_if_gil_held: bool = False) -> tuple[Thread, ...]:
     except (OSError, subprocess.SubprocessError, ValueError, KeyError, TypeError):
         return ()
     # Python lists the main thread last.
-    theirs = [s for s in reversed(stacks) if s and not s[-1].file.endswith("/hook/threads.py")]
-    return tuple(
+    every = zip(reversed(stacks), reversed(held), strict=True)
+    theirs = [(s, gil) for s, gil in every if s and not s[-1].file.endswith("/hook/threads.py")]
+    threads = [
         Thread(
-            "another thread" if index else "main thread",
+            MAIN if not index else HOLDS_GIL if holds_gil and only_if_gil_held else OTHER,
             tuple(frame for frame in stack if "/fr_agent/hook/" not in frame.file),
             main=not index,
         )
-        for index, stack in enumerate(theirs[:128])
-    )
+        for index, (stack, holds_gil) in enumerate(theirs)
+    ]
+    return tuple(sorted(threads, key=lambda thread: thread.name != HOLDS_GIL)[:128])

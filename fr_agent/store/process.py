@@ -13,6 +13,7 @@ from fr_agent.model import (
     BlockedCall,
     Error,
     Exit,
+    File,
     Frame,
     Gpu,
     GpuHint,
@@ -21,6 +22,8 @@ from fr_agent.model import (
     StreamProbe,
     Thread,
 )
+from fr_agent.store import worker_errors
+from fr_agent.store.pauses import Pauses
 from fr_agent.store.rank_records import RankRecords
 from fr_agent.store.usage import Usage, Work
 from fr_agent.wire.convert import Hello
@@ -43,12 +46,20 @@ class Facts(NamedTuple):
     errors: tuple[Error, ...] = ()
 
 
+class SlowSection(NamedTuple):
+    name: str = ""
+    told_ns: int = 0
+    until: float = 0.0  # Unix time
+    open: bool = False
+
+
 @dataclass
 class Ending:
     """Facts about a process's end, which arrive from several sides and in any order."""
 
     at: float | None = None  # once it is known to be gone
     goodbye: bool = False
+    goodbye_at: float | None = None
     code: int | None = None
     signal: int | None = None
     caught: int | None = None  # a fatal signal that its handler noted
@@ -118,6 +129,10 @@ class Process:
     errors_refused: int = 0
     gpu_hint: GpuHint | None = None
     gpu: Gpu | None = None
+    locks: tuple[File, ...] = ()
+    section: SlowSection = field(default_factory=SlowSection)
+    pauses: Pauses = field(default_factory=Pauses)
+    exerted_at: float = 0.0
 
     def threads(self) -> tuple[Thread, ...]:
         """The stacks that it wrote as it ended, or else the newest of any origin."""
@@ -127,13 +142,14 @@ class Process:
 
     def moved(self, now: float) -> None:
         self.still_seconds, self.still_at = 0.0, now
+        self.pauses.end()
         if self.main_idle_since is None:
             self.usage.clear()
 
     def add_error(self, id: str, error: Error) -> None:
         fatal = error.source in ("main", "native", "trapped")
         if id in self.errors or len(self.errors) < MAX_ERRORS + 8 * fatal:
-            self.errors[id] = error
+            self.errors[id] = worker_errors.with_own_line(error)
         else:
             self.errors_refused += 1
 
@@ -149,6 +165,11 @@ class Process:
         # A process that has said goodbye sends nothing more, and is not counted as silent.
         return self.frozen or ("silent" if quiet and not self.ending.goodbye else "running")
 
+    def _slow_section(self, now: float, stall_after: float) -> str:
+        """A rank that leaves one has the usual time to reach the others."""
+        section = self.section
+        return section.name if now < section.until + stall_after * (not section.open) else ""
+
     def view(self, now: float, stall_after: float) -> Rank:
         status, ending = self._status(now), self.ending
         unchanging = status in ("gil", "stopped", "ended") or ending.goodbye
@@ -160,6 +181,9 @@ class Process:
         threads = self.threads()
         outdated = status == "ended" and not ending.stacks_written
         main = next((thread.frames for thread in threads if thread.main and not outdated), ())
+        self.exerted_at = now if work.exerting else self.exerted_at
+        idle = 0.0 if work.exerting else min(still, now - self.exerted_at + stall_after)
+        self.pauses.observe(main, idle if status == "running" else 0.0)
         errors = [
             replace(error, frames=main) if error.source == "native" else error
             for error in self.errors.values()
@@ -180,7 +204,7 @@ class Process:
             threads=threads,
             workers=self.workers,
             samples=tuple(self.samples),
-            errors=(*errors, *self.throws.values()),
+            errors=(*worker_errors.with_dead_workers(errors), *self.throws.values()),
             errors_hidden=self.errors_hidden + self.errors_refused,
             exit=ending.exit(),
             stopping_at=ending.stopping_at,
@@ -190,6 +214,11 @@ class Process:
             blocking_wait=self.blocking_wait,
             call=self.call,
             probe=self.probe,
+            locks=self.locks if status != "ended" else (),
+            idle_seconds=idle,
+            longest_pause_seconds=self.pauses.longest_at(main),
+            slow_section=self._slow_section(now, stall_after),
+            left_at=self.records.left_at or ending.goodbye_at,
         )
         self.records.fill(rank)
         rank.whole &= self.hooked

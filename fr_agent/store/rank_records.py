@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fr_agent.dumps.dialects import Config, Dump, Entry, checked, mark_batches
 from fr_agent.errors import ProtocolError
 from fr_agent.model import FINISHED, SETUP_RECORDER, Group, Progress, Rank, Record
+from fr_agent.store.call_sites import CallSites
 from fr_agent.store.dump_diff import DumpDiff
 from fr_agent.store.recorder_log import HISTORY, RecorderLog, shown
 from fr_agent.store.ring import Ring
@@ -54,6 +55,7 @@ class RankRecords:
     def __init__(self, late: bool) -> None:
         self.groups: dict[str, Group] = {}  # replaced, never changed, so that it can be shared
         self.lost = 0
+        self.call_sites = CallSites()
         self.dropped_groups = False  # beyond a limit, and not destroyed
         self._late = late  # the process is older than the daemon, so its first gap is no loss
         self._logs: dict[str, RecorderLog] = {}
@@ -212,7 +214,21 @@ class RankRecords:
             log, mark_batches(records, *batches) if batches else records, shed, not sampled
         )
         self._match_arrivals()
+        self._match_call_sites(recorder, log)
         return ended
+
+    def _match_call_sites(self, recorder: str, log: RecorderLog) -> None:
+        for group in self.call_sites.groups():
+            progress = log.progress.get(self._keys.get((recorder, *group, 0), ""))
+            if progress and self.call_sites.match(group, recorder, progress):
+                self.call_sites.trim(group)
+                log.changed()
+
+    @property
+    def left_at(self) -> float | None:
+        """When it destroyed its default group, unless it has made another since."""
+        at_ns = self._destroyed.get((self._generation, "0"))
+        return at_ns / 1e9 if at_ns else None
 
     def add_arrivals(self, generation: int, name: str, arrivals: Iterable[tuple[int, int]]) -> None:
         self._arrivals.setdefault((generation, name), deque(maxlen=HISTORY)).extend(arrivals)

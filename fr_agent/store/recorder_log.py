@@ -108,6 +108,8 @@ class RecorderLog:
                 history.elapsed_ns.append(0)
                 if history.queued_ns:
                     history.queued_ns.append(0)
+                if history.sites:
+                    history.sites.append(0)
         elif call.kind != "part":
             record = self._number(record, progress)
         self.ring.put(record)
@@ -181,6 +183,10 @@ class RecorderLog:
             self.close(record, "abandoned")
         return [replace(record, state="abandoned") for record in left]
 
+    def changed(self) -> None:
+        """Its `progress` was changed from outside."""
+        self._view = None
+
     def view(self) -> dict[str, Progress]:
         """A copy that later records do not change."""
         if self._view is None:
@@ -196,6 +202,7 @@ class RecorderLog:
                 tail(p.history, self._history),
                 dict(p.sent) if counted and p.sent is not None else None,
                 dict(p.received) if counted and p.received is not None else None,
+                splits=p.splits,
             )
             for key, p in self.progress.items()
         }
@@ -234,4 +241,5 @@ def tail(history: History, length: int) -> History:
         history.elapsed_ns[start:],
         history.device_timed,
         history.queued_ns[start:],
+        history.sites[start:],
     )

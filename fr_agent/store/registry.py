@@ -8,6 +8,7 @@ from fr_agent.model import Record, RecordOwner, Snapshot
 from fr_agent.store.process import Facts, Process
 from fr_agent.store.rank_records import RankRecords
 from fr_agent.text import name_ranks
+from fr_agent.wire import convert
 from fr_agent.wire.convert import Hello
 
 MAX_PROCESSES = 1024
@@ -28,8 +29,22 @@ class Attempt:
         ends = [process.ending.at for process in self.processes.values()]
         return None if None in ends else max(filter(None, ends), default=0.0)
 
+    def _own_stall_after(self) -> tuple[float, list[str]]:
+        """The longest that a rank asks for, or 0, and a note on each value that is no time."""
+        seconds, notes = 0.0, []
+        for text in sorted({p.hello.stall_after for p in self.processes.values()} - {""}):
+            try:
+                seconds = max(seconds, convert.positive_seconds(text))
+            except ValueError:
+                notes.append(
+                    f"The job's FR_AGENT_STALL_AFTER is {text!r}, and is ignored: "
+                    "expected a number of seconds above 0, without a unit."
+                )
+        return seconds, notes
+
     def snapshot(self, now: float, stall_after: float) -> Snapshot:
-        processes = self.processes.values()
+        processes, (own, notes) = self.processes.values(), self._own_stall_after()
+        stall_after = own or stall_after
         ranks = {
             rank: self.processes[rank].view(now, stall_after) for rank in sorted(self.processes)
         }
@@ -47,7 +62,9 @@ class Attempt:
             local_world_size=self.first.local_world_size,
             groups={k: g for p in processes for k, g in p.records.groups.items() if k in used},
             ranks=ranks,
-            notes=(note,) if dropped else (),
+            notes=(*notes, note) if dropped else tuple(notes),
+            sites={id: site for p in processes for id, site in p.records.call_sites.sites.items()},
+            stall_after=own,
         )
 
     def records(self, all_epochs: bool = False) -> dict[int, list[Record]]:

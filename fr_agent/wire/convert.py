@@ -4,10 +4,22 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from fr_agent.errors import ProtocolError
-from fr_agent.model import Error, ErrorSource, Frame, GpuHint, Group, StreamProbe, Thread
+from fr_agent.model import (
+    Error,
+    ErrorSource,
+    File,
+    Frame,
+    GpuHint,
+    Group,
+    StreamProbe,
+    SystemCall,
+    Thread,
+)
 from fr_agent.text import MAX_WORLD_SIZE, pack_ranks
-from fr_agent.wire.stack_text import faulthandler_threads
+from fr_agent.wire.stack_text import worker_threads
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 MAX_NAME = 256
@@ -44,6 +56,7 @@ class Hello:
     launch_index: int | None = None
     local_world_size: int = 0
     started_at: float = 0.0
+    stall_after: str = ""  # as the job gave it
 
 
 def name(text: str) -> str:
@@ -60,6 +73,13 @@ def seconds(value: float) -> float:
     if not 0 <= value < 1e9:
         raise ProtocolError(f"{value} is not a sane time in seconds")
     return value
+
+
+def positive_seconds(text: str) -> float:
+    """Raises ValueError."""
+    if not 0 < float(text) < 1e9:
+        raise ValueError(text)
+    return float(text)
 
 
 def times(first: Sequence[int], second: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -111,6 +131,7 @@ def hello(message: pb.Hello, now: float) -> Hello:
         launch_index=message.launch_index if message.HasField("launch_index") else None,
         local_world_size=message.local_world_size,
         started_at=message.started_unix_ns / 1e9 or now,
+        stall_after=message.stall_after[:MAX_NAME].strip(),
     )
 
 
@@ -131,17 +152,31 @@ def frames(messages: Iterable[pb.Frame]) -> tuple[Frame, ...]:
     )
 
 
+def file(message: pb.File) -> File:
+    path, mount = _cut(message.path, 1024), _cut(message.mount, 1024)
+    return File(path, message.inode, mount, _cut(message.filesystem, MAX_NAME))
+
+
+def _blocked_in(message: pb.Thread | pb.Worker) -> SystemCall | None:
+    call = message.blocked_in
+    if not call.name:
+        return None
+    its = file(call.file) if call.HasField("file") else None
+    return SystemCall(_cut(call.name, MAX_NAME), its, _cut(call.peer, MAX_NAME), call.holder_pid)
+
+
 def threads(message: pb.Activity) -> tuple[Thread, ...]:
-    listed = message.threads[:MAX_THREADS]
-    return tuple(Thread(_cut(t.name, MAX_NAME), frames(t.frames), t.main) for t in listed)
+    return tuple(
+        Thread(_cut(t.name, MAX_NAME), frames(t.frames), t.main, _blocked_in(t))
+        for t in message.threads[:MAX_THREADS]
+    )
 
 
 def workers(message: pb.Activity) -> tuple[Thread, ...]:
     return tuple(
-        Thread(f"worker (pid {worker.pid})", thread.frames)
+        replace(thread, blocked_in=_blocked_in(worker))
         for worker in message.workers[:MAX_THREADS]
-        for thread in faulthandler_threads(worker.traceback)
-        if thread.main
+        for thread in worker_threads(worker.pid, worker.traceback)
     )
 
 
@@ -171,6 +206,7 @@ def error(message: pb.Error, now: float, nested: bool = False) -> Error:
         frames=frames(message.frames),
         native_frames=throw(message.native, "throw").native_frames,
         causes=() if nested else tuple(error(cause, now, True) for cause in message.causes[:40]),
+        file=file(message.file) if message.HasField("file") else None,
     )
 
 

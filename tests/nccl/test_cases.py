@@ -24,8 +24,25 @@ ON_BOTH = [
     "graph",
 ]
 CHOSEN = {
-    "nccl2": [*ON_BOTH, "missing_at_new_group", "frozen_timing", "gpu_xid", "gpu_computing"],
-    "legacy": [*ON_BOTH, "missing_first", "idle_blocking_wait_uncached", "gpu_xid", "no_cuda"],
+    "nccl2": [
+        *ON_BOTH,
+        "missing_at_new_group",
+        "frozen_timing",
+        "gpu_xid",
+        "gpu_computing",
+        "skipped_backward",
+        "other_splits",
+        "silent_desync",
+    ],
+    "legacy": [
+        *ON_BOTH,
+        "missing_first",
+        "idle_blocking_wait_uncached",
+        "gpu_xid",
+        "no_cuda",
+        "other_root",
+        "lock_across_barrier",
+    ],
 }
 UNDER_TORCHRUN = {"missing_item"}  # beside the failures; forking the rest saves a third of the time
 

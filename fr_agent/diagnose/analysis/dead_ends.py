@@ -7,6 +7,7 @@ from fr_agent.diagnose import components
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.analysis.wait_graph import Operation, WaitGraph
 from fr_agent.diagnose.job import JobStates
+from fr_agent.diagnose.state.errors import Nature
 from fr_agent.diagnose.state.rank import RankState
 from fr_agent.diagnose.state.waits import Blocking
 
@@ -33,13 +34,29 @@ class Cycle:
         return sorted(number for _, numbers in self.sides for number in numbers)
 
     @property
+    def lock(self) -> Operation | None:
+        return next((operation for operation, _ in self.sides if operation.is_lock), None)
+
+    @property
+    def _holders(self) -> list[int]:
+        """The ranks that keep a file lock while they wait for other ranks."""
+        holders = {number for op, _ in self.sides if op.is_lock for number in op.absent}
+        return sorted(
+            n for op, ranks in self.sides if not op.is_lock for n in ranks if n in holders
+        )
+
+    @property
     def tie(self) -> bool:
         """With three sides, one that is small may only be waiting for another."""
+        if self.lock:
+            return not self._holders
         return 2 * len(self.sides[0][1]) <= len(self.ranks) or len(self.sides) != 2
 
     @property
     def minority(self) -> list[int]:
-        return self.ranks if self.tie else sorted(set(self.ranks) - set(self.sides[0][1]))
+        if self.tie:
+            return self.ranks
+        return self._holders or sorted(set(self.ranks) - set(self.sides[0][1]))
 
 
 @dataclass
@@ -118,6 +135,10 @@ def _departed(job: JobStates, ranks: list[RankState], waiting: list[RankState]) 
     gone = [rank for rank in ranks if rank.ended and not rank.victim]
     if left := [rank for rank in gone if not rank.was_stopped]:
         return left
+    # One that is slow to exit is still there, or is stopped, when its leaving makes the rest fail.
+    cut_off = any(rank.suffered is Nature.PEER_GONE for rank in waiting)
+    if left := [rank for rank in ranks if cut_off and rank.left_by_itself]:
+        return left
     # A launcher that ends the job stops the waiters too, and they are given a moment to follow.
     untold = [r.number for r in waiting if r.facts.stopping_at is None and not r.timed_out]
     since = max((rank.facts.exit.at for rank in gone if rank.facts.exit), default=0.0)
@@ -132,9 +153,9 @@ def _absence(job: JobStates, graph: WaitGraph, numbers: list[int], after_failure
     operations, absent = operations or graph.unfinished[numbers[0]], set(numbers)
     direct = [op for op in operations if not absent.isdisjoint(op.absent)] or operations
 
-    def telling(operation: Operation) -> tuple[int, bool]:
+    def telling(operation: Operation) -> tuple[bool, int, bool]:
         first_in_line = any(graph.operations[n][0] is operation for n in operation.waiting)
-        return len(absent.intersection(operation.absent)), first_in_line
+        return not operation.is_lock, len(absent.intersection(operation.absent)), first_in_line
 
     ranks, waiting = job.states(numbers), job.states(sorted(upstream))
     blocked = any(rank.is_held_up(graph.operations[rank.number][0].wait) for rank in waiting)
@@ -159,7 +180,9 @@ def _unaccounted(operations: list[Operation], accounted: set[int]) -> list[Opera
 def find(job: JobStates, graph: WaitGraph, failed: set[int], mismatched: set[str]) -> DeadEnds:
     """`failed` ranks and `mismatched` groups are explained already, with all that waits on them."""
     troubled = failed or job.victims or any(rank.ended for rank in job.troubled)
-    starts = [number for number in graph.operations if troubled or job.ranks[number].stalled]
+    # Ranks that only queue for a file lock are no hang.
+    waiting = (n for n, operations in graph.operations.items() if not operations[-1].is_lock)
+    starts = [number for number in waiting if troubled or job.ranks[number].stalled]
     ends, absent = DeadEnds(), []
     for part in graph.dead_ends(starts):
         numbers = [node for node in part if isinstance(node, int)]

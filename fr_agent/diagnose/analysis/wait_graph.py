@@ -9,16 +9,17 @@ from msgspec.structs import replace
 
 from fr_agent.diagnose import components
 from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.analysis import locks
 from fr_agent.diagnose.job import SYMMETRIC, JobStates
 from fr_agent.diagnose.state.rank import Life, RankState
 from fr_agent.diagnose.state.waits import UNKNOWN_OP, Wait, heads
 from fr_agent.dumps.calls import op_of
-from fr_agent.model import ANY_PEER, SETUP_RECORDER, UNKNOWN_BATCH, Progress
+from fr_agent.model import ANY_PEER, SETUP_RECORDER, UNKNOWN_BATCH, Call, Progress
 
 
 @dataclass(eq=False)
 class Operation:
-    """A collective, or one rank's side of a transfer."""
+    """A collective, one rank's side of a transfer, or the taking of a file lock."""
 
     wait: Wait
     waiting: list[int] = field(default_factory=list)
@@ -28,6 +29,10 @@ class Operation:
     finished: list[int] = field(default_factory=list)
     counterpart: Wait | None = None  # of a transfer
     settled: bool = True  # every rank that has finished it has since stalled
+
+    @property
+    def is_lock(self) -> bool:
+        return self.wait.origin == "lock"
 
     @property
     def needs(self) -> list[int]:
@@ -69,6 +74,7 @@ class WaitGraph:
         self.unfinished: dict[int, list[Operation]] = {}  # what peers finished and it did not
         for number in self._heads:
             self._add(job.ranks[number])
+        self._add_locks(failed)
         self._waited_for: dict[int, list[Operation]] = {}
         for operation in dict.fromkeys(op for ops in self.operations.values() for op in ops):
             for number in operation.needs:
@@ -117,6 +123,15 @@ class WaitGraph:
             self.operations[number] = operations
         if unfinished := [op for op in operations if self._others_finished(op)]:
             self.unfinished[number] = unfinished
+
+    def _add_locks(self, failed: set[int]) -> None:
+        shared: dict[object, Operation] = {}
+        for number, path, holders in locks.contended(self._job):
+            if number not in failed and number not in self.unfinished:
+                fresh = Operation(Wait("lock", "", 0, Call(path, path)), absent=list(holders))
+                operation = shared.setdefault((path, holders), fresh)
+                operation.waiting.append(number)
+                self.operations[number] = [operation, *self.operations.get(number, [])]
 
     @staticmethod
     def _others_finished(operation: Operation) -> bool:
@@ -282,6 +297,8 @@ class WaitGraph:
 
     def order_is_known(self, number: int) -> bool:
         """Counters give no order, and nor do transfers that may or may not be one batch."""
+        if self.operations[number][0].is_lock:
+            return True
         first, its = self._first[number], self._heads[number].values()
         unmarked = first.batch == UNKNOWN_BATCH and sum(wait.is_transfer for wait in its) > 1
         return first.origin != "counters" and first.call.op != UNKNOWN_OP and not unmarked

@@ -10,6 +10,7 @@ from fr_agent.diagnose.rules import (
     gpu_fault,
     mismatch,
     missing_rank,
+    no_progress,
     rank_died,
     straggler,
     stuck_collective,
@@ -31,6 +32,7 @@ RULES: list[Rule] = [
     deadlock,
     missing_rank,
     stuck_collective,
+    no_progress,
     straggler,
 ]
 KINDS = {rule.KIND.name: rule.KIND for rule in RULES}

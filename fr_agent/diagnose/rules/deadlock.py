@@ -20,7 +20,7 @@ def of_cycle(view: View, kind: Kind, reason: str, cycle: Cycle) -> Cause[Cycle]:
         waiting=sorted(waiting),
         blame="code" if cycle.order_known else "unknown",
         tie=cycle.tie,
-        at=Point.of(cycle.sides[0][0]),
+        at=Point.of(min(cycle.sides, key=lambda side: side[0].is_lock)[0]),
         operations=operations,
         blocked_seconds=view.blocked_seconds(cycle.ranks),
     )
@@ -28,10 +28,11 @@ def of_cycle(view: View, kind: Kind, reason: str, cycle: Cycle) -> Cause[Cycle]:
 
 def skips_setup(view: View, cycle: Cycle) -> bool:
     """Whether most ranks make a group, and the rest have gone on without it."""
-    return not cycle.tie and view.is_setup(cycle.sides[0][0].wait.group)
+    return not cycle.tie and not cycle.lock and view.is_setup(cycle.sides[0][0].wait.group)
 
 
 def find(view: View) -> Iterator[Cause[Cycle]]:
     for cycle in view.dead_ends.cycles:
         if cycle.order_known and not skips_setup(view, cycle):
-            yield of_cycle(view, KIND, "orders_tied" if cycle.tie else "order_differs", cycle)
+            reason = "lock_held" if cycle.lock else "order_differs"
+            yield of_cycle(view, KIND, "orders_tied" if cycle.tie else reason, cycle)

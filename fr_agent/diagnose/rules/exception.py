@@ -8,16 +8,27 @@ from fr_agent.diagnose.cause import Blame, Cause, Course, Kind
 from fr_agent.diagnose.state import errors
 from fr_agent.diagnose.state.failure import DEATH, Failure
 from fr_agent.diagnose.view import View
+from fr_agent.model import Error
 
 KIND = Kind("exception", Course.EVENT)
+_OUTSIDE = {"storage": "storage_error", "memory": "memory_error", "network": "network_error"}
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL")
+
+
+def _why(error: Error) -> tuple[str, Blame]:
+    if errors.is_hardware(error):
+        return "raised", "machine"
+    if death := errors.worker_death(error):
+        return "worker_died", "code" if death in _CRASHES and error.frames else "unknown"
+    if outside := errors.outside_cause(error):
+        return _OUTSIDE[outside[0]], "unknown"
+    return "raised", "unknown" if errors.may_be_hardware(error) else "code"
 
 
 def raised(failures: Sequence[Failure]) -> Cause[None]:
-    first = failures[0].error
-    unclear: Blame = "unknown" if errors.may_be_hardware(first) else "code"
-    blame = "machine" if errors.is_hardware(first) else unclear
+    reason, blame = _why(failures[0].error)
     culprits = sorted({failure.rank for failure in failures})
-    return Cause(KIND, "raised", None, culprits, blame=blame, origins=failures)
+    return Cause(KIND, reason, None, culprits, blame=blame, origins=failures)
 
 
 def _origin(view: View, failures: list[Failure], tie: bool) -> Cause[None]:

@@ -1,28 +1,38 @@
-"""Ranks disagree on an operation, its size or its type."""
+"""Ranks disagree on an operation: what it is, its arguments, or where in the code it belongs."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from fr_agent.diagnose.analysis.disagreements import Disagreement
+from fr_agent.diagnose.analysis.disagreements import About, Disagreement
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Cause, Course, Kind, Point
 from fr_agent.diagnose.state.errors import Nature
 from fr_agent.diagnose.view import View
 
 KIND = Kind("mismatch", Course.EVENT)
+_REASONS = {
+    About.CALL: "calls_differ",
+    About.ROOT: "roots_differ",
+    About.OPERATOR: "operators_differ",
+    About.SPLITS: "splits_differ",
+    About.LINE: "lines_differ",
+}
 
 
 def _collective(view: View, found: Disagreement) -> Cause[Disagreement]:
     culprits, stopped = [] if found.tie else found.named, view.states(found.ranks * found.at_front)
+    if found.pair and found.at_front:  # two ranks' dispute stops the whole group
+        stopped = view.states(view.members(found.group))
     waiting = {rank.number for rank in stopped if rank.waits}
     return Cause(
         KIND,
-        "calls_tied" if found.tie else "calls_differ",
+        "calls_tied" if found.tie and found.about is About.CALL else _REASONS[found.about],
         found,
         culprits,
         suspects=found.named if found.tie else (),
         waiting=sorted(waiting.difference(culprits)),
         unknown=found.unseen,
+        critical=found.is_critical,
         blame="code",
         tie=found.tie,
         at=Point(found.group, found.seq),

@@ -20,6 +20,9 @@ class Missing(NamedTuple):
     overdue: bool  # the group's timeout is near, or has passed
 
 
+_IDLE = ("stuck_in_code", "blocked_in_io", "absent")  # reasons that a healthy wait may have
+
+
 def _has_stopped(rank: RankState) -> bool:
     return rank.stalled or rank.main_is_idle
 
@@ -50,7 +53,17 @@ def _why(view: View, absence: Absence, rank: RankState, busy: bool) -> tuple[str
         return "gpu_stuck", "unknown"
     if not rank.stack or rank.number in absence.operation.waiting:
         return "absent", "unknown"
+    if rank.blocked_thread:
+        return "blocked_in_io", "unknown"
     return "holds_gil" if rank.facts.status == "gil" else "stuck_in_code", "code"
+
+
+def _may_be_meant(absence: Absence, ranks: list[RankState]) -> str:
+    """The reason to think that an idle wait will end by itself, if there is one."""
+    if absence.operation.wait.timeout_ms >= limits.LONG_TIMEOUT_SECONDS * 1000:
+        return "long_timeout"
+    usual = (r.still_seconds < limits.LEARNED_FACTOR * r.facts.longest_pause_seconds for r in ranks)
+    return "paused_here_before" if all(usual) else ""
 
 
 def _absent(view: View, absence: Absence) -> Iterator[Cause[Missing]]:
@@ -70,6 +83,9 @@ def _absent(view: View, absence: Absence) -> Iterator[Cause[Missing]]:
     if not (busy or overdue or all(map(_has_stopped, ranks))):
         return  # they stopped a moment after the others, and will be stalled a moment later
     reason, blame = _why(view, absence, ranks[0], bool(busy))
+    meant = reason in _IDLE and not overdue and view.snapshot.live and _may_be_meant(absence, ranks)
+    if meant:
+        reason, blame = meant, "unknown"
     waiting = [rank.number for rank in absence.waiting]
     yield Cause(
         KIND,
@@ -77,7 +93,7 @@ def _absent(view: View, absence: Absence) -> Iterator[Cause[Missing]]:
         Missing(absence.operation, busy, overdue),
         [rank.number for rank in ranks],
         waiting=waiting,
-        critical=overdue or lagging or (absence.blocked and not busy),
+        critical=overdue or lagging or (absence.blocked and not busy and not meant),
         blame=blame,
         at=Point.of(absence.operation),
         operations=absence.operations,

@@ -22,7 +22,7 @@ def _why(rank: RankState, failure: Failure) -> tuple[str, Blame]:
     if failure.number != DEATH or end is None:
         return "uncaught_native", "unknown"
     if end.out_of_memory:
-        return "out_of_memory", "code"
+        return "out_of_memory", "unknown"
     if end.signal == SIGBUS:
         return "bus_error", "unknown"
     if end.code is not None:
@@ -43,7 +43,8 @@ def _left_early(view: View, absence: Absence) -> Iterator[Cause[None]]:
     seconds, end = view.blocked_seconds(waiting), absence.departed[0].facts.exit
     harmed = any(rank.ended or rank.victim for rank in absence.waiting)
     if harmed or (absence.blocked and seconds >= limits.EXIT_GRACE_SECONDS):
-        chose_to = end is not None and end.signal is None and (end.orderly or end.code is not None)
+        exited = end is not None and end.signal is None and (end.orderly or end.code is not None)
+        chose_to = exited or absence.departed[0].left_by_itself
         yield Cause(
             KIND,
             "left_early" if chose_to else "ended_early",

@@ -1,10 +1,13 @@
 """Reading errors: whether one is the rank's own, or what another rank's failure did to it."""
 
+import errno
+import os
 import re
+import signal
 from enum import Enum, auto
 
 from fr_agent.diagnose.state import stacks
-from fr_agent.model import Error
+from fr_agent.model import WORKER_EXIT, Error
 
 
 class Nature(Enum):
@@ -32,6 +35,21 @@ _CLOSED = re.compile(
     r"dump signal from another rank|pair closure|EOFError(?!:? Ran out of input)",
     re.I,
 )
+_STORAGE_CODES = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EREMOTEIO)
+_NETWORK_CODES = (errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH)
+_OUTSIDE = {
+    "storage": re.compile(
+        "|".join(map(os.strerror, (*_STORAGE_CODES, errno.ENOTCONN, errno.ESHUTDOWN)))
+        + r"|PytorchStream\w+ failed (writing|reading) file \S+: file (write|read) failed"
+        + r"|unexpected pos \d+ vs|basic_ios::clear|unable to write to file"
+    ),
+    "memory": re.compile(rf"{os.strerror(errno.ENOMEM)}|can't allocate memory|^MemoryError"),
+    "network": re.compile(
+        "|".join(map(os.strerror, _NETWORK_CODES))
+        + r"|Connection (refused|reset|aborted)|failure in name resolution|Read timed out"
+        + r"|^TimeoutError timed out"
+    ),
+}
 _FAILED_RANKS = re.compile(r"CheckpointException ranks: ?(?:dict_keys\()?\[([\d, ]{1,4000})\]")
 _VARIES = re.compile(
     r"\[[0-9a-f:.]+\]:\d+|0x[0-9a-f]+|[0-9a-f]{8}-[0-9a-f-]{27}|[\w.-]+:\d{2,5}\b|\d+(\.\d+)*(e[-+]?\d+)?",
@@ -76,6 +94,21 @@ def is_hardware(error: Error) -> bool:
 def may_be_hardware(error: Error) -> bool:
     """Errors of CUDA and of communication come from bad code and from bad machines alike."""
     return from_communication(error) or "CUDA error" in error.message
+
+
+def outside_cause(error: Error) -> tuple[str, Error] | None:
+    """The part of the machine's surroundings that failed, and the first error that shows it."""
+    for each in (*reversed(error.causes), error):
+        text = f"{each.type} {each.message[:4000]}"
+        for part, pattern in _OUTSIDE.items():
+            if pattern.search(text) and not (part == "network" and from_communication(error)):
+                return part, each
+    return None
+
+
+def worker_death(error: Error) -> str:
+    """The name of the signal that ended the rank's worker, or WORKER_EXIT, or nothing."""
+    return error.type if error.type in (*signal.Signals.__members__, WORKER_EXIT) else ""
 
 
 def ranks_named_by(error: Error) -> set[int]:

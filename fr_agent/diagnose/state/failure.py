@@ -32,6 +32,14 @@ def was_stopped(rank: Rank) -> bool:
     return any(e.source == "main" and errors.nature(e) is Nature.STOP for e in rank.errors)
 
 
+def left_by_itself(rank: Rank) -> bool:
+    """Whether it began to leave the job before anyone told it to stop."""
+    interrupted = any(errors.nature(error) is Nature.STOP for error in rank.errors)
+    if rank.left_at is None or interrupted or (rank.exit and rank.exit.signal == signal.SIGINT):
+        return False
+    return rank.stopping_at is None or rank.left_at < rank.stopping_at
+
+
 def died(rank: Rank) -> bool:
     """Whether it ended badly, and none of its errors says why."""
     end, sources = rank.exit, {error.source for error in rank.errors}

@@ -5,11 +5,11 @@ from enum import Enum, auto
 from functools import cached_property
 
 from fr_agent.diagnose import thresholds as limits
-from fr_agent.diagnose.state import activity, failure, stacks, waits
+from fr_agent.diagnose.state import activity, blocked, failure, stacks, waits
 from fr_agent.diagnose.state.activity import WORKING, Activity
 from fr_agent.diagnose.state.errors import Nature
 from fr_agent.diagnose.state.waits import Blocking, Wait
-from fr_agent.model import Frame, Progress, Rank, Snapshot, StreamState
+from fr_agent.model import Frame, Progress, Rank, Snapshot, StreamState, Thread
 
 
 class Life(Enum):
@@ -80,6 +80,10 @@ class RankState:
         return failure.was_stopped(self.facts)
 
     @property
+    def left_by_itself(self) -> bool:
+        return not self.victim and failure.left_by_itself(self.facts)
+
+    @property
     def crashed(self) -> bool:
         return any(error.source in ("main", "native") for error in self.facts.errors)
 
@@ -101,6 +105,18 @@ class RankState:
     @property
     def working(self) -> bool:
         return self.activity in WORKING
+
+    @cached_property
+    def blocked_thread(self) -> Thread | None:
+        return blocked.in_system_call(self.facts) if self.life is Life.RUNNING else None
+
+    @property
+    def idle_seconds(self) -> float:
+        """Spinning on a GPU that does not advance is idle too."""
+        spins = self.activity is Activity.SPINNING
+        if spins and self.facts.probe:
+            return min(self.facts.probe.held_seconds, self.still_seconds)
+        return 0.0 if self.activity is Activity.COMPUTING else self.facts.idle_seconds
 
     @property
     def uses_streams(self) -> bool:
@@ -154,7 +170,9 @@ class RankState:
 
     def blocking(self, wait: Wait) -> Blocking:
         woken = self.victim and not self.only_posted_what_timed_out
-        return Blocking.BLOCKED if woken else waits.blocking(self.facts, wait)
+        return (
+            Blocking.BLOCKED if woken or wait.origin == "lock" else waits.blocking(self.facts, wait)
+        )
 
     @property
     def only_posted_what_timed_out(self) -> bool:

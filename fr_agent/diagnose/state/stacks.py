@@ -15,6 +15,7 @@ _NOT_COMMUNICATION = re.compile(
     rf"{_LOADER}|/torch/serialization|/lib/python\d[^/]*/(?!site-packages/|concurrent/)"
 )
 _THREADS = re.compile(r"/lib/python\d[^/]*/(threading|concurrent/)")
+_OWN_WAITS = re.compile(r"/lib/python\d[^/]*/(threading|concurrent/|multiprocessing/)")
 _BLOCKING = re.compile(r"/torch/(distributed|autograd|futures|nn/parallel)/")
 _MAY_WAIT = re.compile(r"wait|barrier|sync|result|backward|dist\.|send|recv|reduce|gather|cast")
 _DEVICE_SYNC = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(")
@@ -26,6 +27,14 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
         if frame := next((f for f in frames if not theirs.search(f.file)), None):
             return frame
     return frames[0] if frames else None
+
+
+def user_frames(frames: Sequence[Frame]) -> list[Frame]:
+    """The same, and its callers of that sort."""
+    for theirs in (_LIBRARY, _PLUMBING):
+        if found := [frame for frame in frames if not theirs.search(frame.file)]:
+            return found
+    return list(frames)
 
 
 def runs_user_code(frames: Sequence[Frame]) -> bool:
@@ -64,6 +73,17 @@ def in_device_sync(frames: Sequence[Frame]) -> bool:
 
 def joins_a_thread(frames: Sequence[Frame]) -> bool:
     return any(f.function in ("join", "result") and _THREADS.search(f.file) for f in frames[:3])
+
+
+def waits_for_its_own(frames: Sequence[Frame]) -> bool:
+    """On a lock, queue or pipe between the rank's own threads and children."""
+    inner = (frame for frame in frames if not frame.file.endswith("/selectors.py"))
+    return bool(_OWN_WAITS.search(next(inner, Frame("", "", 0)).file))
+
+
+def has_finished(frames: Sequence[Frame]) -> bool:
+    """The script has ended, and Python waits for its other threads."""
+    return bool(frames) and frames[-1].function == "_shutdown" and not runs_user_code(frames)
 
 
 def is_parked(frames: Sequence[Frame]) -> bool:

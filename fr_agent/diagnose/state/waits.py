@@ -18,9 +18,12 @@ _KINDS: dict[str, CallKind] = {"send": "send", "recv": "recv"}
 
 
 class Wait(Struct, frozen=True, gc=False):
-    """An operation that a rank has not finished. The fields are those of a Record."""
+    """An operation that a rank has not finished. The fields are those of a Record.
 
-    origin: Literal["record", "counters", "call"]
+    A file lock has no group, and its path stands as the call's op.
+    """
+
+    origin: Literal["record", "counters", "call", "lock"]
     group: str
     seq: int
     call: Call

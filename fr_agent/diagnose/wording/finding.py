@@ -6,15 +6,15 @@ from typing import Any
 
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Cause, Course, Point
-from fr_agent.diagnose.state import stacks
 from fr_agent.diagnose.view import View
 from fr_agent.diagnose.wording import phrases
-from fr_agent.diagnose.wording.sentences import BAD_KERNEL, SENTENCES
-from fr_agent.model import Evidence, Finding, Frame, Position, Rank, Remedy, Stack, Wait
+from fr_agent.diagnose.wording.sentences import SENTENCES
+from fr_agent.diagnose.wording.sentences.gpu_fault import BAD_KERNEL
+from fr_agent.diagnose.wording.stack_classes import stack_classes
+from fr_agent.model import Evidence, Finding, Position, Remedy, Wait
 
 # How much evidence a finding carries. None of these changes a verdict.
 _MAX_LISTED = 32
-_MAX_STACKS = 8
 _MAX_RANKS = 1024
 _BLAMES = {
     "code": "Code, not machine",
@@ -36,25 +36,6 @@ def _waits(view: View, operations: Sequence[Operation]) -> list[Wait]:
         if len(waits) == _MAX_LISTED:
             break
     return waits
-
-
-def _threads(rank: Rank) -> list[tuple[str, tuple[Frame, ...]]]:
-    shown = [("main thread", thread.frames) for thread in rank.threads if thread.main]
-    others = [t for t in rank.threads if not t.main and stacks.runs_user_code(t.frames)]
-    shown += [(thread.name, thread.frames) for thread in stacks.busy_workers(rank) + others]
-    suffix = ", last seen" if rank.exit and not rank.exit.stacks_written else ""
-    return [(title + suffix, frames) for title, frames in shown if frames]
-
-
-def _stacks(ranks: Sequence[Rank]) -> list[Stack]:
-    """Equal ones are shown once, with the user's frame first."""
-    found: dict[tuple[str, tuple[str, ...]], list[int]] = {}
-    for rank in ranks[:_MAX_RANKS]:
-        for title, frames in _threads(rank):
-            first = stacks.user_frame(frames)
-            ordered = [first, *frames] if first and first is not frames[0] else frames
-            found.setdefault((title, tuple(phrases.lines(ordered))), []).append(rank.rank)
-    return [Stack(who, title, list(text)) for (title, text), who in found.items()][:_MAX_STACKS]
 
 
 def _key(view: View, cause: Cause[Any]) -> str:
@@ -91,12 +72,13 @@ def finding_of(view: View, cause: Cause[Any]) -> Finding:
     named = view.states(cause.culprits or cause.suspects)
     blamed = [rank.facts for rank in named if cause.culprits]
     involved = named + view.states(cause.waiting[:_MAX_RANKS])
+    shown = dict.fromkeys([*(rank.number for rank in named), *cause.shown])
     evidence = Evidence(
         position=cause.at and _position(view, cause.at),
         waits=_waits(view, cause.operations),
         sides=words.sides[:_MAX_LISTED],
         tie=cause.tie,
-        stacks=_stacks([rank.facts for rank in named]),
+        stacks=stack_classes([rank.facts for rank in view.states(shown)]),
         unknown_ranks=list(cause.unknown),
         blocked_seconds=cause.blocked_seconds,
         hosts=sorted({rank.host for rank in blamed} - {""}),

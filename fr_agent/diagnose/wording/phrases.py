@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from fr_agent.diagnose.cause import Point
 from fr_agent.diagnose.job import JobStates
 from fr_agent.diagnose.state import stacks
-from fr_agent.model import SETUP_RECORDER, SPLIT_RECORDER, Error, Exit, Frame
+from fr_agent.model import SETUP_RECORDER, SPLIT_RECORDER, Error, Exit, File, Frame
 from fr_agent.text import name_ranks
 
 SHOWN = 3  # of a list in a sentence
@@ -25,6 +25,20 @@ def verb(numbers: Collection[object], singular: str, plural: str) -> str:
     return singular if len(numbers) == 1 else plural
 
 
+def waits(numbers: Collection[int]) -> str:
+    """`ranks 0-1 wait`."""
+    return f"{name_ranks(numbers)} {verb(numbers, 'waits', 'wait')}"
+
+
+def hosts(job: JobStates, numbers: Collection[int]) -> str:
+    return ", ".join(sorted({r.facts.host or "this node" for r in job.states(numbers)})[:SHOWN])
+
+
+def mount(file: File) -> str:
+    """`/data (nfs4)`."""
+    return f"{file.mount} ({file.filesystem})" if file.filesystem else file.mount
+
+
 def label(job: JobStates, group: str) -> str:
     known = job.snapshot.groups.get(group)
     return known.label if known else group
@@ -33,6 +47,8 @@ def label(job: JobStates, group: str) -> str:
 def operation(job: JobStates, at: Point) -> str:
     """`all_reduce #31 of default_pg`."""
     group, known = label(job, at.group), job.snapshot.groups.get(at.group)
+    if not at.group:
+        return f"the lock on {at.op}"
     if at.op in ("send", "recv"):
         return f"a {at.op} in {group}"
     if known and known.recorder == SPLIT_RECORDER:

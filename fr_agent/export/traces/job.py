@@ -141,7 +141,7 @@ class JobTracer:
         now_ns, self.ended = int(snapshot.taken_at * 1e9), snapshot.ended
         for (track, position), waiting in self._stalled(snapshot).items():
             still = max(snapshot.ranks[rank].still_seconds for rank in waiting)
-            stuck = still >= self._settings.stall_after
+            stuck = still >= (snapshot.stall_after or self._settings.stall_after)
             operation = self._trace(track, position, "stuck" if stuck else "slow")
             # The snapshot may be older than records that have come in since.
             if waiting.keys() <= operation.sent | operation.unsent.keys():

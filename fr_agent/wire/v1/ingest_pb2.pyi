@@ -39,7 +39,7 @@ ERROR_SOURCE_TRAPPED: ErrorSource
 ERROR_SOURCE_HANDLED: ErrorSource
 
 class ReportRequest(_message.Message):
-    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed", "arrivals")
+    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed", "arrivals", "call_sites", "slow_section")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PULSE_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,8 @@ class ReportRequest(_message.Message):
     LAUNCHER_NOTE_FIELD_NUMBER: _ClassVar[int]
     DESTROYED_FIELD_NUMBER: _ClassVar[int]
     ARRIVALS_FIELD_NUMBER: _ClassVar[int]
+    CALL_SITES_FIELD_NUMBER: _ClassVar[int]
+    SLOW_SECTION_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     group: Group
     pulse: Pulse
@@ -68,7 +70,9 @@ class ReportRequest(_message.Message):
     launcher_note: LauncherNote
     destroyed: Destroyed
     arrivals: Arrivals
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ...) -> None: ...
+    call_sites: CallSites
+    slow_section: SlowSection
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., call_sites: _Optional[_Union[CallSites, _Mapping]] = ..., slow_section: _Optional[_Union[SlowSection, _Mapping]] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ("stall_after_seconds",)
@@ -77,7 +81,7 @@ class ReportResponse(_message.Message):
     def __init__(self, stall_after_seconds: _Optional[float] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("token", "job", "attempt", "rendezvous", "rank", "world_size", "host", "pid", "provisional", "parent_token", "launcher", "launch_index", "local_world_size", "started_unix_ns", "network")
+    __slots__ = ("token", "job", "attempt", "rendezvous", "rank", "world_size", "host", "pid", "provisional", "parent_token", "launcher", "launch_index", "local_world_size", "started_unix_ns", "network", "stall_after")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +97,7 @@ class Hello(_message.Message):
     LOCAL_WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     STARTED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
     NETWORK_FIELD_NUMBER: _ClassVar[int]
+    STALL_AFTER_FIELD_NUMBER: _ClassVar[int]
     token: str
     job: str
     attempt: str
@@ -108,7 +113,8 @@ class Hello(_message.Message):
     local_world_size: int
     started_unix_ns: int
     network: str
-    def __init__(self, token: _Optional[str] = ..., job: _Optional[str] = ..., attempt: _Optional[str] = ..., rendezvous: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., provisional: bool = ..., parent_token: _Optional[str] = ..., launcher: _Optional[str] = ..., launch_index: _Optional[int] = ..., local_world_size: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., network: _Optional[str] = ...) -> None: ...
+    stall_after: str
+    def __init__(self, token: _Optional[str] = ..., job: _Optional[str] = ..., attempt: _Optional[str] = ..., rendezvous: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., provisional: bool = ..., parent_token: _Optional[str] = ..., launcher: _Optional[str] = ..., launch_index: _Optional[int] = ..., local_world_size: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., network: _Optional[str] = ..., stall_after: _Optional[str] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("recorder", "generation", "name", "description", "ranks", "created_unix_ns", "local_id")
@@ -201,6 +207,56 @@ class Arrivals(_message.Message):
     issued_unix_ns: _containers.RepeatedScalarFieldContainer[int]
     reached_unix_ns: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, group: _Optional[str] = ..., generation: _Optional[int] = ..., issued_unix_ns: _Optional[_Iterable[int]] = ..., reached_unix_ns: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class CallSites(_message.Message):
+    __slots__ = ("group", "generation", "sites", "issued_unix_ns", "indices", "splits")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    ISSUED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    SPLITS_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    generation: int
+    sites: _containers.RepeatedScalarFieldContainer[bytes]
+    issued_unix_ns: _containers.RepeatedScalarFieldContainer[int]
+    indices: _containers.RepeatedScalarFieldContainer[int]
+    splits: _containers.RepeatedCompositeFieldContainer[Splits]
+    def __init__(self, group: _Optional[str] = ..., generation: _Optional[int] = ..., sites: _Optional[_Iterable[bytes]] = ..., issued_unix_ns: _Optional[_Iterable[int]] = ..., indices: _Optional[_Iterable[int]] = ..., splits: _Optional[_Iterable[_Union[Splits, _Mapping]]] = ...) -> None: ...
+
+class CallSite(_message.Message):
+    __slots__ = ("op", "frames", "root", "operator")
+    OP_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    ROOT_FIELD_NUMBER: _ClassVar[int]
+    OPERATOR_FIELD_NUMBER: _ClassVar[int]
+    op: str
+    frames: _containers.RepeatedCompositeFieldContainer[Frame]
+    root: int
+    operator: str
+    def __init__(self, op: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., root: _Optional[int] = ..., operator: _Optional[str] = ...) -> None: ...
+
+class Splits(_message.Message):
+    __slots__ = ("issued_unix_ns", "sent", "expected")
+    ISSUED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    SENT_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    issued_unix_ns: int
+    sent: _containers.RepeatedScalarFieldContainer[int]
+    expected: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, issued_unix_ns: _Optional[int] = ..., sent: _Optional[_Iterable[int]] = ..., expected: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class SlowSection(_message.Message):
+    __slots__ = ("name", "unix_ns", "open", "seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    unix_ns: int
+    open: bool
+    seconds: float
+    def __init__(self, name: _Optional[str] = ..., unix_ns: _Optional[int] = ..., open: bool = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Counter(_message.Message):
     __slots__ = ("recorder", "local_id", "enqueued", "completed", "exact")
@@ -313,19 +369,45 @@ class Frame(_message.Message):
     def __init__(self, function: _Optional[str] = ..., file: _Optional[str] = ..., line: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Thread(_message.Message):
-    __slots__ = ("name", "frames", "main", "id")
+    __slots__ = ("name", "frames", "main", "id", "blocked_in")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     MAIN_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_IN_FIELD_NUMBER: _ClassVar[int]
     name: str
     frames: _containers.RepeatedCompositeFieldContainer[Frame]
     main: bool
     id: str
-    def __init__(self, name: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., main: bool = ..., id: _Optional[str] = ...) -> None: ...
+    blocked_in: SystemCall
+    def __init__(self, name: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., main: bool = ..., id: _Optional[str] = ..., blocked_in: _Optional[_Union[SystemCall, _Mapping]] = ...) -> None: ...
+
+class File(_message.Message):
+    __slots__ = ("path", "inode", "mount", "filesystem")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    INODE_FIELD_NUMBER: _ClassVar[int]
+    MOUNT_FIELD_NUMBER: _ClassVar[int]
+    FILESYSTEM_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    inode: int
+    mount: str
+    filesystem: str
+    def __init__(self, path: _Optional[str] = ..., inode: _Optional[int] = ..., mount: _Optional[str] = ..., filesystem: _Optional[str] = ...) -> None: ...
+
+class SystemCall(_message.Message):
+    __slots__ = ("name", "file", "peer", "holder_pid")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_PID_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    file: File
+    peer: str
+    holder_pid: int
+    def __init__(self, name: _Optional[str] = ..., file: _Optional[_Union[File, _Mapping]] = ..., peer: _Optional[str] = ..., holder_pid: _Optional[int] = ...) -> None: ...
 
 class Activity(_message.Message):
-    __slots__ = ("threads", "cpu_seconds", "io_bytes", "workers", "in_flight", "gpu", "main_idle", "call")
+    __slots__ = ("threads", "cpu_seconds", "io_bytes", "workers", "in_flight", "gpu", "main_idle", "call", "locks")
     THREADS_FIELD_NUMBER: _ClassVar[int]
     CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IO_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -334,6 +416,7 @@ class Activity(_message.Message):
     GPU_FIELD_NUMBER: _ClassVar[int]
     MAIN_IDLE_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
+    LOCKS_FIELD_NUMBER: _ClassVar[int]
     threads: _containers.RepeatedCompositeFieldContainer[Thread]
     cpu_seconds: float
     io_bytes: int
@@ -342,7 +425,8 @@ class Activity(_message.Message):
     gpu: GpuHint
     main_idle: bool
     call: BlockedCall
-    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., io_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., in_flight: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., gpu: _Optional[_Union[GpuHint, _Mapping]] = ..., main_idle: bool = ..., call: _Optional[_Union[BlockedCall, _Mapping]] = ...) -> None: ...
+    locks: _containers.RepeatedCompositeFieldContainer[File]
+    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., io_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., in_flight: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., gpu: _Optional[_Union[GpuHint, _Mapping]] = ..., main_idle: bool = ..., call: _Optional[_Union[BlockedCall, _Mapping]] = ..., locks: _Optional[_Iterable[_Union[File, _Mapping]]] = ...) -> None: ...
 
 class BlockedCall(_message.Message):
     __slots__ = ("recorder", "group", "generation", "op", "seq", "peer", "seconds")
@@ -363,12 +447,14 @@ class BlockedCall(_message.Message):
     def __init__(self, recorder: _Optional[str] = ..., group: _Optional[str] = ..., generation: _Optional[int] = ..., op: _Optional[str] = ..., seq: _Optional[int] = ..., peer: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("pid", "traceback")
+    __slots__ = ("pid", "traceback", "blocked_in")
     PID_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_IN_FIELD_NUMBER: _ClassVar[int]
     pid: int
     traceback: str
-    def __init__(self, pid: _Optional[int] = ..., traceback: _Optional[str] = ...) -> None: ...
+    blocked_in: SystemCall
+    def __init__(self, pid: _Optional[int] = ..., traceback: _Optional[str] = ..., blocked_in: _Optional[_Union[SystemCall, _Mapping]] = ...) -> None: ...
 
 class GpuHint(_message.Message):
     __slots__ = ("uuid", "cuda_visible_devices", "nvidia_visible_devices", "cuda_device_order", "local_rank")
@@ -385,7 +471,7 @@ class GpuHint(_message.Message):
     def __init__(self, uuid: _Optional[str] = ..., cuda_visible_devices: _Optional[str] = ..., nvidia_visible_devices: _Optional[str] = ..., cuda_device_order: _Optional[str] = ..., local_rank: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("id", "type", "message", "source", "unix_ns", "where", "frames", "causes", "native")
+    __slots__ = ("id", "type", "message", "source", "unix_ns", "where", "frames", "causes", "native", "file")
     ID_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -395,6 +481,7 @@ class Error(_message.Message):
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     CAUSES_FIELD_NUMBER: _ClassVar[int]
     NATIVE_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
     id: str
     type: str
     message: str
@@ -404,7 +491,8 @@ class Error(_message.Message):
     frames: _containers.RepeatedCompositeFieldContainer[Frame]
     causes: _containers.RepeatedCompositeFieldContainer[Error]
     native: Throw
-    def __init__(self, id: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., source: _Optional[_Union[ErrorSource, str]] = ..., unix_ns: _Optional[int] = ..., where: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., causes: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., native: _Optional[_Union[Throw, _Mapping]] = ...) -> None: ...
+    file: File
+    def __init__(self, id: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., source: _Optional[_Union[ErrorSource, str]] = ..., unix_ns: _Optional[int] = ..., where: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., causes: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., native: _Optional[_Union[Throw, _Mapping]] = ..., file: _Optional[_Union[File, _Mapping]] = ...) -> None: ...
 
 class Throw(_message.Message):
     __slots__ = ("type", "what", "thread", "frames", "unix_ns", "count")
@@ -423,10 +511,12 @@ class Throw(_message.Message):
     def __init__(self, type: _Optional[bytes] = ..., what: _Optional[bytes] = ..., thread: _Optional[bytes] = ..., frames: _Optional[_Iterable[bytes]] = ..., unix_ns: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Goodbye(_message.Message):
-    __slots__ = ("exit_code",)
+    __slots__ = ("exit_code", "unix_ns")
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
     exit_code: int
-    def __init__(self, exit_code: _Optional[int] = ...) -> None: ...
+    unix_ns: int
+    def __init__(self, exit_code: _Optional[int] = ..., unix_ns: _Optional[int] = ...) -> None: ...
 
 class Signal(_message.Message):
     __slots__ = ("number", "unix_ns", "from_parent", "flushed")

@@ -3,7 +3,7 @@
 They import nothing from fr-agent or from the other tests, so any Python with PyTorch can run them.
 """
 
-from . import disagreements, failures, frozen, gpus, graphs, healthy, missing, stragglers
+from . import disagreements, failures, frozen, gpus, graphs, healthy, missing, reported, stragglers
 from .truth import CASES
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "graphs",
     "healthy",
     "missing",
+    "reported",
     "stragglers",
 ]

@@ -1,0 +1,35 @@
+"""Finds the ranks that hold the file locks which other ranks wait for."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fr_agent.diagnose.job import JobStates
+from fr_agent.diagnose.state import blocked
+from fr_agent.diagnose.state.rank import RankState
+from fr_agent.model import File
+
+
+class Contended(NamedTuple):
+    waiter: int
+    path: str
+    holders: tuple[int, ...]
+
+
+def _holders(waiter: RankState, wanted: File, held: list[tuple[RankState, File]]) -> list[int]:
+    same = [(rank, file) for rank, file in held if blocked.is_same_file(file, wanted)]
+    here = [rank.number for rank, _ in same if rank.facts.host == waiter.facts.host]
+    return here or [rank.number for rank, file in same if blocked.is_shared(file)]
+
+
+def contended(job: JobStates) -> Iterator[Contended]:
+    ranks = job.ranks.values()
+    held = [(rank, file) for rank in ranks for file in rank.facts.locks]
+    found: dict[tuple[str, File], list[int]] = {}
+    for rank in ranks if held else ():
+        thread = rank.blocked_thread
+        if wanted := blocked.wanted_lock(thread.blocked_in if thread else None):
+            key = rank.facts.host, wanted
+            if key not in found:
+                found[key] = _holders(rank, wanted, held)
+            if others := tuple(number for number in found[key] if number != rank.number):
+                yield Contended(rank.number, wanted.path, others)

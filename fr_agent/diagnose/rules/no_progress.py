@@ -1,0 +1,68 @@
+"""Nobody waits in a collective, and yet nothing happens."""
+
+from collections.abc import Iterator
+
+from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.cause import Cause, Course, Kind
+from fr_agent.diagnose.state import stacks
+from fr_agent.diagnose.state.rank import Life, RankState
+from fr_agent.diagnose.view import View
+
+KIND = Kind("no_progress", Course.HANG)
+Classes = list[list[RankState]]  # ranks that stand at the same place, the most first
+
+
+def _classes(ranks: list[RankState]) -> Classes:
+    """A rank whose loader's workers are stuck stands where they do."""
+    found: dict[object, list[RankState]] = {}
+    for rank in ranks:
+        workers = stacks.busy_workers(rank.facts) if stacks.in_loader(rank.stack) else []
+        places = map(stacks.user_frame, [rank.stack, *(worker.frames for worker in workers)])
+        key = frozenset((place.function, place.line) for place in places if place)
+        found.setdefault(key, []).append(rank)
+    return sorted(found.values(), key=len, reverse=True)
+
+
+def _cause(reason: str, classes: Classes, culprits: list[int], seconds: float) -> Cause[Classes]:
+    ranks = sorted(rank.number for alike in classes for rank in alike)
+    return Cause(
+        KIND,
+        reason,
+        classes,
+        culprits,
+        waiting=[number for number in ranks if number not in culprits],
+        critical=False,
+        blocked_seconds=seconds,
+        identity="no progress",
+        last_resort=True,
+        shown=ranks,
+    )
+
+
+def _outliving(view: View, alive: list[RankState], least: float) -> Iterator[Cause[Classes]]:
+    ends = [rank.facts.exit.at for rank in view.troubled if rank.facts.exit]
+    seconds = min(view.now - max(ends), *(rank.still_seconds for rank in alive))
+    if seconds >= least:
+        alone = [rank.number for rank in alive] if len(alive) == 1 else []
+        yield _cause("outlives_peers", _classes(alive), alone, seconds)
+
+
+def _all_idle(view: View, alive: list[RankState]) -> Cause[Classes]:
+    classes = _classes(alive)
+    one_differs = len(classes) == 2 and len(classes[0]) > len(classes[1]) == 1
+    odd = [classes[1][0].number] if one_differs and view.sees_every_rank else []
+    return _cause("all_idle", classes, odd, min(rank.idle_seconds for rank in alive))
+
+
+def find(view: View) -> Iterator[Cause[Classes]]:
+    least = limits.NO_PROGRESS_STALLS * view.thresholds.stall_after
+    alive = [rank for rank in view.ranks.values() if not rank.ended]
+    if not view.snapshot.live or not alive or any(rank.still_seconds < least for rank in alive):
+        return
+    suspended = all(rank.facts.status == "stopped" for rank in alive)
+    if suspended or any(rank.life is Life.UNKNOWN or rank.facts.slow_section for rank in alive):
+        return
+    if len(alive) < len(view.ranks):
+        yield from _outliving(view, alive, least)
+    elif all(rank.idle_seconds >= least for rank in alive):
+        yield _all_idle(view, alive)

@@ -1,0 +1,26 @@
+"""For each reason that a rule can give: the function that says what happened, and the advice."""
+
+from fr_agent.diagnose.wording.sentences import (
+    deadlock,
+    exception,
+    gpu_fault,
+    mismatch,
+    missing_rank,
+    no_progress,
+    rank_died,
+    straggler,
+    stuck_collective,
+)
+from fr_agent.diagnose.wording.words import Sentences
+
+SENTENCES: Sentences = {
+    **gpu_fault.SENTENCES,
+    **exception.SENTENCES,
+    **mismatch.SENTENCES,
+    **rank_died.SENTENCES,
+    **deadlock.SENTENCES,
+    **missing_rank.SENTENCES,
+    **stuck_collective.SENTENCES,
+    **no_progress.SENTENCES,
+    **straggler.SENTENCES,
+}

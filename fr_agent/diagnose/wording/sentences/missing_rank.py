@@ -1,0 +1,143 @@
+"""The sentences of `missing_rank`."""
+
+from fr_agent.diagnose.analysis.wait_graph import Operation
+from fr_agent.diagnose.cause import Cause, Point
+from fr_agent.diagnose.rules.missing_rank import Missing
+from fr_agent.diagnose.state.activity import Activity
+from fr_agent.diagnose.state.rank import RankState
+from fr_agent.diagnose.view import View
+from fr_agent.diagnose.wording import phrases, whereabouts
+from fr_agent.diagnose.wording.phrases import SHOWN, name, waits
+from fr_agent.diagnose.wording.sentences import deadlock
+from fr_agent.diagnose.wording.words import Sentences, Words, operation_of
+from fr_agent.text import name_ranks, sentence
+
+_FIX_LINE = "fix {line}, or whatever it waits for."
+_MAY_BE_MEANT = "nothing is wrong if this wait is meant to take long."
+
+
+def _not_reached(view: View, operation: Operation, rank: RankState) -> str:
+    wait, at = operation.wait, phrases.operation(view, Point.of(operation))
+    if operation.is_lock:
+        return f"never released {at}, for which {waits(operation.waiting)}"
+    if wait.is_transfer:
+        wanted, group = (
+            "recv" if wait.call.kind == "send" else "send",
+            phrases.label(view, wait.group),
+        )
+        return f"never reached the {wanted} that {waits(operation.waiting)} for in {group}"
+    if rank.number in operation.waiting:
+        return f"queued {at} but never started it"
+    return (
+        f"never {'finished' if rank.progress_in(wait.group).issued >= wait.seq else 'reached'} {at}"
+    )
+
+
+def _shortfall(view: View, cause: Cause[Missing]) -> str:
+    """What they failed to do, said of the operation for which it is true of most of them."""
+    culprits, operation = set(cause.culprits), cause.details.operation
+    covered = sorted(culprits.intersection(operation.absent))
+    if cause.reason == "did_not_finish":
+        unfinished = {op: None for n in cause.culprits for op in view.graph.unfinished.get(n, [])}
+        theirs = max(unfinished, key=lambda op: len(culprits.intersection(op.waiting)))
+        covered, at = (
+            sorted(culprits.intersection(theirs.waiting)),
+            phrases.operation(view, Point.of(theirs)),
+        )
+        told = f"did not finish {at}, which {name_ranks(theirs.finished)} finished"
+    else:
+        told = _not_reached(view, operation, view.ranks[(covered or cause.culprits)[0]])
+    return (
+        f"hold up the job: {name_ranks(covered)} {told}"
+        if 0 < len(covered) < len(culprits)
+        else told
+    )
+
+
+def _work_of(rank: RankState) -> str:
+    if not rank.working:
+        return "it is busy in other groups"
+    return "its GPU is computing" if rank.activity is Activity.COMPUTING else rank.facts.working
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:g} hours" if seconds >= 7200 else f"{seconds:.0f} s"
+
+
+def _remark(view: View, cause: Cause[Missing]) -> str:
+    operation, busy, _ = cause.details
+    locks = (op for op in cause.operations if op.is_lock and op is not operation)
+    lock = next((op for op in locks if cause.culprits[0] in op.absent), None)
+    paused = view.ranks[cause.culprits[0]].facts.longest_pause_seconds
+    remark = {
+        "gpu_stuck": " Its GPU does not get past a kernel that was queued earlier.",
+        "still_working": f" Rank {busy.number} is working: {_work_of(busy)}." if busy else "",
+        "long_timeout": f" The group's timeout is {_duration(operation.wait.timeout_ms / 1000)}.",
+        "paused_here_before": f" An earlier wait of {paused:.0f} s there ended by itself.",
+    }.get(cause.reason, "")
+    if lock:
+        remark += f" {sentence(waits(lock.waiting))} for its lock on {lock.wait.call.op}."
+    return remark
+
+
+def _missing(view: View, cause: Cause[Missing]) -> Words:
+    ranks = view.states(cause.culprits)
+    where = "" if cause.reason == "did_not_finish" else whereabouts.where(ranks)
+    urgency = "nothing is wrong if this work is meant to take long"
+    if cause.details.overdue:
+        urgency = "the group's timeout is near. Shorten this work or raise the timeout"
+    return Words(
+        f"{name(view, cause.culprits)} {_shortfall(view, cause)}{where}.{_remark(view, cause)}",
+        line=whereabouts.line_to_fix(ranks[0]),
+        check=whereabouts.what_to_check(ranks[0]),
+        urgency=urgency,
+    )
+
+
+def _unseen(view: View, cause: Cause[None]) -> Words:
+    nodes = ", ".join(node.host or node.address for node in view.nodes_of(cause.unknown)[:SHOWN])
+    silent = [rank.number for rank in view.states(cause.unknown)]
+    why = {
+        "node_unreachable": f"{nodes} does not answer",
+        "no_dump": "there is no usable dump",
+        "peer_silent": f"{name_ranks(silent)} went silent, or turned Flight Recorder off",
+    }.get(cause.reason, "this daemon does not see them")
+    return Words(
+        f"{waits(cause.waiting)} in {operation_of(view, cause)}, possibly for "
+        f"{name_ranks(cause.unknown)}: {why}. Nobody is blamed."
+    )
+
+
+SENTENCES: Sentences = {
+    "skipped_new_group": (
+        deadlock.cycle,
+        "every rank must call new_group, for every group, in the same order.",
+    ),
+    "stuck_in_code": (_missing, _FIX_LINE),
+    "blocked_in_io": (_missing, "{check}."),
+    "long_timeout": (_missing, _MAY_BE_MEANT),
+    "paused_here_before": (_missing, _MAY_BE_MEANT),
+    "holds_gil": (_missing, _FIX_LINE),
+    "process_stopped": (
+        _missing,
+        "find what stopped the process (a debugger, SIGSTOP); SIGCONT resumes it.",
+    ),
+    "gpu_stuck": (
+        _missing,
+        "look for an Xid on that GPU. CUDA_LAUNCH_BLOCKING=1 shows the kernel's line.",
+    ),
+    "did_not_finish": (
+        _missing,
+        "its stream or watchdog has stopped. Look for a CUDA error or an Xid there.",
+    ),
+    "still_working": (_missing, "{urgency}."),
+    "not_awaited_yet": (
+        _missing,
+        "the others have issued the operation, but are not blocked on it yet.",
+    ),
+    "absent": (_missing, "look at that rank's log and at its node."),
+    "node_unreachable": (_unseen, "check whether that node is up. Its daemon alone may be down."),
+    "no_dump": (_unseen, "a rank that wrote no dump may have died first."),
+    "peer_silent": (_unseen, "run `fr-agent doctor` on that node."),
+    "on_other_nodes": (_unseen, "ask every node with `fr-agent status --agents`."),
+}

@@ -1,0 +1,69 @@
+"""The sentences of `stuck_collective`."""
+
+from fr_agent.diagnose.analysis.wait_graph import Operation
+from fr_agent.diagnose.cause import Cause
+from fr_agent.diagnose.view import View
+from fr_agent.diagnose.wording import whereabouts
+from fr_agent.diagnose.wording.phrases import name, verb, waits, within
+from fr_agent.diagnose.wording.sentences import deadlock
+from fr_agent.diagnose.wording.words import Sentences, Words, operation_of
+from fr_agent.text import name_ranks, sentence
+
+_NETWORK = "check the network and the devices between these ranks."
+_BANDWIDTH = "if it is not meant to be this large, check the links' bandwidth."
+
+
+def _stuck(view: View, cause: Cause[Operation]) -> Words:
+    first, at, suspects = cause.details, operation_of(view, cause), name(view, cause.suspects)
+    side = "its side of " * first.wait.is_transfer
+    arrived = f"Every rank has reached {at}, and it does not finish."
+    odd = "".join(rank.gpu for rank in view.states(cause.suspects[:1]))
+    return Words(
+        {
+            "all_arrived": arrived,
+            "one_gpu_differs": f"{arrived} The GPUs spin, but that of {suspects} is {odd}.",
+            "finished_by_some": f"{name(view, first.waiting)} did not finish {side}{at}, which "
+            f"{name_ranks(first.finished)} finished.",
+            "unrecorded_call": f"{suspects} {verb(cause.suspects, 'is', 'are')} inside a "
+            f"torch.distributed call that leaves no record, while {waits(first.waiting)} in {at}.",
+            "gpus_stuck": f"{at} does not finish. On {suspects}, the GPU does not get past earlier "
+            "work, which may itself wait for another GPU.",
+            "slow_transfer": f"{at} is slow, not hung: its GPUs still move data.",
+            "slow_operation": f"{at} is slow, not hung: a rank is still working.",
+            "slow_setup": f"Every rank has reached {at}, and the communicator is still being made.",
+        }[cause.reason]
+    )
+
+
+def _unrecorded(view: View, cause: Cause[None]) -> Words:
+    idle, line = view.states(cause.suspects), within(view.ranks[cause.waiting[0]].stack)
+    return Words(
+        f"{name(view, cause.suspects)} {verb(idle, 'is', 'are')} idle{whereabouts.where(idle)}. "
+        f"{sentence(waits(cause.waiting))}{line}, and no record shows for whom."
+    )
+
+
+SENTENCES: Sentences = {
+    "all_arrived": (_stuck, _NETWORK),
+    "finished_by_some": (_stuck, _NETWORK),
+    "one_gpu_differs": (_stuck, "start with the GPU that differs."),
+    "gpus_stuck": (
+        _stuck,
+        "look for an Xid on those GPUs, and for a rank that skipped a CUDA graph.",
+    ),
+    "unrecorded_call": (
+        _stuck,
+        "see its stack: it may wait for a peer that never joins that call.",
+    ),
+    "unrecorded_wait": (_unrecorded, "start with the ranks that are idle."),
+    "order_unknown": (
+        deadlock.cycle,
+        "check the order of their sends and receives, and then the network.",
+    ),
+    "slow_transfer": (_stuck, _BANDWIDTH),
+    "slow_operation": (_stuck, _BANDWIDTH),
+    "slow_setup": (
+        _stuck,
+        "a large job takes minutes. If it never ends, run with NCCL_DEBUG=INFO.",
+    ),
+}

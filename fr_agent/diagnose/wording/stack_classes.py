@@ -1,0 +1,58 @@
+"""Merges the stacks of ranks, and of their threads and workers, into classes of like ones."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from fr_agent.diagnose.state import stacks
+from fr_agent.diagnose.wording import phrases
+from fr_agent.model import Frame, Rank, Stack, Thread
+
+MAX_CLASSES = 8
+_MAIN, _WORKER, _OTHER = "main thread", "worker", "thread"
+
+
+@dataclass
+class _Class:
+    sort: str
+    first: Thread
+    suffix: str
+    ranks: dict[int, None] = field(default_factory=dict)
+    names: set[tuple[int, str]] = field(default_factory=set)
+
+    def stack(self) -> Stack:
+        """With the user's frame first."""
+        frames, several = self.first.frames, len({name for _, name in self.names}) > 1
+        title = _MAIN if self.sort == _MAIN else self.first.name
+        title = f"{len(self.names)} {self.sort}s" if several and self.sort != _MAIN else title
+        own = stacks.user_frame(frames)
+        ordered = [own, *frames] if own and own is not frames[0] else frames
+        return Stack(sorted(self.ranks), title + self.suffix, phrases.lines(ordered))
+
+
+def _threads(rank: Rank) -> Iterator[tuple[str, Thread]]:
+    yield from ((_MAIN, thread) for thread in rank.threads if thread.main)
+    yield from ((_WORKER, worker) for worker in stacks.busy_workers(rank))
+    others = (thread for thread in rank.threads if not thread.main)
+    yield from ((_OTHER, thread) for thread in others if stacks.runs_user_code(thread.frames))
+
+
+def _likeness(frames: tuple[Frame, ...]) -> tuple[tuple[str, int], ...]:
+    """A library that polls is caught on one line after another, so only the user's lines count."""
+    return tuple((frame.function, frame.line) for frame in stacks.user_frames(frames))
+
+
+def stack_classes(ranks: Sequence[Rank]) -> list[Stack]:
+    """In the order of their first ranks."""
+    found: dict[object, _Class] = {}
+    known: dict[tuple[Frame, ...], object] = {}
+    for rank in ranks:
+        suffix = ", last seen" if rank.exit and not rank.exit.stacks_written else ""
+        for sort, thread in _threads(rank):
+            if thread.frames:
+                if thread.frames not in known:
+                    known[thread.frames] = _likeness(thread.frames)
+                key = sort, suffix, known[thread.frames]
+                alike = found.get(key) or found.setdefault(key, _Class(sort, thread, suffix))
+                alike.ranks[rank.rank] = None
+                alike.names.add((rank.rank, thread.name))
+    return [alike.stack() for alike in list(found.values())[:MAX_CLASSES]]

@@ -1,0 +1,189 @@
+"""Samples where collectives are issued, with the arguments that Flight Recorder omits.
+
+Flight Recorder has stacks too, but dumping them holds the GIL and imports torch._inductor.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import deque
+from functools import partial
+from time import time_ns
+from types import FrameType
+from typing import Any
+
+from fr_agent.hook import describe, pb
+from fr_agent.hook.announced import ALL_TO_ALL, COLLECTIVES, ROOTED, Announced
+
+PER_SECOND = 250  # stacks of each method, on average
+MAX_FRAMES = 12
+MAX_SITES = 1024
+MAX_UNSENT = 4096  # calls
+MAX_UNSENT_SPLITS = 1024
+MAX_SPLIT_MEMBERS = 1024
+_BURST_NS = 8_000_000_000  # of the rate above, that may be spent at once
+# Beyond that rate, the first few of every so many calls are sampled: the same ones on every rank.
+_WINDOW, _PERIOD = 4, 128
+_HOOK = os.path.dirname(__file__) + os.sep
+_C10D = "/distributed/distributed_c10d.py"
+_WRAPPERS = (_C10D, "/distributed/c10d_logger.py")
+_BACKWARD = "backward"
+
+
+class _Group:
+    def __init__(self, name: str, generation: int, size: int) -> None:
+        self.header = pb.CallSites.group(name) + pb.CallSites.generation(generation)
+        self.name, self.size, self.calls = name, size, 0
+
+
+class _Site:
+    def __init__(self, op: str, root: int | None, operator: str, frames: list[FrameType]) -> None:
+        self._codes = [frame.f_code for frame in frames]  # so that their ids are not reused
+        places = [(f.f_code.co_name, f.f_code.co_filename, f.f_lineno or 0) for f in frames]
+        self.encoded = (
+            pb.CallSite.op(op)
+            + describe.frames(pb.CallSite.frames, places, 0)
+            + pb.CallSite.root(root)
+            + pb.CallSite.operator(operator)
+        )
+
+
+def _caller() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_filename.startswith(_HOOK):
+        frame = frame.f_back
+    return frame
+
+
+def _share(tensor: Any, rows: object, members: int) -> list[int]:
+    """The bytes of a tensor that go to each member."""
+    whole = tensor.numel() * tensor.element_size()
+    if rows is None or (type(rows) in (list, tuple) and not rows):
+        return [whole // members] * members
+    if type(rows) not in (list, tuple):
+        return []  # reading a tensor here could wait for the GPU
+    row = whole // max(tensor.shape[0], 1)
+    return [count * row for count in rows if type(count) is int]  # type: ignore[attr-defined]
+
+
+def _splits(values: Any, members: int) -> tuple[list[int], list[int]]:
+    if "input_tensor_list" in values:
+        lists = values["input_tensor_list"], values["output_tensor_list"]
+        sent, expected = ([t.numel() * t.element_size() for t in each] for each in lists)
+        return sent, expected
+    return (
+        _share(values["input"], values["input_split_sizes"], members),
+        _share(values["output"], values["output_split_sizes"], members),
+    )
+
+
+class CallSites:
+    """It holds no reference to a process group, which would delay that group's destruction."""
+
+    def __init__(self) -> None:
+        self._groups: dict[int, _Group] = {}  # by the id of the process group
+        self._sites: dict[tuple[object, ...], _Site] = {}
+        self._operators: dict[int, tuple[str, object]] = {}  # by id, with the object itself
+        self._spent_until = dict.fromkeys(COLLECTIVES, 0)
+        self._calls: deque[tuple[_Group, int, _Site]] = deque(maxlen=MAX_UNSENT)
+        self._splits: deque[tuple[_Group, int, list[int], list[int]]]
+        self._splits = deque(maxlen=MAX_UNSENT_SPLITS)
+        self._installed = False
+
+    def add(self, group: Any, name: str, generation: int, size: int) -> None:
+        if not self._installed and os.environ.get("FR_AGENT_CALL_SITES") != "0":
+            self._install(sys.modules["torch"]._C._distributed_c10d)
+        self._groups = {**self._groups, id(group): _Group(name, generation, size)}
+
+    def remove(self, names: set[str]) -> None:
+        self._groups = {key: g for key, g in self._groups.items() if g.name not in names}
+
+    def _install(self, bindings: Any) -> None:
+        self._installed = True
+        for name in COLLECTIVES:
+            Announced.install(bindings.ProcessGroup, name, partial(self._note, name), self._known)
+        Announced.install(bindings.Reducer, "prepare_for_backward", self._note_forward, lambda r: r)
+
+    # On the job's threads.
+
+    def _known(self, group: Any) -> _Group | None:
+        return self._groups.get(id(group))
+
+    def _note(self, op: str, group: _Group) -> None:
+        now, group.calls = time_ns(), group.calls + 1
+        spent_until = max(self._spent_until[op], now - _BURST_NS)
+        sampled = spent_until < now or group.calls % _PERIOD < _WINDOW
+        if spent_until < now:
+            self._spent_until[op] = spent_until + 1_000_000_000 // PER_SECOND
+        # A wrong root or split hangs the job at once, so these are read at every call.
+        if not (sampled or op in ROOTED or op in ALL_TO_ALL):
+            return
+        frame, root, operator = _caller(), None, ""
+        if frame and frame.f_code.co_filename.endswith(_C10D):
+            root, operator = self._arguments(op, group, frame.f_locals, now)
+        self._calls.append((group, now, self._site(op, root, operator, frame if sampled else None)))
+
+    def _note_forward(self, _reducer: object) -> None:
+        frame = _caller()
+        model = frame and frame.f_locals.get("self")
+        if group := self._known(getattr(model, "process_group", None)):
+            self._calls.append((group, time_ns(), self._site(_BACKWARD, None, "", frame)))
+
+    def _arguments(self, op: str, group: _Group, values: Any, now: int) -> tuple[int | None, str]:
+        if op in ALL_TO_ALL and group.size <= MAX_SPLIT_MEMBERS:
+            self._splits.append((group, now, *_splits(values, group.size)))
+        root = values["opts"].rootRank if op in ROOTED and "opts" in values else None
+        return root, self._operator(values.get("op")) if "reduce" in op else ""
+
+    def _operator(self, operator: Any) -> str:
+        if id(operator) in self._operators:
+            return self._operators[id(operator)][0]
+        name = str(getattr(getattr(operator, "op", operator), "name", ""))
+        if len(self._operators) < 32 and not hasattr(operator, "op"):  # which may hold a tensor
+            self._operators[id(operator)] = name, operator
+        return name
+
+    def _site(self, op: str, root: int | None, operator: str, frame: FrameType | None) -> _Site:
+        while frame and frame.f_code.co_filename.endswith(_WRAPPERS):
+            frame = frame.f_back
+        frames, parts = [], [op, root, operator]
+        for _ in range(MAX_FRAMES):
+            if frame is None:
+                break
+            frames.append(frame)
+            parts += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        site = self._sites.get(key := tuple(parts))
+        if site is None:
+            if len(self._sites) >= MAX_SITES:
+                self._sites = {}
+            site = self._sites[key] = _Site(op, root, operator, frames)
+        return site
+
+    # On the hook's threads.
+
+    def drain(self) -> list[bytes]:
+        """A request for each group that has had calls since the last time."""
+        found: dict[_Group, tuple[dict[_Site, int], list[int], list[int], list[bytes]]] = {}
+        for group, at, site in [self._calls.popleft() for _ in range(len(self._calls))]:
+            if group not in found:
+                found[group] = {}, [], [], []
+            sites, times, indices, _ = found[group]
+            times.append(at)
+            indices.append(sites.setdefault(site, len(sites)))
+        for group, at, sent, expected in [self._splits.popleft() for _ in range(len(self._splits))]:
+            if len(sent) == len(expected) == group.size and min(sent + expected) >= 0:
+                parts = pb.Splits.sent(sent), pb.Splits.expected(expected)
+                message = pb.CallSites.splits(pb.Splits.issued_unix_ns(at), *parts)
+                found.setdefault(group, ({}, [], [], []))[3].append(message)
+        return [
+            pb.ReportRequest.call_sites(
+                group.header,
+                *(pb.CallSites.sites(site.encoded) for site in sites),
+                pb.CallSites.issued_unix_ns(times),
+                pb.CallSites.indices(indices),
+                *splits,
+            )
+            for group, (sites, times, indices, splits) in found.items()
+        ]

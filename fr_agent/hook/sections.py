@@ -1,0 +1,47 @@
+"""Lets a job declare code that is meant to take long."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fr_agent.hook import pb
+from fr_agent.hook.guard import contained
+
+_open: dict[object, tuple[str, float]] = {}  # each one's name and deadline
+
+
+def _tell(left: str = "") -> None:
+    reporter = getattr(sys.modules.get("fr_agent.hook.process"), "current", None)
+    if reporter:
+        name, deadline = max(_open.copy().values(), key=lambda each: each[1], default=(left, 0.0))
+        seconds = max(deadline - time.monotonic(), 0.0)
+        reporter.set_section(
+            pb.ReportRequest.slow_section(
+                pb.SlowSection.name(name[:200]),
+                pb.SlowSection.unix_ns(time.time_ns()),
+                pb.SlowSection.open(bool(_open)),
+                pb.SlowSection.seconds(seconds) if seconds < 1e9 else b"",
+            )
+        )
+
+
+@contextmanager
+def slow_section(name: str = "slow section", seconds: float | None = None) -> Iterator[None]:
+    """Declare that other ranks may have to wait for this code. It also decorates a function.
+
+    No hang is reported on its account for `seconds`, or without them until the group's timeout
+    nears. In a job without the hook it does nothing.
+    """
+    key, name = object(), str(name) or "slow section"
+    _open[key] = name, time.monotonic() + (float("inf") if seconds is None else float(seconds))
+    try:
+        with contained:
+            _tell()
+        yield
+    finally:
+        del _open[key]
+        with contained:
+            _tell(name)

@@ -1,0 +1,160 @@
+"""The I/O or file lock that a thread is blocked in, and the file locks that this process holds."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import re
+import socket
+import struct
+from types import FrameType
+from typing import NamedTuple
+
+from fr_agent.hook import descriptors, pb, spool
+from fr_agent.hook.files import Files
+
+MAX_DESCRIPTORS = 512
+MAX_LOCKS = 16
+_PATH_BYTES = 1024
+_F_OFD_SETLKW = 38
+_FD, _PATH, _PATH_AT, _POLLED = range(4)  # how a call's arguments name what it waits for
+# Each call's name and kind of argument, and its numbers on x86-64 and on AArch64.
+_CALLS = (
+    ("read", _FD, (0, 17, 19, 295, 327, 45, 47), (63, 65, 67, 69, 286, 207, 212)),
+    ("write", _FD, (1, 18, 20, 296, 328, 40, 44, 46), (64, 66, 68, 70, 287, 71, 206, 211)),
+    ("sync", _FD, (74, 75), (82, 83)),
+    ("stat", _FD, (5,), (80,)),
+    ("list", _FD, (217,), (61,)),
+    ("connect", _FD, (42,), (203,)),
+    ("lock", _FD, (73,), (32,)),
+    ("fcntl", _FD, (72,), (25,)),
+    ("poll", _POLLED, (7, 271), (73,)),
+    ("open", _PATH, (2,), ()),
+    ("open", _PATH_AT, (257, 437), (56, 437)),
+    ("stat", _PATH, (4, 6, 21, 137), (43,)),
+    ("stat", _PATH_AT, (262, 269, 332, 439), (79, 48, 291, 439)),
+    ("change", _PATH, (82, 83, 84, 87), ()),
+    ("change", _PATH_AT, (258, 263, 264, 316), (34, 35, 38, 276)),
+)
+_MACHINE = os.uname().machine
+_BY_NUMBER = {
+    number: (name, kind)
+    for name, kind, on_x86, on_arm in _CALLS
+    for number in {"x86_64": on_x86, "aarch64": on_arm}.get(_MACHINE, ())
+}
+_libc = ctypes.PyDLL(None)
+
+
+class _Open(NamedTuple):
+    path: str
+    inode: int = 0
+    locked: bool = False
+
+
+def _link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def _open_file(pid: int, descriptor: int) -> _Open:
+    path = _link(f"/proc/{pid}/fd/{descriptor}")
+    if not path.startswith("/") or path.startswith(("/dev/nvidia", "/proc/", spool.directory())):
+        return _Open(path)
+    info = descriptors.read(f"/proc/{pid}/fdinfo/{descriptor}")
+    inode = re.search(rb"^ino:\s*(\d+)|^lock:.* \w+:\w+:(\d+) ", info, re.M)
+    return _Open(path, int(inode[1] or inode[2]) if inode else 0, b"\nlock:" in info)
+
+
+def _memory(pid: int, address: int, size: int) -> bytes:
+    """Through the kernel, since the call may have returned and freed it."""
+    return descriptors.read(f"/proc/{pid}/mem", size, address) if address < 1 << 63 else b""
+
+
+def _peer(descriptor: int) -> str:
+    address, size = ctypes.create_string_buffer(28), ctypes.c_uint32(28)
+    _libc.getpeername(descriptor, address, ctypes.byref(size))
+    (family,), port = struct.unpack_from("H", address), int.from_bytes(address.raw[2:4], "big")
+    if family == socket.AF_INET:
+        return f"{socket.inet_ntop(family, address.raw[4:8])}:{port}"
+    ipv6 = family == socket.AF_INET6
+    return f"[{socket.inet_ntop(family, address.raw[8:24])}]:{port}" if ipv6 else ""
+
+
+def _path_argument(pid: int, folder: int, address: int) -> _Open:
+    path = os.fsdecode(_memory(pid, address, _PATH_BYTES).partition(b"\0")[0])
+    base = _link(f"/proc/{pid}/fd/{folder}" if folder >= 0 else f"/proc/{pid}/cwd")
+    return _Open(os.path.normpath(os.path.join(base, path)) if path or folder >= 0 else "")
+
+
+class SystemCalls:
+    """One look at this process and its children."""
+
+    def __init__(self) -> None:
+        self._files, self._pid = Files(), os.getpid()
+        numbers = descriptors.numbered_entries("/proc/self/fd")[:MAX_DESCRIPTORS]
+        self._open = [file for n in numbers if (file := _open_file(self._pid, n)).inode]
+        self._holders: dict[int, int] | None = None
+
+    def locks(self) -> bytes:
+        """Activity.locks."""
+        held = [file for file in dict.fromkeys(self._open) if file.locked][:MAX_LOCKS]
+        return b"".join(pb.Activity.locks(self._files.describe(f.path, f.inode)) for f in held)
+
+    def _holder(self, inode: int) -> int | None:
+        """Of a lock on this node. 0 if the kernel gives no pid."""
+        if self._holders is None:
+            text = descriptors.read_table("/proc/locks")
+            held = re.findall(rb"^\d+: \w+ +\w+ +\w+ +(-?\d+) \w+:\w+:(\d+) ", text, re.M)
+            self._holders = {int(inode): max(int(pid), 0) for pid, inode in held}
+        return self._holders.get(inode)
+
+    def _message(self, name: str, file: _Open, peer: str = "") -> bytes:
+        holder = self._holder(file.inode) if name == "lock" and file.inode else None
+        return (
+            pb.SystemCall.name(name)
+            + (pb.SystemCall.file(self._files.describe(*file[:2])) if file.path else b"")
+            + pb.SystemCall.peer(peer)
+            + pb.SystemCall.holder_pid(holder)
+        )
+
+    def blocked_in(self, pid: int, task: int) -> bytes:
+        """The body of a SystemCall, or nothing if the thread waits for no I/O and no file lock."""
+        fields = descriptors.read(f"/proc/{pid}/task/{task}/syscall").split()
+        if fields[:1] == [b"-1"]:  # blocked outside any call, as when a mapped file is read
+            state = descriptors.read(f"/proc/{pid}/task/{task}/stat").rpartition(b") ")[2][:1]
+            return pb.SystemCall.name("page fault") if state == b"D" else b""
+        if len(fields) < 3 or int(fields[0]) not in _BY_NUMBER:
+            return b""
+        (name, kind), first, second = _BY_NUMBER[int(fields[0])], *(int(f, 16) for f in fields[1:3])
+        descriptor = ctypes.c_int(first).value
+        if kind in (_PATH, _PATH_AT):
+            folder, address = (-1, first) if kind == _PATH else (descriptor, second)
+            return self._message(name, _path_argument(pid, folder, address))
+        if kind == _POLLED:
+            polled = _memory(pid, first, 4) if second else b""
+            if len(polled) < 4:
+                return b""
+            (descriptor,) = struct.unpack("i", polled)
+        if name == "fcntl" and second not in (fcntl.F_SETLKW, _F_OFD_SETLKW):
+            return b""
+        peer = _peer(descriptor) if pid == self._pid else ""
+        return self._message("lock" if name == "fcntl" else name, _open_file(pid, descriptor), peer)
+
+    def polled_lock(self, frame: FrameType | None) -> bytes:
+        """The same for a thread that tries a file lock again and again, and sleeps in between."""
+        for _ in range(6):
+            if frame is None:
+                break
+            code = frame.f_code
+            if code.co_name == "acquire" and "/filelock/" in code.co_filename:
+                path = getattr(frame.f_locals.get("self"), "lock_file", None)
+                return self._message("lock", _Open(os.path.abspath(path))) if path else b""
+            if "LOCK_NB" in code.co_names:
+                wanted = (file for file in self._open if not file.locked)
+                taken = next((f for f in wanted if self._holder(f.inode) is not None), None)
+                return self._message("lock", taken) if taken else b""
+            frame = frame.f_back
+        return b""

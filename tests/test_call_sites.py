@@ -1,0 +1,123 @@
+"""Matching call sites to records, and what is concluded from them."""
+
+import pytest
+from msgspec.structs import replace
+
+from fr_agent.diagnose import Thresholds, diagnose
+from fr_agent.errors import ProtocolError
+from fr_agent.model import CallSite, Frame, History, Progress, Splits
+from fr_agent.store.call_sites import CallSites
+from fr_agent.wire import call_sites
+from fr_agent.wire.v1 import ingest_pb2 as pb
+from tests.builders import NOW, World
+
+MS = 1_000_000
+
+
+def matched(calls, records):
+    """The function that each record is put on. Both are lists of a time in ms and an op."""
+    sites = [pb.CallSite(op=op, frames=[pb.Frame(function=f"at{ms}")]) for ms, op in calls]
+    message = pb.CallSites(
+        sites=[site.SerializeToString() for site in sites],
+        issued_unix_ns=[ms * MS for ms, _ in calls],
+        indices=range(len(calls)),
+    )
+    store, seqs = CallSites(), list(range(2, len(records) + 2))
+    history = History(seqs, [op for _, op in records], [ms * MS + 9 for ms, _ in records])
+    store.add((0, "0"), call_sites.issued(message), {})
+    store.match((0, "0"), "gloo", Progress(history=history))
+    return [store.sites[id].frames[0].function if id else None for id in history.sites]
+
+
+def test_a_record_gets_only_the_call_that_made_it():
+    calls = [(1, "allreduce"), (3, "allreduce"), (4, "broadcast"), (6, "allreduce")]
+    records = [(1, "all_reduce"), (2, "all_reduce"), (3, "all_reduce"), (5, "barrier")]
+    assert matched(calls, [*records, (900, "all_reduce")]) == ["at1", None, "at3", None, None]
+
+
+def test_ddps_reductions_go_to_the_forward_pass_before_them():
+    records = [(500, "all_reduce"), (600, "all_reduce"), (700, "barrier"), (800, "all_reduce")]
+    assert matched([(1, "backward"), (700, "barrier")], records) == ["at1", "at1", "at700", None]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"issued_unix_ns": [1], "indices": [0]},
+        {"issued_unix_ns": [1], "indices": [0], "sites": [b"\xff"]},
+        {"issued_unix_ns": [1, 2], "indices": [0], "sites": [b""]},
+    ],
+)
+def test_malformed_call_sites_are_refused(fields):
+    with pytest.raises(ProtocolError):
+        call_sites.issued(pb.CallSites(**fields))
+
+
+def findings(*lines, op="all_reduce", splits=None, stalled=False):
+    """Each rank's collectives, as `function:line` or `function:line<caller:line`."""
+    world, ids = World(len(lines)), {}
+    for _ in lines[0].split():
+        world.issue(range(len(lines)), op, state="scheduled" if stalled else "completed")
+    snapshot = world.set(range(len(lines)), still_seconds=60 if stalled else 0).snapshot()
+    for rank, its in zip(snapshot.ranks.values(), lines, strict=True):
+        (progress,) = rank.progress.values()
+        sites = [ids.setdefault(text, len(ids) + 1) for text in its.split()]
+        progress.history = replace(progress.history, sites=sites)
+        progress.splits = {1: Splits(*splits[rank.rank])} if splits else {}
+    for text, id in ids.items():
+        places = (place.split(":") for place in text.split("<"))
+        snapshot.sites[id] = CallSite(op, tuple(Frame(f, "t.py", int(n)) for f, n in places))
+    found = diagnose(snapshot, NOW, Thresholds()).report.findings
+    return [(f.reason, f.severity, f.culprit_ranks, f.suspect_ranks) for f in found]
+
+
+USUAL = "step:1 step:2 step:1 step:2"
+HELPED = "mean:9<step:1 mean:9<step:2 mean:9<step:1"
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        (USUAL, "step:1 step:2 step:2 step:1"),
+        (USUAL, "step:1 log:7 step:1 step:2"),
+        (HELPED, "mean:9<step:1 mean:9<step:1 mean:9<step:2"),
+    ],
+)
+def test_a_rank_that_is_out_of_step_is_warned_about(usual, odd):
+    assert findings(usual, odd, usual) == [("lines_differ", "warning", [1], [])]
+    assert findings(usual, odd) == [("lines_differ", "warning", [], [0, 1])]
+
+
+@pytest.mark.parametrize(
+    ("usual", "other", "op"),
+    [
+        (USUAL, "step:3 step:2 step:3 step:2", "all_reduce"),  # the other arm of an `if`
+        (USUAL, "step:1 step:2 step:5 step:2", "all_reduce"),  # it has run out of data
+        ("step:1<worker:4", "step:1<main:8", "all_reduce"),  # it was started in another way
+        ("follow:1", "serve:5", "broadcast"),
+        (USUAL, "step:2 step:1 step:2 step:1", "barrier"),
+    ],
+)
+def test_ranks_in_different_roles_are_not(usual, other, op):
+    assert findings(other, usual, usual, op=op) == []
+
+
+EVEN = ((4, 4, 4), (4, 4, 4))
+
+
+@pytest.mark.parametrize(
+    ("splits", "culprits", "suspects"),
+    [
+        ([EVEN, EVEN, ((8, 4, 4), (4, 4, 4))], [2], []),
+        ([((4, 4, 4), (4, 4, 8)), EVEN, EVEN], [0], []),
+        ([((1, 2, 3), (1, 4, 9)), ((4, 5, 6), (2, 5, 8)), ((7, 8, 9), (3, 6, 9))], [], [0, 2]),
+    ],
+)
+def test_wrong_splits_blame_only_a_rank_that_is_shown_to_be_odd(splits, culprits, suspects):
+    found = findings(*["route:1"] * 3, op="all_to_all", splits=splits, stalled=True)
+    assert found == [("splits_differ", "critical", culprits, suspects)]
+
+
+def test_uneven_splits_that_agree_are_no_finding():
+    splits = [((1, 2, 3), (1, 4, 7)), ((4, 5, 6), (2, 5, 8)), ((7, 8, 9), (3, 6, 9))]
+    assert findings(*["route:1"] * 3, op="all_to_all", splits=splits) == []
