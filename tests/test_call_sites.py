@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.errors import ProtocolError
-from fr_agent.model import CallSite, Frame, History, Progress, Splits
+from fr_agent.model import CallSite, Exit, Frame, History, Progress, Splits
 from fr_agent.store.call_sites import CallSites
 from fr_agent.wire import call_sites
 from fr_agent.wire.v1 import ingest_pb2 as pb
@@ -53,12 +53,17 @@ def test_malformed_call_sites_are_refused(fields):
         call_sites.issued(pb.CallSites(**fields))
 
 
-def findings(*lines, op="all_reduce", splits=None, stalled=False):
+def findings(*lines, op="all_reduce", splits=None, stalled=False, gone=()):
     """Each rank's collectives, as `function:line` or `function:line<caller:line`."""
     world, ids = World(len(lines)), {}
-    for _ in lines[0].split():
-        world.issue(range(len(lines)), op, state="scheduled" if stalled else "completed")
-    snapshot = world.set(range(len(lines)), still_seconds=60 if stalled else 0).snapshot()
+    for number, its in enumerate(lines):
+        for _ in its.split()[1:]:
+            world.issue([number], op, state="scheduled" if stalled else "completed")
+        waits = stalled or (gone and number not in gone)
+        world.issue([number], op, state="scheduled" if waits else "completed")
+    world.set(gone, status="ended", left_at=NOW - 9, exit=Exit(NOW - 9, 0, orderly=True))
+    seconds = 60 if stalled else 2 if gone else 0
+    snapshot = world.set(range(len(lines)), still_seconds=seconds).snapshot()
     for rank, its in zip(snapshot.ranks.values(), lines, strict=True):
         (progress,) = rank.progress.values()
         sites = [ids.setdefault(text, len(ids) + 1) for text in its.split()]
@@ -79,8 +84,9 @@ HELPED = "mean:9<step:1 mean:9<step:2 mean:9<step:1"
     ("usual", "odd"),
     [
         (USUAL, "step:1 step:2 step:2 step:1"),
+        (USUAL, "step:2 step:1 step:2 step:1"),
         (USUAL, "step:1 log:7 step:1 step:2"),
-        (HELPED, "mean:9<step:1 mean:9<step:1 mean:9<step:2"),
+        (HELPED, "mean:9<step:1 mean:9<step:2 mean:9<step:2"),
     ],
 )
 def test_a_rank_that_is_out_of_step_is_warned_about(usual, odd):
@@ -94,12 +100,31 @@ def test_a_rank_that_is_out_of_step_is_warned_about(usual, odd):
         (USUAL, "step:3 step:2 step:3 step:2", "all_reduce"),  # the other arm of an `if`
         (USUAL, "step:1 step:2 step:5 step:2", "all_reduce"),  # it has run out of data
         ("step:1<worker:4", "step:1<main:8", "all_reduce"),  # it was started in another way
+        ("step:1 step:3 step:1", "step:3 step:1 step:1", "all_reduce"),  # each has run dry once
         ("follow:1", "serve:5", "broadcast"),
         (USUAL, "step:2 step:1 step:2 step:1", "barrier"),
     ],
 )
 def test_ranks_in_different_roles_are_not(usual, other, op):
     assert findings(other, usual, usual, op=op) == []
+
+
+def test_a_rank_in_a_role_of_its_own_is_not_named_with_one_that_strays():
+    own_arm, strays = "step:1 step:2 step:3 step:2", "step:1 step:2 step:2 step:1"
+    assert findings(own_arm, USUAL, strays, USUAL, USUAL)[0][2] == [2]
+
+
+@pytest.mark.parametrize(
+    ("last", "verdict"),
+    [
+        ("step:1 log:7 step:1 step:1", [("lines_differ", "critical", [0], [])]),
+        ("step:1 step:5 step:1 step:1", [("left_early", "critical", [1, 2], [])]),
+        ("step:1 step:5 step:1", []),
+    ],
+)
+def test_a_rank_that_is_left_waiting_is_blamed_only_for_a_call_shown_to_be_extra(last, verdict):
+    usual = "step:1 step:1 step:1"
+    assert findings(last, usual, usual, gone=[1, 2]) == verdict
 
 
 EVEN = ((4, 4, 4), (4, 4, 4))

@@ -133,3 +133,31 @@ def test_a_rank_that_was_stopped_is_blamed_only_if_it_had_left_before(left_at, c
     world.set([2], status="ended", exit=stopped, stopping_at=NOW - 7, left_at=left_at)
     found = world.report().findings
     assert [n for f in found if f.reason == "left_early" for n in f.culprit_ranks] == culprits
+
+
+def test_a_lock_has_no_timeout_and_its_holder_may_be_on_another_node():
+    lock = File("/c/a.lock", 7, "/c", "nfs4")
+    world = World(3).issue(range(3)).wait([2], timeout_ms=86_400_000)
+    world.set(range(3), still_seconds=900).set([1], threads=(blocked(SystemCall("lock", lock)),))
+    world.set([0], at=stack("tokenise"), locks=(lock,), working="it computes", exerting=True)
+    assert reasons(world) == [("still_working", "warning", [0])]
+    del world.ranks[0]
+    assert reasons(world) == [("on_other_nodes", "warning", [])]
+
+
+def test_the_gravest_of_several_absent_ranks_decides():
+    world = World(3).wait([0], timeout_ms=86_400_000).set([1, 2], at=stack("listen"))
+    assert reasons(world.set([2], status="stopped")) == [("process_stopped", "critical", [1, 2])]
+
+
+@pytest.mark.parametrize(
+    ("file", "blame"),
+    [
+        ("/lib/python3.11/queue.py", "code"),
+        ("/lib/python3.11/subprocess.py", "unknown"),
+        ("/lib/python3.11/site-packages/fsspec/asyn.py", "unknown"),
+    ],
+)
+def test_a_wait_for_a_program_or_a_library_is_not_put_on_the_code(file, blame):
+    world = World(2).wait([0]).set([1], at=(Frame("wait", file, 3), *stack("fetch")))
+    assert [finding.blame for finding in world.report().findings] == [blame]

@@ -10,8 +10,10 @@ from fr_agent.cluster.client import Client
 from fr_agent.cluster.merge import JobKey, add_unreachable, merge
 from fr_agent.diagnose import Diagnosis, Thresholds, diagnose
 from fr_agent.model import Finding, Node, Snapshot
+from fr_agent.store.recorder_log import HISTORY
 
 MAX_STACKS = 64
+MAX_TRACED_BACK = 1024  # ranks, up to which whole histories are fetched
 _HISTORY_BEFORE = 16
 
 
@@ -28,6 +30,11 @@ def _history_needed(snapshot: Snapshot, finding: Finding) -> int:
     at = finding.evidence.position
     if at is None or not at.seq or finding.severity != "critical":
         return 0
+    # The ranks' paths may have parted long before they met this fault.
+    most_left = finding.reason == "left_early" and len(finding.culprit_ranks) > 1
+    traced_back = most_left or finding.reason == "calls_differ"
+    if traced_back and snapshot.sites and snapshot.world_size <= MAX_TRACED_BACK:
+        return HISTORY
     members = (rank.progress.get(at.group) for rank in snapshot.ranks.values())
     sent = (progress.history.seqs for progress in members if progress and progress.history.seqs)
     return max(

@@ -5,7 +5,7 @@ from typing import Any
 
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.analysis.dead_ends import timeout_nears
-from fr_agent.diagnose.analysis.disagreements import Disagreement
+from fr_agent.diagnose.analysis.votes import Disagreement
 from fr_agent.diagnose.cause import Cause, Course
 from fr_agent.diagnose.rules import (
     exception,

@@ -6,6 +6,7 @@ from signal import SIGKILL
 
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.analysis import call_sites, dead_ends, delays, disagreements, origins
+from fr_agent.diagnose.analysis.votes import Disagreement
 from fr_agent.diagnose.analysis.wait_graph import WaitGraph
 from fr_agent.diagnose.job import JobStates
 from fr_agent.diagnose.state import errors
@@ -19,7 +20,7 @@ class View(JobStates):
         return call_sites.Lines(self.snapshot.sites)
 
     @cached_property
-    def disagreements(self) -> list[disagreements.Disagreement]:
+    def disagreements(self) -> list[Disagreement]:
         return disagreements.find(self, self.lines)
 
     @cached_property

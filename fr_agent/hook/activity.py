@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from fr_agent.hook import describe, descriptors, exits, identity, pb, spool, streams, threads
 from fr_agent.hook.guard import contained
-from fr_agent.hook.system_calls import SystemCalls
+from fr_agent.hook.system_calls import OpenFiles, SystemCalls
 
 MAX_THREADS = 32
 MAX_CHILDREN = 128
@@ -110,7 +110,9 @@ def _usage(token: str, calls: SystemCalls | None) -> bytes:
         io += _io_bytes(f"/proc/{pid}")
         if text := descriptors.read(spool.path(token, pid)):
             stacks = pb.Worker.traceback(text.decode(errors="replace"))
-            call = calls.blocked_in(pid, pid) if calls else b""
+            call = b""
+            with contained:
+                call = calls.blocked_in(pid, pid) if calls else b""
             blocked_in = call and pb.Worker.blocked_in(call)
             workers.append(pb.Activity.workers(pb.Worker.pid(pid), stacks, blocked_in))
     return pb.Activity.cpu_seconds(cpu) + pb.Activity.io_bytes(max(io, 0)) + b"".join(workers)
@@ -156,6 +158,7 @@ class Observer:
         self._uuid = ""
         self._main_cpu = 0.0
         self._main_was_idle = False
+        self._open_files = OpenFiles()
         self.blocked_call: Callable[[], bytes] = bytes  # Activity.call, once there is an NCCL group
 
     def _gpu(self, communicating: bool) -> bytes:
@@ -184,11 +187,11 @@ class Observer:
         listed = threading.enumerate()[:MAX_THREADS] if still else [main]
         names = {thread.ident: thread.name for thread in listed}
         stacks = {i: describe.stack(f) for i, f in sys._current_frames().items() if i in names}
-        calls, blocked_in = None, {}
+        calls, blocked_in, locks = None, {}, b""
         with contained:
             if blocked:
-                calls = SystemCalls()
-                blocked_in = _blocked_in(calls, listed)
+                calls = SystemCalls(self._open_files)
+                blocked_in, locks = _blocked_in(calls, listed), calls.locks()
         parts = [
             pb.Activity.threads(
                 pb.Thread.name(names[ident]),
@@ -202,7 +205,7 @@ class Observer:
         if still:
             parts += [
                 _usage(self._token, calls),
-                calls.locks() if calls else b"",
+                locks,
                 _in_flight(),
                 pb.Activity.main_idle(main_idle),
                 self.blocked_call(),

@@ -35,6 +35,7 @@ class _Group:
     def __init__(self, name: str, generation: int, size: int) -> None:
         self.header = pb.CallSites.group(name) + pb.CallSites.generation(generation)
         self.name, self.size, self.calls = name, size, 0
+        self.forward_call = -1  # the count of calls at DDP's last forward pass
 
 
 class _Site:
@@ -56,22 +57,27 @@ def _caller() -> FrameType | None:
     return frame
 
 
-def _share(tensor: Any, rows: object, members: int) -> list[int]:
+def _bytes(tensor: Any) -> int:
+    """-1 while a tracer runs, whose sizes are symbols or tensors."""
+    elements = tensor.numel()
+    return int(elements * tensor.element_size()) if type(elements) is int else -1
+
+
+def _share(tensor: Any, rows: Any, members: int) -> list[int]:
     """The bytes of a tensor that go to each member."""
-    whole = tensor.numel() * tensor.element_size()
-    if rows is None or (type(rows) in (list, tuple) and not rows):
+    # Rows may also be a tensor, and reading that could wait for the GPU.
+    if (whole := _bytes(tensor)) < 0 or type(rows) not in (list, tuple, type(None)):
+        return []
+    if not rows:
         return [whole // members] * members
-    if type(rows) not in (list, tuple):
-        return []  # reading a tensor here could wait for the GPU
     row = whole // max(tensor.shape[0], 1)
-    return [count * row for count in rows if type(count) is int]  # type: ignore[attr-defined]
+    return [count * row for count in rows if type(count) is int]
 
 
 def _splits(values: Any, members: int) -> tuple[list[int], list[int]]:
     if "input_tensor_list" in values:
-        lists = values["input_tensor_list"], values["output_tensor_list"]
-        sent, expected = ([t.numel() * t.element_size() for t in each] for each in lists)
-        return sent, expected
+        sent, expected = values["input_tensor_list"], values["output_tensor_list"]
+        return list(map(_bytes, sent)), list(map(_bytes, expected))
     return (
         _share(values["input"], values["input_split_sizes"], members),
         _share(values["output"], values["output_split_sizes"], members),
@@ -117,7 +123,10 @@ class CallSites:
         if spent_until < now:
             self._spent_until[op] = spent_until + 1_000_000_000 // PER_SECOND
         # A wrong root or split hangs the job at once, so these are read at every call.
-        if not (sampled or op in ROOTED or op in ALL_TO_ALL):
+        # The call after a forward pass shows where DDP's own reductions end.
+        if not (
+            sampled or op in ROOTED or op in ALL_TO_ALL or group.calls == group.forward_call + 1
+        ):
             return
         frame, root, operator = _caller(), None, ""
         if frame and frame.f_code.co_filename.endswith(_C10D):
@@ -128,6 +137,7 @@ class CallSites:
         frame = _caller()
         model = frame and frame.f_locals.get("self")
         if group := self._known(getattr(model, "process_group", None)):
+            group.forward_call = group.calls
             self._calls.append((group, time_ns(), self._site(_BACKWARD, None, "", frame)))
 
     def _arguments(self, op: str, group: _Group, values: Any, now: int) -> tuple[int | None, str]:

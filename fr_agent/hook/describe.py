@@ -82,9 +82,14 @@ def _message(error: BaseException) -> str:
 
 
 def _summary(kind: str, message: str, places: Iterable[Place]) -> bytes:
-    if (hidden := len(message) - MAX_MESSAGE) > 0:
+    if len(message) > MAX_MESSAGE:
         half = MAX_MESSAGE // 2
-        message = f"{message[:half]} [{hidden} characters hidden] {message[-half:]}"
+        # Of a worker's traceback, the last frame and the start of its message matter most.
+        last_frame = message.rfind('\n  File "')
+        start = last_frame if half // 2 < last_frame < len(message) - half else len(message) - half
+        head, tail = message[: min(half, start)], message[start : start + half]
+        hidden = len(message) - len(head) - len(tail)
+        message = f"{head} [{hidden} characters hidden] {tail}"
     return (
         pb.Error.type(kind)
         + pb.Error.message(message)

@@ -72,6 +72,7 @@ def _watch_code(report: Report) -> None:
 
     (attributes,) = gc.get_referents(vars(SystemExit))  # the type itself refuses assignment
     attributes["code"] = property(code, _CODE.__set__, _CODE.__delete__, _CODE.__doc__)
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 
 def watch(report: Report) -> None:

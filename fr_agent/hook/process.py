@@ -33,6 +33,8 @@ def begin(who: identity.Identity) -> Reporter:
         current.each_second.append(_find_unreported)
         os.environ[identity.PARENT] = f"{current.token} {os.getpid()} {identity.claim()}"
         catch_exceptions()
+        if sections := sys.modules.get("fr_agent.hook.sections"):
+            sections.tell()
         return current
 
 

@@ -102,7 +102,9 @@ class Reader:
             self.in_flight -= 1
             cadence.end(version if request else None, cost)
             requests += [request] if request else []
-        return self._call_sites() + requests if requests else []
+        with contained:
+            requests[:0] = self._call_sites() if requests else []
+        return requests
 
     def forget(self) -> None:
         for _, cadence in self._sources:

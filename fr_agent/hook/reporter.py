@@ -64,6 +64,7 @@ class Reporter:
         self._errors: list[bytes] = []
         self._errors_hidden = 0
         self._section: list[bytes] = []
+        self._sent_section = self._section
         self._outbox: deque[bytes] = deque(maxlen=MAX_REPEATED_GROUPS + 2 * MAX_ERRORS)
         self._channel: Channel | None = None
         self._spool: Spool | None = None
@@ -74,7 +75,7 @@ class Reporter:
         self._still = 0.0
         self._ticked_at = time.monotonic()
         self._due = dict.fromkeys(
-            ("tick", "connect", "pulse", "activity", "second", "arrivals", "throws"), 0.0
+            ("tick", "connect", "pulse", "activity", "second", "arrivals", "throws", "section"), 0.0
         )
         self._urgent = self._was_still = False
         self._deadline: float | None = None
@@ -116,10 +117,11 @@ class Reporter:
         self._urgent = True
         self._tell(self._errors[-1], reserve=0 if fatal else 1 << 20)
 
-    def set_section(self, request: bytes) -> None:
-        """It also goes to the journal, since the section may hold the GIL from its first moment."""
+    def set_section(self, request: bytes, opens: bool) -> None:
+        """The next tick sends the latest. The journal is for one that holds the GIL at once."""
         self._section = [request]
-        self._tell(request, reserve=6 << 20)
+        if opens and self._spool and self._is_due("section", time.monotonic(), 1.0):
+            self._spool.note(request, reserve=6 << 20)
 
     def follow_nccl(self, calls: NcclCalls) -> None:
         self._nccl = calls
@@ -294,6 +296,9 @@ class Reporter:
         own = _seconds(self._own_stall_after)
         self._stall_after = own or channel.stall_after_seconds or self._stall_after
         native.variable("fr_stall_ms").value = int(min(self._stall_after, 3600) * 500)
+        if self._sent_section is not self._section:
+            self._sent_section = self._section
+            self._send(self._sent_section)
         still = self._still >= _STILL_SECONDS
         due = self._is_due("pulse", now, _PULSE_SECONDS) or (self._was_still and not still)
         pulse = [self._pulse()] if due else []

@@ -13,7 +13,8 @@ from fr_agent.hook.guard import contained
 _open: dict[object, tuple[str, float]] = {}  # each one's name and deadline
 
 
-def _tell(left: str = "") -> None:
+def tell(left: str = "") -> None:
+    """Report the open section that may last longest, or else the one that was just left."""
     reporter = getattr(sys.modules.get("fr_agent.hook.process"), "current", None)
     if reporter:
         name, deadline = max(_open.copy().values(), key=lambda each: each[1], default=(left, 0.0))
@@ -24,7 +25,8 @@ def _tell(left: str = "") -> None:
                 pb.SlowSection.unix_ns(time.time_ns()),
                 pb.SlowSection.open(bool(_open)),
                 pb.SlowSection.seconds(seconds) if seconds < 1e9 else b"",
-            )
+            ),
+            opens=not left,
         )
 
 
@@ -33,15 +35,18 @@ def slow_section(name: str = "slow section", seconds: float | None = None) -> It
     """Declare that other ranks may have to wait for this code. It also decorates a function.
 
     No hang is reported on its account for `seconds`, or without them until the group's timeout
-    nears. In a job without the hook it does nothing.
+    nears. It does nothing in a job without the hook, or inside compiled code.
     """
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+        yield
+        return
     key, name = object(), str(name) or "slow section"
     _open[key] = name, time.monotonic() + (float("inf") if seconds is None else float(seconds))
     try:
         with contained:
-            _tell()
+            tell()
         yield
     finally:
         del _open[key]
         with contained:
-            _tell(name)
+            tell(name)

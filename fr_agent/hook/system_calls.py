@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import dis
 import fcntl
 import os
 import re
 import socket
 import struct
+import time
 from types import FrameType
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from fr_agent.hook.files import Files
 MAX_DESCRIPTORS = 512
 MAX_LOCKS = 16
 _PATH_BYTES = 1024
+_SCAN_SECONDS = 0.05
 _F_OFD_SETLKW = 38
 _FD, _PATH, _PATH_AT, _POLLED = range(4)  # how a call's arguments name what it waits for
 # Each call's name and kind of argument, and its numbers on x86-64 and on AArch64.
@@ -89,13 +92,52 @@ def _path_argument(pid: int, folder: int, address: int) -> _Open:
     return _Open(os.path.normpath(os.path.join(base, path)) if path or folder >= 0 else "")
 
 
+def _polled_file(path: str) -> _Open:
+    """Its poller has just opened it and now sleeps, so this filesystem answers."""
+    try:
+        return _Open(os.path.realpath(path), os.stat(path).st_ino)
+    except OSError:
+        return _Open(path)
+
+
+def _is_polling(frame: FrameType) -> bool:
+    """Whether it stands in a loop that also asks for a lock without blocking."""
+    if "LOCK_NB" not in frame.f_code.co_names:
+        return False
+    steps = list(dis.get_instructions(frame.f_code))
+    tries = [step.offset for step in steps if step.argval == "LOCK_NB"]
+    loops = ((step.argval, step.offset) for step in steps if "JUMP" in step.opname)
+    return any(
+        start <= frame.f_lasti <= end and any(start <= at <= end for at in tries)
+        for start, end in loops
+    )
+
+
+class OpenFiles:
+    """This process's own. Each read waits for the GIL, so a busy job's are read a few at a time."""
+
+    def __init__(self) -> None:
+        self._files: dict[int, _Open] = {}  # by descriptor, the least lately read first
+
+    def read(self) -> list[_Open]:
+        deadline, unread = time.monotonic() + _SCAN_SECONDS, _Open("")
+        numbers = dict.fromkeys(descriptors.numbered_entries("/proc/self/fd")[:MAX_DESCRIPTORS])
+        known = {number: file for number, file in self._files.items() if number in numbers}
+        files = {number: unread for number in numbers if number not in known} | known
+        for number in sorted(files, key=lambda number: not files[number].locked):
+            if not files[number].locked and time.monotonic() > deadline:
+                break
+            del files[number]
+            files[number] = _open_file(os.getpid(), number)
+        self._files = files
+        return [file for file in files.values() if file.inode]
+
+
 class SystemCalls:
     """One look at this process and its children."""
 
-    def __init__(self) -> None:
-        self._files, self._pid = Files(), os.getpid()
-        numbers = descriptors.numbered_entries("/proc/self/fd")[:MAX_DESCRIPTORS]
-        self._open = [file for n in numbers if (file := _open_file(self._pid, n)).inode]
+    def __init__(self, open_files: OpenFiles) -> None:
+        self._files, self._pid, self._open = Files(), os.getpid(), open_files.read()
         self._holders: dict[int, int] | None = None
 
     def locks(self) -> bytes:
@@ -145,16 +187,13 @@ class SystemCalls:
 
     def polled_lock(self, frame: FrameType | None) -> bytes:
         """The same for a thread that tries a file lock again and again, and sleeps in between."""
-        for _ in range(6):
-            if frame is None:
-                break
-            code = frame.f_code
-            if code.co_name == "acquire" and "/filelock/" in code.co_filename:
+        if frame and _is_polling(frame):
+            wanted = (file for file in self._open if not file.locked)
+            taken = next((file for file in wanted if self._holder(file.inode) is not None), None)
+            return self._message("lock", taken) if taken else b""
+        while frame and "/filelock/" in frame.f_code.co_filename:
+            if frame.f_code.co_name == "acquire":
                 path = getattr(frame.f_locals.get("self"), "lock_file", None)
-                return self._message("lock", _Open(os.path.abspath(path))) if path else b""
-            if "LOCK_NB" in code.co_names:
-                wanted = (file for file in self._open if not file.locked)
-                taken = next((f for f in wanted if self._holder(f.inode) is not None), None)
-                return self._message("lock", taken) if taken else b""
+                return self._message("lock", _polled_file(path)) if path else b""
             frame = frame.f_back
         return b""

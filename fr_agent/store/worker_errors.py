@@ -5,19 +5,19 @@ The rank raises either again, on whatever line it has reached.
 
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from fr_agent.model import WORKER_EXIT, Error, Frame
 
-_FORWARDED = re.compile(r"Caught \S+ (?:in|on) (.{1,200}?)\.\nOriginal (?=Traceback)")
-_TRACEBACK = "Traceback (most recent call last):\n"
+_FORWARDED = re.compile(r"Caught \S+ (?:in|on) (.{1,200}?)\.\nOriginal ")
 _FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}), in (.*)\n(?:    (.*)\n)?', re.M)
 _RAISED = re.compile(r"^([A-Za-z_][\w.<>]*)(?:: |$)", re.M)
 _LINK = re.compile(
-    r"\n\n(The above exception was the direct cause|During handling of the above).*\s*$"
+    r"\n\n(The above exception was the direct cause|During handling of the above).*\n\n"
 )
+_GROUP_MARGIN = re.compile(r"^  [|+] ", re.M)
 _DIED = re.compile(
     r"DataLoader worker \(pid(?:\(s\))? (\d{1,9})[\d, ]*\) "
     r"(?:is killed by signal: ([^.]+)|exited unexpectedly)"
@@ -28,18 +28,23 @@ _NOTICED_SECONDS = 30.0  # the rank may first use the batches that it already ha
 _SIGNALS = {signal.strsignal(number): number.name for number in signal.Signals}
 
 
-def _printed(text: str) -> Iterator[Error]:
+def _exception(text: str, relation: str) -> Error | None:
+    """One exception as Python prints it. Its message may hold anything, a traceback too."""
+    if "Exception Group Traceback" in text.lstrip().partition("\n")[0]:
+        text = _GROUP_MARGIN.sub("", text.partition("\n  +-+-")[0])
+    if not (raised := _RAISED.search(text)):
+        return None
+    found = reversed(list(_FRAME.finditer(text, 0, raised.start())))
+    frames = tuple(Frame(f[3], f[1], int(f[2]), (f[4] or "").strip()) for f in found)
+    message = text[raised.end() :].rstrip().removesuffix('\n"""').rstrip()
+    return Error(raised[1], message, where=relation, frames=frames)
+
+
+def _printed(text: str) -> list[Error | None]:
     """The exceptions in a traceback's text, the last raised first."""
-    for part in reversed(text.split(_TRACEBACK)[1:]):
-        found = list(_FRAME.finditer(part))
-        if found and (raised := _RAISED.search(part, found[-1].end())):
-            frames = (Frame(f[3], f[1], int(f[2]), (f[4] or "").strip()) for f in reversed(found))
-            link = _LINK.search(part)
-            message = (
-                part[raised.end() : link.start() if link else None].rstrip().removesuffix('\n"""')
-            )
-            relation = "caused by" if link and "direct" in link[1] else "while handling"
-            yield Error(raised[1], message, where=relation, frames=tuple(frames))
+    parts = _LINK.split(text)
+    relations = ["caused by" if "direct" in link else "while handling" for link in parts[1::2]]
+    return list(map(_exception, parts[::2], [*relations, ""]))[::-1]
 
 
 def with_own_line(error: Error) -> Error:
@@ -48,16 +53,17 @@ def with_own_line(error: Error) -> Error:
     forwarded = _FORWARDED.match(error.message)
     if not (remote or forwarded):
         return error
-    if not (printed := list(_printed((remote or error).message))):
+    text = remote.message if remote else error.message[forwarded.end() if forwarded else 0 :]
+    own, *earlier = _printed(text)
+    if own is None or not own.frames:
         return error
-    own, *earlier = printed
     return replace(
         error,
         type=own.type,
         message=own.message,
         where=error.where or (forwarded[1] if forwarded else "a pool's worker process"),
         frames=own.frames + error.frames,
-        causes=(*earlier, *error.causes[bool(remote) :]),
+        causes=(*filter(None, earlier), *error.causes[bool(remote) :]),
     )
 
 

@@ -54,9 +54,8 @@ class Lines:
         ours, theirs = self.of(one, depth), self.of(other, depth)
         return bool(ours and theirs) and ours != theirs
 
-    def is_used(self, id: int, history: History, depth: int) -> bool:
-        """Whether a rank has ever issued a collective from the same lines."""
-        return any(self.of(its, depth) == self.of(id, depth) for its in set(history.sites))
+    def in_other_functions(self, one: int, other: int) -> bool:
+        return len({line[:2] for id in (one, other) for line in self.of(id, 1)}) == 2
 
     def is_backward(self, id: int) -> bool:
         return id in self.sites and self.sites[id].op == BACKWARD
@@ -78,3 +77,18 @@ class Lines:
             if seq < until and any(self._slips(one, other, seq, depth) for depth in DEPTHS)
         )
         return next(slips, None)
+
+    def extra_call(self, one: History, other: History) -> int | None:
+        """Where `one` made calls that `other` did not, if it has been that far ahead ever since."""
+        seq = self.first_slip(one, other, one.seqs[-1])
+        if seq is None:
+            return None
+
+        def differs(at: int, lead: int) -> bool:
+            return self.differ(site_at(one, at + lead), site_at(other, at), 1)
+
+        rest, leads = range(seq, other.seqs[-1] + 1), range(1, limits.LONGEST_SLIP + 1)
+        shifted = any(not any(differs(at, lead) for at in rest) for lead in leads)
+        # In a loop with one call, the other arm of an `if` looks just like an extra call.
+        shown = self.in_other_functions(site_at(one, seq), site_at(other, seq))
+        return seq if shifted and (shown or any(differs(at, 0) for at in rest[1:])) else None

@@ -70,7 +70,7 @@ class DeadEnds:
 
 
 def timeout_nears(job: JobStates, operations: Sequence[Operation]) -> bool:
-    for operation in operations:
+    for operation in (each for each in operations if not each.is_lock):
         timeout = operation.wait.timeout_ms / 1000 or limits.USUAL_TIMEOUT_SECONDS
         late = timeout * job.thresholds.timeout_share
         if any(r.timed_out or r.stalled_seconds >= late for r in job.states(operation.waiting)):

@@ -12,24 +12,28 @@ from fr_agent.model import File
 class Contended(NamedTuple):
     waiter: int
     path: str
-    holders: tuple[int, ...]
+    holders: tuple[int, ...]  # empty if the holder may be a rank that is not seen from here
 
 
 def _holders(waiter: RankState, wanted: File, held: list[tuple[RankState, File]]) -> list[int]:
     same = [(rank, file) for rank, file in held if blocked.is_same_file(file, wanted)]
     here = [rank.number for rank, _ in same if rank.facts.host == waiter.facts.host]
-    return here or [rank.number for rank, file in same if blocked.is_shared(file)]
+    shared = [rank.number for rank, file in same if blocked.is_shared(file)]
+    return here or (shared if blocked.is_shared(wanted) else [])
 
 
 def contended(job: JobStates) -> Iterator[Contended]:
     ranks = job.ranks.values()
     held = [(rank, file) for rank in ranks for file in rank.facts.locks]
     found: dict[tuple[str, File], list[int]] = {}
-    for rank in ranks if held else ():
-        thread = rank.blocked_thread
-        if wanted := blocked.wanted_lock(thread.blocked_in if thread else None):
-            key = rank.facts.host, wanted
-            if key not in found:
-                found[key] = _holders(rank, wanted, held)
-            if others := tuple(number for number in found[key] if number != rank.number):
-                yield Contended(rank.number, wanted.path, others)
+    for rank in (rank for rank in ranks if rank.stalled or held):
+        call = rank.blocked_thread.blocked_in if rank.blocked_thread else None
+        if not call or not (wanted := blocked.wanted_lock(call)):
+            continue
+        key = rank.facts.host, wanted
+        if key not in found:
+            found[key] = _holders(rank, wanted, held)
+        others = tuple(number for number in found[key] if number != rank.number)
+        elsewhere = blocked.is_shared(wanted) and not (found[key] or call.holder_pid)
+        if others or (elsewhere and not job.sees_every_rank):
+            yield Contended(rank.number, wanted.path, others)

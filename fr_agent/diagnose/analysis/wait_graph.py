@@ -124,12 +124,19 @@ class WaitGraph:
         if unfinished := [op for op in operations if self._others_finished(op)]:
             self.unfinished[number] = unfinished
 
+    def _lock(self, path: str, holders: tuple[int, ...]) -> Operation:
+        world = range(0 if holders else self._job.snapshot.world_size)
+        unseen = [number for number in world if number not in self._job.ranks]
+        wait = Wait("lock", "", 0, Call(path, path))
+        return Operation(wait, absent=list(holders), unknown=unseen)
+
     def _add_locks(self, failed: set[int]) -> None:
         shared: dict[object, Operation] = {}
         for number, path, holders in locks.contended(self._job):
             if number not in failed and number not in self.unfinished:
-                fresh = Operation(Wait("lock", "", 0, Call(path, path)), absent=list(holders))
-                operation = shared.setdefault((path, holders), fresh)
+                if (path, holders) not in shared:
+                    shared[path, holders] = self._lock(path, holders)
+                operation = shared[path, holders]
                 operation.waiting.append(number)
                 self.operations[number] = [operation, *self.operations.get(number, [])]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fr_agent.diagnose.analysis.disagreements import About, Disagreement
+from fr_agent.diagnose.analysis.votes import About, Disagreement
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Cause, Course, Kind, Point
 from fr_agent.diagnose.state.errors import Nature

@@ -8,6 +8,7 @@ from fr_agent.diagnose.analysis.dead_ends import Absence, timeout_nears
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Blame, Cause, Course, Kind, Point
 from fr_agent.diagnose.rules import deadlock
+from fr_agent.diagnose.state import blocked
 from fr_agent.diagnose.state.rank import RankState
 from fr_agent.diagnose.view import View
 
@@ -18,8 +19,10 @@ class Missing(NamedTuple):
     operation: Operation
     busy: RankState | None  # a culprit that works, and that the idle ones may be waiting for
     overdue: bool  # the group's timeout is near, or has passed
+    lead: RankState  # the culprit that the reason is about
 
 
+_GRAVE = ("process_stopped", "gpu_stuck", "holds_gil", "blocked_in_io")
 _IDLE = ("stuck_in_code", "blocked_in_io", "absent")  # reasons that a healthy wait may have
 
 
@@ -55,11 +58,26 @@ def _why(view: View, absence: Absence, rank: RankState, busy: bool) -> tuple[str
         return "absent", "unknown"
     if rank.blocked_thread:
         return "blocked_in_io", "unknown"
-    return "holds_gil" if rank.facts.status == "gil" else "stuck_in_code", "code"
+    if rank.facts.status == "gil":
+        return "holds_gil", "code"
+    return "stuck_in_code", "code" if blocked.waits_in_its_own_code(rank.facts) else "unknown"
+
+
+def _gravest(
+    view: View, absence: Absence, ranks: list[RankState], busy: bool
+) -> tuple[RankState, str, Blame]:
+    """The rank that the verdict is about, and its reason. It is the code only if it is for all."""
+    found = {rank: _why(view, absence, rank, busy) for rank in ranks}
+    grave = (rank for reason in _GRAVE for rank in ranks if found[rank][0] == reason)
+    lead = ranks[0] if found[ranks[0]][0] == "did_not_finish" else next(grave, ranks[0])
+    agreed = all(blame == "code" for _, blame in found.values())
+    return lead, found[lead][0], "code" if agreed else "unknown"
 
 
 def _may_be_meant(absence: Absence, ranks: list[RankState]) -> str:
     """The reason to think that an idle wait will end by itself, if there is one."""
+    if any(rank.failures.hidden(set()) for rank in ranks):
+        return ""
     if absence.operation.wait.timeout_ms >= limits.LONG_TIMEOUT_SECONDS * 1000:
         return "long_timeout"
     usual = (r.still_seconds < limits.LEARNED_FACTOR * r.facts.longest_pause_seconds for r in ranks)
@@ -82,7 +100,7 @@ def _absent(view: View, absence: Absence) -> Iterator[Cause[Missing]]:
     busy = _busy(ranks, absence.waiting)
     if not (busy or overdue or all(map(_has_stopped, ranks))):
         return  # they stopped a moment after the others, and will be stalled a moment later
-    reason, blame = _why(view, absence, ranks[0], bool(busy))
+    lead, reason, blame = _gravest(view, absence, ranks, bool(busy))
     meant = reason in _IDLE and not overdue and view.snapshot.live and _may_be_meant(absence, ranks)
     if meant:
         reason, blame = meant, "unknown"
@@ -90,7 +108,7 @@ def _absent(view: View, absence: Absence) -> Iterator[Cause[Missing]]:
     yield Cause(
         KIND,
         reason,
-        Missing(absence.operation, busy, overdue),
+        Missing(absence.operation, busy, overdue, lead),
         [rank.number for rank in ranks],
         waiting=waiting,
         critical=overdue or lagging or (absence.blocked and not busy and not meant),

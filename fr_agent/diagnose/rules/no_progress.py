@@ -43,14 +43,15 @@ def _outliving(view: View, alive: list[RankState], least: float) -> Iterator[Cau
     ends = [rank.facts.exit.at for rank in view.troubled if rank.facts.exit]
     seconds = min(view.now - max(ends), *(rank.still_seconds for rank in alive))
     if seconds >= least:
-        alone = [rank.number for rank in alive] if len(alive) == 1 else []
+        alone = [rank.number for rank in alive] if len(alive) == 1 and view.sees_every_rank else []
         yield _cause("outlives_peers", _classes(alive), alone, seconds)
 
 
 def _all_idle(view: View, alive: list[RankState]) -> Cause[Classes]:
     classes = _classes(alive)
     one_differs = len(classes) == 2 and len(classes[0]) > len(classes[1]) == 1
-    odd = [classes[1][0].number] if one_differs and view.sees_every_rank else []
+    known = view.sees_every_rank and all(rank.stack for rank in alive)
+    odd = [classes[1][0].number] if one_differs and known else []
     return _cause("all_idle", classes, odd, min(rank.idle_seconds for rank in alive))
 
 

@@ -29,6 +29,13 @@ def in_system_call(rank: Rank) -> Thread | None:
     return next((thread for thread in outside if not stacks.in_c10d(thread.frames)), None)
 
 
+def waits_in_its_own_code(rank: Rank) -> bool:
+    """Not for a child process or inside a third party's library, either of which may do I/O."""
+    stack = stacks.main_frames(rank)
+    ends = [w.frames for w in stacks.busy_workers(rank)] if stacks.in_loader(stack) else [stack]
+    return bool(ends) and not any(map(stacks.waits_for_another, ends))
+
+
 def wanted_lock(call: SystemCall | None) -> File | None:
     return call.file if call and call.name == LOCK else None
 
@@ -39,6 +46,7 @@ def is_shared(file: File) -> bool:
 
 
 def is_same_file(one: File, other: File) -> bool:
-    """A poller's file is known only by a path, which may lead through a link."""
-    same_inode = one.inode == other.inode or not (one.inode and other.inode)
-    return same_inode and basename(one.path) == basename(other.path)
+    """Nodes may mount it at different places."""
+    if one.inode and other.inode:
+        return one.inode == other.inode and basename(one.path) == basename(other.path)
+    return one.path == other.path

@@ -39,15 +39,19 @@ _STORAGE_CODES = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.ERO
 _NETWORK_CODES = (errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _OUTSIDE = {
     "storage": re.compile(
-        "|".join(map(os.strerror, (*_STORAGE_CODES, errno.ENOTCONN, errno.ESHUTDOWN)))
+        "|".join(map(os.strerror, (*_STORAGE_CODES, errno.ENOTCONN, errno.ESHUTDOWN, errno.ENODEV)))
         + r"|PytorchStream\w+ failed (writing|reading) file \S+: file (write|read) failed"
         + r"|unexpected pos \d+ vs|basic_ios::clear|unable to write to file"
     ),
-    "memory": re.compile(rf"{os.strerror(errno.ENOMEM)}|can't allocate memory|^MemoryError"),
+    "memory": re.compile(
+        rf"{os.strerror(errno.ENOMEM)}|can't allocate memory|^\S*MemoryError(?<!OutOfMemoryError)"
+    ),
     "network": re.compile(
         "|".join(map(os.strerror, _NETWORK_CODES))
         + r"|Connection (refused|reset|aborted)|failure in name resolution|Read timed out"
-        + r"|^TimeoutError timed out"
+        + r"|^(TimeoutError|socket\.timeout) timed out|read operation timed out|Broken pipe"
+        + r"|Name or service not known|^\S*(RemoteDisconnected|IncompleteRead|ConnectionError) "
+        + r"|HTTP Error 5\d\d|\b5\d\d Server Error|SlowDown|ServiceUnavailable"
     ),
 }
 _FAILED_RANKS = re.compile(r"CheckpointException ranks: ?(?:dict_keys\()?\[([\d, ]{1,4000})\]")
@@ -92,8 +96,9 @@ def is_hardware(error: Error) -> bool:
 
 
 def may_be_hardware(error: Error) -> bool:
-    """Errors of CUDA and of communication come from bad code and from bad machines alike."""
-    return from_communication(error) or "CUDA error" in error.message
+    """Errors of CUDA or communication, and a late loader, come from code and machines alike."""
+    unclear = ("CUDA error", "DataLoader timed out")
+    return from_communication(error) or any(text in error.message for text in unclear)
 
 
 def outside_cause(error: Error) -> tuple[str, Error] | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from fr_agent.model import Frame, Rank, Thread
 
@@ -16,6 +16,10 @@ _NOT_COMMUNICATION = re.compile(
 )
 _THREADS = re.compile(r"/lib/python\d[^/]*/(threading|concurrent/)")
 _OWN_WAITS = re.compile(r"/lib/python\d[^/]*/(threading|concurrent/|multiprocessing/)")
+_OTHERS = re.compile(
+    r"/(site|dist)-packages/(?!torch/|filelock/)|"
+    r"/lib/python\d[^/]*/(subprocess|socket|ssl|http/|urllib/|asyncio/|multiprocessing/popen)"
+)
 _BLOCKING = re.compile(r"/torch/(distributed|autograd|futures|nn/parallel)/")
 _MAY_WAIT = re.compile(r"wait|barrier|sync|result|backward|dist\.|send|recv|reduce|gather|cast")
 _DEVICE_SYNC = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(")
@@ -79,6 +83,12 @@ def waits_for_its_own(frames: Sequence[Frame]) -> bool:
     """On a lock, queue or pipe between the rank's own threads and children."""
     inner = (frame for frame in frames if not frame.file.endswith("/selectors.py"))
     return bool(_OWN_WAITS.search(next(inner, Frame("", "", 0)).file))
+
+
+def waits_for_another(frames: Sequence[Frame]) -> bool:
+    """Below the user's line, a program, a network client or a third party's library runs."""
+    below = takewhile(lambda frame: _LIBRARY.search(frame.file), frames)
+    return any(_OTHERS.search(frame.file) for frame in below)
 
 
 def has_finished(frames: Sequence[Frame]) -> bool:

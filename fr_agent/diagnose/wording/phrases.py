@@ -58,6 +58,11 @@ def operation(job: JobStates, at: Point) -> str:
     return f"{at.op} #{at.seq} of {group}".lstrip()
 
 
+def inside(job: JobStates, at: Point | None) -> str:
+    """What follows `waits`."""
+    return f"{'in' if at.group else 'for'} {operation(job, at)}" if at else "in an operation"
+
+
 def place(frames: Sequence[Frame]) -> str:
     """The user's frame, as `next_batch (train.py:20)`."""
     frame = stacks.user_frame(frames)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fr_agent.diagnose.state import stacks
 from fr_agent.diagnose.wording import phrases
 from fr_agent.model import Frame, Rank, Stack, Thread
+from fr_agent.text import count
 
 MAX_CLASSES = 8
 _MAIN, _WORKER, _OTHER = "main thread", "worker", "thread"
@@ -55,4 +56,7 @@ def stack_classes(ranks: Sequence[Rank]) -> list[Stack]:
                 alike = found.get(key) or found.setdefault(key, _Class(sort, thread, suffix))
                 alike.ranks[rank.rank] = None
                 alike.names.add((rank.rank, thread.name))
-    return [alike.stack() for alike in list(found.values())[:MAX_CLASSES]]
+    classes = list(found.values())
+    shown, rest = [alike.stack() for alike in classes[:MAX_CLASSES]], classes[MAX_CLASSES:]
+    others = sorted({number for alike in rest for number in alike.ranks})
+    return shown + [Stack(others, count(len(rest), "more stack"), ["left out"])] * bool(rest)

@@ -51,15 +51,15 @@ def _system_call(call: SystemCall) -> str:
 
 def what_to_check(rank: RankState) -> str:
     """For a rank that is blocked outside Python."""
-    call = rank.blocked_thread.blocked_in if rank.blocked_thread else None
-    host = rank.facts.host or "this node"
-    if call is None or (call.file is None and not call.peer):
+    thread, host = rank.blocked_thread, rank.facts.host or "this node"
+    call = thread.blocked_in if thread else None
+    if thread is None or call is None or (call.file is None and not call.peer):
         return f"check the storage of {host}"
     if call.name == blocked.LOCK:
         return f"find why the holder of the lock on {_target(call)} keeps it"
     if call.file and call.file.mount:
         return f"check {_target(call)} and its mount {phrases.mount(call.file)} on {host}"
-    return f"check the other end of {_target(call)}, which {line_to_fix(rank)} waits for"
+    return f"check the other end of {_target(call)}, which {place(thread.frames)} waits for"
 
 
 def _blocked(rank: RankState) -> str:

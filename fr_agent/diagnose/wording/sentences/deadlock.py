@@ -7,7 +7,7 @@ from fr_agent.diagnose.wording import phrases
 from fr_agent.diagnose.wording.phrases import SHOWN, name, verb, waits, within
 from fr_agent.diagnose.wording.words import Sentences, Words, operation_of
 from fr_agent.model import Side
-from fr_agent.text import name_ranks, sentence
+from fr_agent.text import sentence
 
 _SAME_ORDER = "make every rank issue these operations in the same order."
 
@@ -19,7 +19,10 @@ def cycle(view: View, cause: Cause[Cycle]) -> Words:
     if not cause.details.order_known:
         return Words(f"{waits(cause.suspects)}, but the records do not show in which order.", sides)
     if cause.tie:
-        told = "; ".join(f"{name_ranks(side.ranks)} in {side.text}" for side in sides[: SHOWN + 1])
+        told = "; ".join(
+            f"{waits(ranks)} {phrases.inside(view, Point.of(operation))}"
+            for operation, ranks in cause.details.sides[: SHOWN + 1]
+        )
         return Words(f"Ranks wait for each other, and no rank is the odd one out: {told}.", sides)
     line = within(view.ranks[cause.culprits[0]].stack, "at")
     return Words(

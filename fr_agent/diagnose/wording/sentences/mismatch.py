@@ -1,13 +1,13 @@
 """The sentences of `mismatch`."""
 
 from fr_agent.diagnose.analysis.call_sites import site_at
-from fr_agent.diagnose.analysis.disagreements import About, Disagreement
+from fr_agent.diagnose.analysis.votes import About, Disagreement
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Cause
 from fr_agent.diagnose.state.rank import RankState
 from fr_agent.diagnose.view import View
 from fr_agent.diagnose.wording import phrases
-from fr_agent.diagnose.wording.phrases import SHOWN, name, place
+from fr_agent.diagnose.wording.phrases import SHOWN, name, place, verb
 from fr_agent.diagnose.wording.words import Sentences, Words, operation_of
 from fr_agent.model import Frame, Side
 from fr_agent.text import name_ranks
@@ -79,21 +79,17 @@ def _calls_differ(view: View, cause: Cause[Disagreement]) -> Words:
 
 
 def _lines_differ(view: View, cause: Cause[Disagreement]) -> Words:
-    found, at = cause.details, operation_of(view, cause)
+    found, at = cause.details, f"collective {operation_of(view, cause)}"
     usual, *odd = sides = [Side(ranks, line) for line, ranks in found.sides]
-    told = " and ".join(f"{name(view, side.ranks)} from {side.text}" for side in odd[:SHOWN])
-    outcome = (
-        "It has been a call ahead since, and now waits for ranks that have left."
-        if cause.critical
-        else "The shapes are equal, so the job goes on, but its results may be wrong."
-    )
-    roles = "" if cause.critical else ", unless the ranks are meant to run different code"
-    return Words(
-        f"{told} joined collective {at}, which {name_ranks(usual.ranks)} called from {usual.text}. "
-        f"{outcome}",
-        sides,
-        roles=roles,
-    )
+    told = "; ".join(f"{name(view, s.ranks)} called {at} from {s.text}" for s in odd[:SHOWN])
+    told += f", but {name_ranks(usual.ranks)} from {usual.text}."
+    told += " No side is a proven majority." * found.tie
+    if cause.critical:
+        who = verb(cause.culprits, "It has", "They have")
+        told += f" {who} been ahead ever since, and the other ranks have left."
+        return Words(told, sides, roles="")
+    told += " The shapes are equal, so the job goes on, but its results may be wrong."
+    return Words(told, sides, roles=", unless the ranks are meant to run different code")
 
 
 def _splits_differ(view: View, cause: Cause[Disagreement]) -> Words:

@@ -9,10 +9,9 @@ from fr_agent.diagnose.view import View
 from fr_agent.diagnose.wording import phrases, whereabouts
 from fr_agent.diagnose.wording.phrases import SHOWN, name, waits
 from fr_agent.diagnose.wording.sentences import deadlock
-from fr_agent.diagnose.wording.words import Sentences, Words, operation_of
+from fr_agent.diagnose.wording.words import Sentences, Words
 from fr_agent.text import name_ranks, sentence
 
-_FIX_LINE = "fix {line}, or whatever it waits for."
 _MAY_BE_MEANT = "nothing is wrong if this wait is meant to take long."
 
 
@@ -65,10 +64,10 @@ def _duration(seconds: float) -> str:
 
 
 def _remark(view: View, cause: Cause[Missing]) -> str:
-    operation, busy, _ = cause.details
+    operation, busy, _, lead = cause.details
     locks = (op for op in cause.operations if op.is_lock and op is not operation)
     lock = next((op for op in locks if cause.culprits[0] in op.absent), None)
-    paused = view.ranks[cause.culprits[0]].facts.longest_pause_seconds
+    paused = lead.facts.longest_pause_seconds
     remark = {
         "gpu_stuck": " Its GPU does not get past a kernel that was queued earlier.",
         "still_working": f" Rank {busy.number} is working: {_work_of(busy)}." if busy else "",
@@ -83,13 +82,14 @@ def _remark(view: View, cause: Cause[Missing]) -> str:
 def _missing(view: View, cause: Cause[Missing]) -> Words:
     ranks = view.states(cause.culprits)
     where = "" if cause.reason == "did_not_finish" else whereabouts.where(ranks)
+    line, own = whereabouts.line_to_fix(cause.details.lead), cause.blame == "code"
     urgency = "nothing is wrong if this work is meant to take long"
     if cause.details.overdue:
         urgency = "the group's timeout is near. Shorten this work or raise the timeout"
     return Words(
         f"{name(view, cause.culprits)} {_shortfall(view, cause)}{where}.{_remark(view, cause)}",
-        line=whereabouts.line_to_fix(ranks[0]),
-        check=whereabouts.what_to_check(ranks[0]),
+        step=f"fix {line}, or whatever it waits for" if own else f"see what {line} waits for",
+        check=whereabouts.what_to_check(cause.details.lead),
         urgency=urgency,
     )
 
@@ -103,7 +103,7 @@ def _unseen(view: View, cause: Cause[None]) -> Words:
         "peer_silent": f"{name_ranks(silent)} went silent, or turned Flight Recorder off",
     }.get(cause.reason, "this daemon does not see them")
     return Words(
-        f"{waits(cause.waiting)} in {operation_of(view, cause)}, possibly for "
+        f"{waits(cause.waiting)} {phrases.inside(view, cause.at)}, possibly for "
         f"{name_ranks(cause.unknown)}: {why}. Nobody is blamed."
     )
 
@@ -113,11 +113,11 @@ SENTENCES: Sentences = {
         deadlock.cycle,
         "every rank must call new_group, for every group, in the same order.",
     ),
-    "stuck_in_code": (_missing, _FIX_LINE),
+    "stuck_in_code": (_missing, "{step}."),
     "blocked_in_io": (_missing, "{check}."),
     "long_timeout": (_missing, _MAY_BE_MEANT),
     "paused_here_before": (_missing, _MAY_BE_MEANT),
-    "holds_gil": (_missing, _FIX_LINE),
+    "holds_gil": (_missing, "{step}."),
     "process_stopped": (
         _missing,
         "find what stopped the process (a debugger, SIGSTOP); SIGCONT resumes it.",

@@ -31,12 +31,13 @@ def _all_idle(view: View, cause: Cause[Classes]) -> Words:
 
 def _outlives(view: View, cause: Cause[Classes]) -> Words:
     ranks = view.states(cause.shown)
+    others = "the other ranks" if view.sees_every_rank else "the other ranks seen here"
     working = (
         f" Rank {ranks[0].number} is working: {work}." if (work := ranks[0].facts.working) else ""
     )
     return Words(
         f"{name(view, cause.shown)} {verb(ranks, 'has', 'have')} not exited, "
-        f"{cause.blocked_seconds:.0f} s after the other ranks did"
+        f"{cause.blocked_seconds:.0f} s after {others} did"
         f"{whereabouts.where(ranks)}.{working}"
     )
 

@@ -3,7 +3,7 @@
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Cause
 from fr_agent.diagnose.view import View
-from fr_agent.diagnose.wording import whereabouts
+from fr_agent.diagnose.wording import phrases, whereabouts
 from fr_agent.diagnose.wording.phrases import name, verb, waits, within
 from fr_agent.diagnose.wording.sentences import deadlock
 from fr_agent.diagnose.wording.words import Sentences, Words, operation_of
@@ -25,7 +25,8 @@ def _stuck(view: View, cause: Cause[Operation]) -> Words:
             "finished_by_some": f"{name(view, first.waiting)} did not finish {side}{at}, which "
             f"{name_ranks(first.finished)} finished.",
             "unrecorded_call": f"{suspects} {verb(cause.suspects, 'is', 'are')} inside a "
-            f"torch.distributed call that leaves no record, while {waits(first.waiting)} in {at}.",
+            f"torch.distributed call that leaves no record, while {waits(first.waiting)} "
+            f"{phrases.inside(view, cause.at)}.",
             "gpus_stuck": f"{at} does not finish. On {suspects}, the GPU does not get past earlier "
             "work, which may itself wait for another GPU.",
             "slow_transfer": f"{at} is slow, not hung: its GPUs still move data.",
