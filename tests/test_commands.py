@@ -64,7 +64,7 @@ def test_every_setting_is_documented():
     )
     assert documented == {
         *config.OPTIONS,
-        *(config.PREFIX + name for name in config.HOOK_VARIABLES),
+        *(config.PREFIX + name for name in (*config.HOOK_VARIABLES, "STALL_AFTER")),
     }
 
 

@@ -335,7 +335,7 @@ def test_a_held_gil_is_seen_by_another_user_without_ptrace(lab, stranger):
     lab.ranks(scenario("holds_gil"), stranger.socket)
     finding = stranger.critical()
     assert finding["culprit_ranks"] == [1]
-    assert "holds the GIL, and it is in parse_record" in finding["summary"]
+    assert "holds the GIL in parse_record" in finding["summary"]
     for path in Path(f"{stranger.socket}.spool").iterdir():
         assert (path.stat().st_gid, path.stat().st_mode & 0o777) == (65534, 0o640)
 
