@@ -86,7 +86,7 @@ def test_from_a_wheel_and_then_from_git_without_a_compiler(lab, source, tmp_path
         SCENARIOS,
     ]
     assert (
-        "holds the GIL, and it is in parse_record"
+        "holds the GIL in parse_record"
         in verdict(lab, venv, *launch, "holds_gil").finding["summary"]
     )
     lab.environment["HOW"] = "SIGSEGV"

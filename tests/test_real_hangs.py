@@ -38,7 +38,7 @@ def test_a_stalled_rank_is_named_with_its_line(lab, python):
 def test_a_rank_that_holds_the_gil_shows_its_stack(lab):
     outcome = lab.run(torchrun("holds_gil", 2))
     assert outcome.verdict == MISSING_1
-    assert "holds the GIL, and it is in parse_record" in outcome.finding["summary"]
+    assert "holds the GIL in parse_record" in outcome.finding["summary"]
 
 
 def test_a_stopped_rank_is_named_and_abort_ends_it(lab):

@@ -52,12 +52,13 @@ class Heartbeat:
         numbers = [file.fileno() if file else -1 for file in (self._stacks, *self._files)]
         if numbers == self._lent:
             return
-        stacks, journal, dump, lock = self._lent = numbers
+        stacks, journal, dump, lock = numbers
         faulthandler.register(STACK_SIGNAL, stacks, all_threads=not self._chooses_threads)
         if self._library:
             self._library.fr_start(journal, stacks, dump, lock)
         elif self._owns_faulthandler:
             faulthandler.enable(stacks)
+        self._lent = numbers
 
     def abandon(self) -> None:
         """In a forked child, whose copies of the descriptors are about to be closed."""
