@@ -31,10 +31,15 @@ void make_context(int device, const char* function, const char* remark = "") {
 int unsupported() { return cudaErrorNotSupported; }
 }  // namespace
 
+// Answers are kept, since dladdr searches all of libtorch's symbols.
 bool Caller::is_pytorch() const {
+  static thread_local struct { void* address; bool answer; } known[61];
+  auto& slot = known[reinterpret_cast<size_t>(address) % 61];
+  if (slot.address == address) return slot.answer;
   Dl_info library;
-  if (!dladdr(address, &library)) return false;
-  return strstr(library.dli_fname, "/libtorch") || strstr(library.dli_fname, "/libc10");
+  const char* name = dladdr(address, &library) ? library.dli_fname : "";
+  slot = {address, strstr(name, "/libtorch") || strstr(name, "/libc10")};
+  return slot.answer;
 }
 
 int fail(cudaError_t error) { return last_error = error; }
