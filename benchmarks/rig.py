@@ -137,7 +137,12 @@ def serve(variables: Mapping[str, str] | None = None, **settings: object) -> Ite
 
 @contextmanager
 def running(
-    name: str, daemon: Daemon | None, ranks: int = 1, **options: float
+    name: str,
+    daemon: Daemon | None,
+    ranks: int = 1,
+    python: str = sys.executable,
+    variables: Mapping[str, str] | None = None,
+    **options: float,
 ) -> Iterator[list[Process]]:
     """The ranks of a module of benchmarks.workloads, hooked if there is a daemon."""
     before = daemon.count("records_received") if daemon else 0
@@ -148,9 +153,10 @@ def running(
             GLOO_SOCKET_IFNAME="lo",
             OMP_NUM_THREADS="1",
             **({"FR_AGENT_SOCKET": daemon.socket} if daemon else {}),
+            **(variables or {}),
         )
         arguments = json.dumps({"store": f"file://{folder}/store", **options})
-        command = [sys.executable, "-m", f"benchmarks.workloads.{name}", arguments]
+        command = [python, "-m", f"benchmarks.workloads.{name}", arguments]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         yield [
             stack.enter_context(started(command, env=env | {"RANK": str(n)}, **pipes))
@@ -173,6 +179,13 @@ def result_of(processes: Sequence[Process]) -> dict[str, Any]:
     return result
 
 
-def workload(name: str, daemon: Daemon | None, ranks: int = 1, **options: float) -> dict[str, Any]:
-    with running(name, daemon, ranks, **options) as processes:
+def workload(
+    name: str,
+    daemon: Daemon | None,
+    ranks: int = 1,
+    python: str = sys.executable,
+    variables: Mapping[str, str] | None = None,
+    **options: float,
+) -> dict[str, Any]:
+    with running(name, daemon, ranks, python, variables, **options) as processes:
         return result_of(processes)

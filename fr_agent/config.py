@@ -31,6 +31,7 @@ HOOK_VARIABLES = (
     "GPU_UUID",
     "STREAM_LEGACY_NCCL",
     "STREAM_PROBE",
+    "READ_RING",
     "CALL_SITES",
     "THROWS",
     "DEBUG",

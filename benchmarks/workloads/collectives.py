@@ -6,13 +6,12 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
 from benchmarks.rig import peak_megabytes
-from benchmarks.workloads import hook_cpu_seconds
+from benchmarks.workloads import cost
 
 RATE = 500
 POLL_SECONDS = 0.25
@@ -43,17 +42,6 @@ def _poll(stop: threading.Event) -> None:
         pickle.loads(torch._C._distributed_c10d._dump_fr_trace(True, False, False))
 
 
-def _cost(work: Callable[[], object]) -> dict[str, float]:
-    began, process, hook = time.perf_counter(), time.process_time(), hook_cpu_seconds()
-    work()
-    seconds = time.perf_counter() - began
-    return {
-        "seconds": seconds,
-        "process_percent": (time.process_time() - process) / seconds * 100,
-        "hook_percent": (hook_cpu_seconds() - hook) / seconds * 100,
-    }
-
-
 def main(
     store: str, seconds: float, spin: bool = False, poll: bool = False, idle_seconds: float = 0
 ) -> dict[str, object]:
@@ -67,14 +55,14 @@ def main(
         poller.start()
     count = int(seconds * RATE)
     pauses: list[float] = []
-    busy = _cost(lambda: pauses.extend(_issue(count, spin)))
+    busy = cost(lambda: pauses.extend(_issue(count, spin)))
     stop.set()
     if poll:
         poller.join()
     result: dict[str, object] = {"busy": busy, "rate": count / busy["seconds"], "pauses": pauses}
     if idle_seconds:
         time.sleep(_SETTLE_SECONDS)
-        result["idle"] = _cost(lambda: time.sleep(idle_seconds))
+        result["idle"] = cost(lambda: time.sleep(idle_seconds))
     result |= {"issued": _BURST + _WARM_UP + count, "megabytes": peak_megabytes(os.getpid())}
     dist.destroy_process_group()
     return result

@@ -21,7 +21,7 @@ class Cadence:
         self._shown_at = float("-inf")  # when the last dump that was delivered began
         self.counters: dict[int, tuple[int, int]] = {}
         self._marks: dict[int, tuple[int, ...]] = {}
-        self._unread = 0
+        self.unread = 0  # operations issued since the last dump began
         self._rate = 0.0
         self._observed_at = self._changed_at = self._dumped_at = float("-inf")
         self._stall_ended = False
@@ -42,7 +42,7 @@ class Cadence:
             others = [mark for mark in marks if mark != nearest]
             self._marks[key] = (enqueued, *others[:1])
         self._rate = max(issued / max(now - self._observed_at, 1e-3), self._rate * 0.8)
-        self._unread += issued
+        self.unread += issued
         before, stalled = self.counters, self.shown_stalls()
         self.stalls.observe(
             [key for key, (enqueued, completed) in counters.items() if enqueued != completed],
@@ -77,14 +77,14 @@ class Cadence:
             return quiet >= stall_after / 2 and since >= stall_after / 2
         if since < self._cost / _MOST_CPU_SHARE:
             return False
-        filling = self._unread + 2 * self._rate * self.tick_seconds(now) >= 0.9 * self._ring_size
+        filling = self.unread + 2 * self._rate * self.tick_seconds(now) >= 0.9 * self._ring_size
         # On the wall clock's grid, so that all ranks of a job pause at the same moment.
         routine = wall // _ROUTINE_SECONDS != self._slot and since >= 1.0
         affordable = since >= self._cost / _ROUTINE_CPU_SHARE
         fell_still = quiet >= _QUIET_SECONDS and self.settled_version != self.version
         news = fell_still or unshown_stall or self._stall_ended
         return (
-            (filling and self._unread > 0)
+            (filling and self.unread > 0)
             or (routine and affordable)
             or (news and since >= 2 * _QUIET_SECONDS)
         )
@@ -92,7 +92,7 @@ class Cadence:
     def begin(self, now: float, wall: float) -> int:
         """Note that a dump begins, and return the version that it settles, or -1."""
         self._stall_ended = False
-        self._unread, self._dumped_at, self._slot = 0, now, int(wall // _ROUTINE_SECONDS)
+        self.unread, self._dumped_at, self._slot = 0, now, int(wall // _ROUTINE_SECONDS)
         return self.version if now - self._changed_at >= _RETIRE_SECONDS else -1
 
     def end(self, version: int | None, cpu_seconds: float) -> None:

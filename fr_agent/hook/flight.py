@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fr_agent.hook import capture, native, streams
+from fr_agent.hook import capture, native, ring, streams
+from fr_agent.hook.guard import contained
 
 LEGACY_NCCL = "nccl"
 # Entries are dumped all the time; only at a stall, a failure and the exit; or never.
@@ -16,6 +17,7 @@ STREAMED, SAMPLED, COUNTED = "streamed", "sampled", "counted"
 _TRANSFERS = -1  # in place of a local id, for the count of all sends and receives
 _SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _DEFAULT_SIZE = 2000
+_MOST_NEW_ENTRIES = 8192  # between two dumps, where a dump holds only what is new
 _STRING = "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
 _STATUS = re.compile(
     rb'"(\d+)":\{"last_completed_collective":"(-?\d+)","last_enqueued_collective":"(-?\d+)"'
@@ -39,8 +41,22 @@ class _Exported:
         self.function.argtypes = [ctypes.c_bool] * flags + [ctypes.POINTER(_String)]
         self.release = ctypes.PyDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)["_ZdlPv"]
         self.release.argtypes, self.release.restype = [ctypes.c_void_p], None
+        self._library = library
         self._name = ctypes.create_string_buffer((backend or "").encode())
         self._backend = _String(ctypes.addressof(self._name), len(self._name.value))
+
+    @property
+    def address(self) -> int:
+        return ctypes.cast(self.function, ctypes.c_void_p).value or 0
+
+    def recorder(self) -> int | None:
+        """The address of a named backend's recorder."""
+        if not self._backend.size:
+            return None
+        get = self._library[f"_ZN4c10d17getFlightRecorderE{_STRING}"]
+        get.restype = ctypes.c_void_p
+        address: int | None = get(ctypes.byref(self._backend))
+        return address
 
     def __call__(self, *flags: bool) -> bytes:
         result = self.function(*flags, self._backend)  # older forms ignore the last argument
@@ -78,6 +94,11 @@ def blocking_wait() -> bool:
     return bool(_switch("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"))
 
 
+def _caches_events(torch: Any) -> bool:
+    version, cached = _version(torch), _switch("TORCH_NCCL_CUDA_EVENT_CACHE")
+    return version >= (2, 6) if cached is None else cached and version >= (2, 5)
+
+
 def legacy_mode(torch: Any) -> str:
     """How often legacy NCCL's entries may be dumped. A dump queries each unretired one's events.
 
@@ -86,8 +107,7 @@ def legacy_mode(torch: Any) -> str:
     2.8 a dump lets CUDA's errors escape, so it has to go through the binding that holds the GIL.
     """
     version, opted_in = _version(torch), _switch("FR_AGENT_STREAM_LEGACY_NCCL")
-    cached = _switch("TORCH_NCCL_CUDA_EVENT_CACHE")
-    if version >= (2, 6) if cached is None else cached and version >= (2, 5):
+    if _caches_events(torch):
         streamed = version >= (2, 8) if opted_in is None else opted_in
         return STREAMED if streamed else SAMPLED
     if not opted_in or blocking_wait():
@@ -124,6 +144,29 @@ class FlightRecorder:
         may_throw = self._legacy and _version(torch) < (2, 8)
         self._entries = self._find(bindings, None if may_throw else path, function, 3, backend)
         self._counters = self._find(bindings, path, f"{function}_json", 2, backend)
+        self._ring: ring.Ring | None = None
+        with contained:
+            self._ring = self._find_ring(torch)
+        self._may_query = not self._legacy or _caches_events(torch)
+
+    def _find_ring(self, torch: Any) -> ring.Ring | None:
+        if not isinstance(self._entries, _Exported):
+            return None
+        self._counters(False, False)  # a recorder is made when it is first used
+        folder, dump = os.path.dirname(torch.__file__), self._entries
+        return ring.find(
+            folder, dump.address, dump.recorder(), buffer_size(), self._legacy, self.has_watchdog
+        )
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether a dump holds only what is new."""
+        return bool(self._ring and self._may_query)
+
+    @property
+    def room(self) -> int:
+        """How many entries may be recorded between two dumps."""
+        return min(buffer_size(), _MOST_NEW_ENTRIES) if self.reads_in_place else buffer_size()
 
     @staticmethod
     def _find(
@@ -145,8 +188,9 @@ class FlightRecorder:
         """Let the native library dump this recorder when Python no longer can."""
         if native.library and isinstance(self._entries, _Exported) and self.mode != COUNTED:
             function, release = self._entries.function, self._entries.release
+            handle = self._ring.handle if self._ring and self.reads_in_place else None
             native.library.fr_add_source(
-                function, release, self.name.encode(), self._legacy, self.sampled
+                function, release, self.name.encode(), self._legacy, self.sampled, handle
             )
 
     def counters(self) -> dict[int, tuple[int, int]]:
@@ -160,6 +204,8 @@ class FlightRecorder:
             self._begun = dict(begun)
             begun[_TRANSFERS] = sum(position.transfers for position in positions.values())
             return {key: (count, count) for key, count in begun.items() if count}
+        if self._ring:
+            return self._ring.counters()
         text = self._counters(False, False)
         found = _STATUS.findall(text, max(text.rfind(b'"pg_status"'), 0))
         return {int(key): (int(enqueued), int(done)) for key, done, enqueued in found}
@@ -183,15 +229,18 @@ class FlightRecorder:
                 found[key] = collectives, collectives
         return found
 
-    def entries(self) -> bytes | None:
-        """A pickle, or None during CUDA graph capture. Stacks would import torch._inductor."""
+    def entries(self, afresh: bool = False) -> bytes | None:
+        """A pickle, or None during CUDA graph capture. It needs no earlier one if `afresh`."""
         if self._legacy:
-            return capture.unless_capturing(self._legacy_entries)
-        return self._entries(True, False, False)
+            return capture.unless_capturing(lambda: self._dump(afresh, streams.bind_thread()))
+        return self._dump(afresh, True)
 
-    def _legacy_entries(self) -> bytes:
-        streams.bind_thread()
-        return self._entries(True, False, False)
+    def _dump(self, afresh: bool, bound: bool) -> bytes:
+        if self._ring and self.reads_in_place and bound:
+            for _ in range(2):  # a reset can spoil one
+                if data := self._ring.dump(ring.AFRESH if afresh else ring.NEWS):
+                    return data
+        return self._entries(True, False, False)  # stacks would import torch._inductor
 
 
 def has_backends(bindings: Any) -> bool:

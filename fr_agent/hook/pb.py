@@ -34,6 +34,7 @@ class ReportRequest:
     arrivals = proto.nested(14)
     call_sites = proto.nested(15)
     slow_section = proto.nested(16)
+    moment = proto.nested(17)
 
 
 class ReportResponse:
@@ -86,6 +87,7 @@ class Pulse:
     since_completion_seconds = proto.double(8)
     probe = proto.nested(9)
     blocking_wait = proto.number(10)
+    unsent_records = proto.number(11)
 
 
 class Stall:
@@ -180,6 +182,10 @@ class Call:
 
 class Shape:
     dims = proto.numbers(1)
+
+
+class Moment:
+    unix_ns = proto.number(1)
 
 
 class RawDump:

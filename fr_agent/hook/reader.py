@@ -20,10 +20,14 @@ class Reader:
     def __init__(self, wake: Callable[[], None], call_sites: Callable[[], list[bytes]]) -> None:
         self._wake, self._call_sites = wake, call_sites
         self._sources: list[tuple[flight.FlightRecorder, Cadence]] = []
-        self._wanted: queue.SimpleQueue[tuple[flight.FlightRecorder, Cadence, int]]
+        self._wanted: queue.SimpleQueue[tuple[flight.FlightRecorder, Cadence, int, int | None]]
         self._wanted = queue.SimpleQueue()
-        self._done: deque[tuple[Cadence, int, float, bytes]] = deque()
+        self._done: deque[tuple[Cadence, int, float, bytes, int | None]] = deque()
         self.batches: Callable[[], bytes] = bytes  # RawDump.batches, once there is an NCCL group
+        self._afresh: set[Cadence] = set()  # whose next dump has to stand alone
+        self._round = (
+            0  # rises when dumps start afresh; what follows on from an older one is dropped
+        )
         self.in_flight = 0
         self.off = False
 
@@ -36,7 +40,7 @@ class Reader:
             threads.start(self._run)
         self._sources = [
             *self._sources,
-            (recorder, Cadence(flight.buffer_size(), recorder.sampled, recorder.has_watchdog)),
+            (recorder, Cadence(recorder.room, recorder.sampled, recorder.has_watchdog)),
         ]
         recorder.offer_last_dump()
 
@@ -80,7 +84,8 @@ class Reader:
                 pb.Pulse.stalls(name, pb.Stall.local_id(key), pb.Stall.seconds(seconds))
                 for key, seconds in stalls.items()
             ]
-        return pb.Pulse.records_behind(behind) + b"".join(parts)
+        unsent = sum(cadence.unread for r, cadence in self._sources if not r.sampled)
+        return pb.Pulse.records_behind(behind) + pb.Pulse.unsent_records(unsent) + b"".join(parts)
 
     def request(self, now: float, stall_after: float, urgent: bool = False) -> None:
         """Start the dumps that are due, or if urgent, all that would show anything new."""
@@ -90,39 +95,68 @@ class Reader:
         for recorder, cadence in self._sources:
             stale = cadence.version != cadence.settled_version
             wanted = (urgent and stale) or cadence.due(now, wall, stall_after)
-            if wanted and recorder.mode != flight.COUNTED:
-                self.in_flight += 1
-                self._wanted.put((recorder, cadence, cadence.begin(now, wall)))
+            if wanted:
+                self._begin(recorder, cadence, now, wall)
+
+    def request_afresh(self, now: float) -> None:
+        """Start dumps that need no earlier one."""
+        self._round += 1
+        for recorder, cadence in self._sources:
+            if cadence.counters:
+                self._afresh.add(cadence)
+                self._begin(recorder, cadence, now, time.time())
+
+    def _begin(
+        self, recorder: flight.FlightRecorder, cadence: Cadence, now: float, wall: float
+    ) -> None:
+        if recorder.mode != flight.COUNTED:
+            self.in_flight += 1
+            follows = (
+                self._round if recorder.reads_in_place and cadence not in self._afresh else None
+            )
+            self._wanted.put((recorder, cadence, cadence.begin(now, wall), follows))
+            self._afresh.discard(cadence)
+
+    @property
+    def is_dear(self) -> bool:
+        """Whether any dump is taken only when it must be."""
+        return any(r.sampled or not r.reads_in_place for r, c in self._sources if c.counters)
 
     def collect(self) -> list[bytes]:
         """The dumps that have finished, as requests, behind the call sites of their records."""
         requests = []
         while self._done:
-            cadence, version, cost, request = self._done.popleft()
+            cadence, version, cost, request, follows = self._done.popleft()
             self.in_flight -= 1
+            request = request if follows in (None, self._round) else b""
             cadence.end(version if request else None, cost)
-            requests += [request] if request else []
+            if request:
+                requests.append(request)
+            else:
+                self._afresh.add(cadence)
         with contained:
             requests[:0] = self._call_sites() if requests else []
         return requests
 
     def forget(self) -> None:
+        self._round += 1
         for _, cadence in self._sources:
             cadence.forget()
+            self._afresh.add(cadence)
 
     def _run(self) -> None:
         while True:
-            recorder, cadence, version = self._wanted.get()
+            recorder, cadence, version, follows = self._wanted.get()
             began, request = time.thread_time(), b""
             with contained:
-                request = self._dump(recorder)
-            self._done.append((cadence, version, time.thread_time() - began, request))
+                request = self._dump(recorder, afresh=follows is None)
+            self._done.append((cadence, version, time.thread_time() - began, request, follows))
             del request
             self._wake()
 
-    def _dump(self, recorder: flight.FlightRecorder) -> bytes:
+    def _dump(self, recorder: flight.FlightRecorder, afresh: bool) -> bytes:
         taken = time.monotonic_ns()
-        data = recorder.entries()
+        data = recorder.entries(afresh)
         if data is None:
             return b""
         if len(data) > MAX_DUMP_BYTES:

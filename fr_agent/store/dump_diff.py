@@ -53,6 +53,8 @@ class DumpDiff:
             # Without a reset, the newest entry of the last dump is still there, unchanged.
             at = bisect_right(raw, newest.record_id, key=_id_of) - 1
             same = checked(raw[at], Entry)
+            if same.record_id != newest.record_id and at < len(raw) - 1:  # the dump leaves it out
+                return same.time_created_ns > newest.time_created_ns
             return (same.record_id, same.time_created_ns, same.pg_id, same.op_id) != (
                 newest.record_id,
                 newest.time_created_ns,
@@ -60,8 +62,11 @@ class DumpDiff:
                 newest.op_id,
             )
         # The ring has wrapped. It was also reset if more operations passed than the ids allow.
-        gap = first.record_id - newest.record_id - 1
-        return resettable and self._skipped(checked(raw, list[Entry])) > gap
+        if not resettable:
+            return False
+        entries = checked(raw, list[Entry])
+        run = entries[_last_run(entries) :]
+        return self._skipped(run) > run[0].record_id - newest.record_id - 1
 
     def take(self, dump: Dump, taken_ns: int, resettable: bool) -> list[Record]:
         """The new and changed records of a dump, for `RecorderLog.apply`."""
@@ -74,6 +79,7 @@ class DumpDiff:
         oldest = min(log.pending, default=None)
         again = start if reset or oldest is None else bisect_right(raw, oldest - 1, key=_id_of)
         entries = checked(raw[min(again, start) :], list[Entry])
+        entries, skips = _without_markers(entries, -1 if reset else log.highest_id)
         believe = dialects.without_watchdog(dump)
         records = self._translator.records(entries, log.ring.epoch + reset, self._group_of, believe)
         records = dialects.settle_reused_events(dump, records)
@@ -81,10 +87,10 @@ class DumpDiff:
         if reset:
             first_id = entries[0].record_id if entries else 0
             log.reset(missed=max(self._skipped(entries) - first_id, 0))
-        gap = bool(entries) and entries[0].record_id > log.highest_id + 1
+        gap = skips or (bool(entries) and entries[0].record_id > log.highest_id + 1)
         if reset or gap or log.missed > missed:
             self._doubt(dump, {entry.pg_id for entry in entries})
-        self._close_overwritten(dump, records)
+        self._close_absent(dump, records)
         self._positions.update((entry.pg_id, _position(entry)) for entry in entries)
         self._newest = checked(raw[-1], Entry) if raw else None
         self._statuses, self._taken_ns = dump.pg_status, taken_ns
@@ -98,10 +104,10 @@ class DumpDiff:
             if moved and local_id not in present and key in self._log.progress:
                 self._log.progress[key].issued = -1
 
-    def _close_overwritten(self, dump: Dump, records: list[Record]) -> None:
-        """An unfinished entry that has left PyTorch's ring will not be heard of again."""
-        first_id = _id_of(dump.entries[0]) if dump.entries else 0
-        gone = [r for r in self._log.pending.values() if r.id < first_id]
+    def _close_absent(self, dump: Dump, records: list[Record]) -> None:
+        """An unfinished entry that a dump lacks has been overwritten, and is not heard of again."""
+        present = {record.id for record in records}
+        gone = [r for r in self._log.pending.values() if r.id not in present]
         if not gone:
             return
         over = {key for i, key in self.groups.items() if dump.pg_status.get(i, Status()).idle}
@@ -115,3 +121,28 @@ class DumpDiff:
 
 def _id_of(raw: object) -> int:
     return checked(raw, Entry).record_id
+
+
+def _last_run(entries: list[Entry]) -> int:
+    """The index from which no entry is left out."""
+    at = len(entries) - 1
+    while at > 0 and entries[at - 1].record_id == entries[at].record_id - 1:
+        at -= 1
+    return at
+
+
+def _without_markers(entries: list[Entry], highest_id: int) -> tuple[list[Entry], bool]:
+    """Also whether new entries are left out between them.
+
+    A finished entry before such a gap only shows where the ring begins. It is not where its group
+    stands, since the group may have gone on in the gap.
+    """
+    at = _last_run(entries)
+    if at <= 0 or entries[at].record_id <= highest_id + 1:
+        return entries, False
+    markers = [e for e in entries[: min(at, 2)] if e.record_id > highest_id and _is_over(e)]
+    return [entry for entry in entries[:2] if entry not in markers] + entries[2:], True
+
+
+def _is_over(entry: Entry) -> bool:
+    return bool(entry.retired) or entry.state == "completed"

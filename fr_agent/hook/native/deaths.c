@@ -7,6 +7,7 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
@@ -18,18 +19,12 @@
 #define PYTHON_WAIT_MS 60  // the dying thread may hold the GIL
 #define MAX_SOURCES 8
 
-// libstdc++'s std::string. At 32 bytes it is returned through memory, as the C++ one is.
-typedef struct {
-  char *data;
-  size_t size;
-  char local[16];
-} cxx_string;
-
 typedef struct {
   cxx_string (*dump)(bool entries, bool stacks, bool only_active, const cxx_string *backend);
   void (*release)(void *);
   char name[32];
   bool uses_cuda_events, sampled;
+  ring *ring;  // NULL if only PyTorch can dump it
 } source;
 
 // Written from Python.
@@ -74,11 +69,13 @@ static bool dump_source(const source *from) {
   put_number(&body, 3, (uint64_t)now_ns(CLOCK_MONOTONIC));
   put_number(&body, 4, from->sampled);
   if (from->uses_cuda_events) bind_thread_like_others();
-  cxx_string backend = {(char *)from->name, strlen(from->name), {0}};
-  cxx_string dump = from->dump(true, false, false, &backend);
+  cxx_string backend = {(char *)from->name, strlen(from->name), {0}}, dump = {0};
+  void (*release)(void *) = free;
+  if (from->ring) dump.data = fr_dump_ring(from->ring, LAST, &dump.size);
+  if (!dump.data) dump = from->dump(true, false, false, &backend), release = from->release;
   put_length(&body, 2, dump.size);
   bool written = write_request(checked(dump_fd, DUMP), RAW_DUMP, &body, dump.data, dump.size);
-  from->release(dump.data);
+  release(dump.data);
   return written;
 }
 
@@ -148,12 +145,13 @@ static void *watch(void *unused) {
     if (atomic_exchange(&flush_wanted, 0)) flush_result = dump_all() ? 1 : -1;
     if (dying_signal) continue;
     if (!fr_beat || fr_beat != last_beat) {
+      if (ticks >= TICKS_UNTIL_STARVED) (void)!ftruncate(checked(lock_fd, LOCK), 0);
       last_beat = fr_beat, ticks = 0, dumped = stacks_written = false;
       continue;
     }
     if (++ticks < TICKS_UNTIL_STARVED) continue;
-    int64_t cpu = now_ns(CLOCK_PROCESS_CPUTIME_ID);
-    if (lock_fd >= 0 && pwrite(checked(lock_fd, LOCK), &cpu, sizeof cpu, 0) < 0) continue;
+    int64_t times[] = {now_ns(CLOCK_PROCESS_CPUTIME_ID), ticks * (TICK_MS * 1000000LL)};
+    if (lock_fd >= 0 && pwrite(checked(lock_fd, LOCK), times, sizeof times, 0) < 0) continue;
     if (ticks % TICKS_UNTIL_STARVED == 0) stacks_written = write_stacks_of_living();
     if (!dumped && (!any_sampled() || ticks * TICK_MS >= fr_stall_ms)) dumped = true, dump_all();
   }
@@ -270,10 +268,11 @@ EXPORT void fr_forget(void) {
   }
 }
 
-EXPORT void fr_add_source(void *dump, void *release, const char *name, int events, int sampled) {
+EXPORT void fr_add_source(void *dump, void *release, const char *name, int events, int sampled,
+                          ring *ring) {
   if (source_count == MAX_SOURCES) return;
   source *added = &sources[source_count];
-  *added = (source){dump, release, {0}, events, sampled};
+  *added = (source){dump, release, {0}, events, sampled, ring};
   strncpy(added->name, name, sizeof added->name - 1);
   source_count++;
 }

@@ -1,4 +1,4 @@
-// Shared by the parts of the native library: deaths.c, probe.c, stacks.c, throws.c and workers.c.
+// Shared by the parts of the native library.
 //
 // It is C, and links to no C++ runtime, because it is loaded before torch: bringing in the
 // system's libstdc++ first would break packages that need the newer one in their environment.
@@ -90,3 +90,19 @@ void bind_thread_like_others(void);
 
 // Appends one ReportRequest to this process's journal, if it has one.
 void write_journal(int field, const message *body);
+
+// libstdc++'s std::string. At 32 bytes it is returned through memory, as the C++ one is.
+typedef struct {
+  char *data;
+  size_t size;
+  char local[16];
+} cxx_string;
+
+// Whether a thread has been given the job's context, and `is_reached` may be called.
+bool can_query_events(void);
+bool is_reached(void *cuda_event);
+
+// NEWS follows on from the last dump. AFRESH stands alone, and LAST also leaves no trace.
+enum extent { NEWS, AFRESH, LAST };
+typedef struct ring ring;
+EXPORT char *fr_dump_ring(ring *from, enum extent extent, size_t *size);

@@ -88,6 +88,14 @@ void bind_thread_like_others(void) {
   if (bound_device >= 0 && !cuda.set_device(bound_device)) cuda.exchange_capture_mode(&mode);
 }
 
+bool can_query_events(void) { return bound_device >= 0; }
+
+bool is_reached(void *cuda_event) {
+  if (!cuda.query(cuda_event)) return true;
+  cuda.take_error();
+  return false;
+}
+
 static void record(void *stream, int group) {
   slot *taken = &slots[next_slot % EVENTS];
   if (failed || is_captured(stream)) return;

@@ -39,7 +39,7 @@ ERROR_SOURCE_TRAPPED: ErrorSource
 ERROR_SOURCE_HANDLED: ErrorSource
 
 class ReportRequest(_message.Message):
-    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed", "arrivals", "call_sites", "slow_section")
+    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed", "arrivals", "call_sites", "slow_section", "moment")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PULSE_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class ReportRequest(_message.Message):
     ARRIVALS_FIELD_NUMBER: _ClassVar[int]
     CALL_SITES_FIELD_NUMBER: _ClassVar[int]
     SLOW_SECTION_FIELD_NUMBER: _ClassVar[int]
+    MOMENT_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     group: Group
     pulse: Pulse
@@ -72,7 +73,8 @@ class ReportRequest(_message.Message):
     arrivals: Arrivals
     call_sites: CallSites
     slow_section: SlowSection
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., call_sites: _Optional[_Union[CallSites, _Mapping]] = ..., slow_section: _Optional[_Union[SlowSection, _Mapping]] = ...) -> None: ...
+    moment: Moment
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., call_sites: _Optional[_Union[CallSites, _Mapping]] = ..., slow_section: _Optional[_Union[SlowSection, _Mapping]] = ..., moment: _Optional[_Union[Moment, _Mapping]] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ("stall_after_seconds",)
@@ -145,7 +147,7 @@ class Destroyed(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., unix_ns: _Optional[int] = ...) -> None: ...
 
 class Pulse(_message.Message):
-    __slots__ = ("still_seconds", "records_behind", "counters", "recorder_off", "internal_errors", "errors_hidden", "stalls", "since_completion_seconds", "probe", "blocking_wait")
+    __slots__ = ("still_seconds", "records_behind", "counters", "recorder_off", "internal_errors", "errors_hidden", "stalls", "since_completion_seconds", "probe", "blocking_wait", "unsent_records")
     STILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_BEHIND_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +158,7 @@ class Pulse(_message.Message):
     SINCE_COMPLETION_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     BLOCKING_WAIT_FIELD_NUMBER: _ClassVar[int]
+    UNSENT_RECORDS_FIELD_NUMBER: _ClassVar[int]
     still_seconds: float
     records_behind: bool
     counters: _containers.RepeatedCompositeFieldContainer[Counter]
@@ -166,7 +169,8 @@ class Pulse(_message.Message):
     since_completion_seconds: float
     probe: StreamProbe
     blocking_wait: bool
-    def __init__(self, still_seconds: _Optional[float] = ..., records_behind: bool = ..., counters: _Optional[_Iterable[_Union[Counter, _Mapping]]] = ..., recorder_off: bool = ..., internal_errors: _Optional[int] = ..., errors_hidden: _Optional[int] = ..., stalls: _Optional[_Iterable[_Union[Stall, _Mapping]]] = ..., since_completion_seconds: _Optional[float] = ..., probe: _Optional[_Union[StreamProbe, _Mapping]] = ..., blocking_wait: bool = ...) -> None: ...
+    unsent_records: int
+    def __init__(self, still_seconds: _Optional[float] = ..., records_behind: bool = ..., counters: _Optional[_Iterable[_Union[Counter, _Mapping]]] = ..., recorder_off: bool = ..., internal_errors: _Optional[int] = ..., errors_hidden: _Optional[int] = ..., stalls: _Optional[_Iterable[_Union[Stall, _Mapping]]] = ..., since_completion_seconds: _Optional[float] = ..., probe: _Optional[_Union[StreamProbe, _Mapping]] = ..., blocking_wait: bool = ..., unsent_records: _Optional[int] = ...) -> None: ...
 
 class Stall(_message.Message):
     __slots__ = ("recorder", "local_id", "group", "generation", "seconds")
@@ -331,6 +335,12 @@ class Shape(_message.Message):
     DIMS_FIELD_NUMBER: _ClassVar[int]
     dims: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, dims: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Moment(_message.Message):
+    __slots__ = ("unix_ns",)
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    unix_ns: int
+    def __init__(self, unix_ns: _Optional[int] = ...) -> None: ...
 
 class RawDump(_message.Message):
     __slots__ = ("recorder", "data", "taken_monotonic_ns", "sampled", "resettable", "batches")

@@ -1,0 +1,110 @@
+"""Finds a Flight Recorder in memory, for native/ring.c to read."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import struct
+from collections.abc import Iterator
+
+from fr_agent.hook import descriptors, native, ring_layout
+
+NEWS, AFRESH = 0, 1  # `extent` in native.h
+_MAX_GROUPS = 1 << 14
+_CODE_BYTES = 128  # a function loads the recorder's address within these
+_LOAD = re.compile(rb"(?=[\x48\x4c]\x8b[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
+_CALL = re.compile(rb"(?=\xe8(....))", re.DOTALL)
+_dtype_tables: list[object] = []  # the library keeps pointers into them
+
+
+def _peek(address: int, size: int) -> bytes:
+    """This process's memory, with zeros for what is not mapped. It cannot fault."""
+    readable = 0 < address < 1 << 62
+    return (descriptors.read("/proc/self/mem", size, address) if readable else b"").ljust(
+        size, b"\0"
+    )
+
+
+def _targets(function: int, instruction: re.Pattern[bytes]) -> list[int]:
+    """The addresses in a function's first instructions of one kind. Some may be no instruction."""
+    found = instruction.finditer(_peek(function, _CODE_BYTES))
+    return [function + m.end(1) + int.from_bytes(m[1], "little", signed=True) for m in found]
+
+
+def _loaded_by(dump_function: int) -> Iterator[int]:
+    """Before 2.15 no recorder is exported. Its dump function loads it, itself or through `get`."""
+    for function in (dump_function, *_targets(dump_function, _CALL)):
+        for variable in _targets(function, _LOAD):
+            yield int.from_bytes(_peek(variable, 8), "little")
+
+
+def _is_recorder(address: int, at: dict[str, int], capacity: int) -> bool:
+    data = _peek(address, at["pg_name_to_ranks"] + 48)
+    begin, end, limit, most, next_index = struct.unpack_from("5Q", data, at["entries"])
+
+    def is_map(offset: int) -> bool:
+        header = address + offset + 8
+        root, first = struct.unpack_from("2Q", data, offset + 16)
+        return bool(_peek(root + 8, 8) == struct.pack("Q", header) if root else first == header)
+
+    return (
+        (data[at["enabled"]], most) == (1, capacity)
+        and begin <= end <= limit
+        and next_index <= capacity
+        and is_map(at["all_pg_status"])
+        and is_map(at["pg_name_to_ranks"])
+    )
+
+
+class Ring:
+    def __init__(self, handle: int) -> None:
+        self.handle = ctypes.c_void_p(handle)
+        self._library = native.blocking()
+        self._library.fr_dump_ring.restype = ctypes.c_void_p
+        self._numbers = (ctypes.c_int64 * (3 * _MAX_GROUPS))()
+        self._raw, self._counters = b"", dict[int, tuple[int, int]]()
+
+    def counters(self) -> dict[int, tuple[int, int]]:
+        """The last ones while the recorder stays locked, since nothing is issued meanwhile."""
+        count = self._library.fr_read_counters(self.handle, self._numbers, _MAX_GROUPS)
+        if count >= 0 and (raw := ctypes.string_at(self._numbers, 8 * count)) != self._raw:
+            self._raw = raw
+            self._counters = {key: (a, b) for key, a, b in struct.iter_unpack("3q", raw)}
+        return self._counters
+
+    def dump(self, extent: int) -> bytes | None:
+        size = ctypes.c_size_t()
+        data = self._library.fr_dump_ring(self.handle, extent, ctypes.byref(size))
+        try:
+            return ctypes.string_at(data, size.value) if data else None
+        finally:
+            self._library.fr_free(ctypes.c_void_p(data))
+
+
+def find(
+    torch_folder: str,
+    dump_function: int,
+    exported: int | None,
+    capacity: int,
+    has_events: bool,
+    has_watchdog: bool,
+) -> Ring | None:
+    """None if it cannot be read for certain. `exported` is its address, where PyTorch tells it."""
+    wanted = os.environ.get("FR_AGENT_READ_RING", "").lower() not in ("0", "off", "false")
+    if not (wanted and native.library and os.uname().machine == "x86_64"):
+        return None
+    layout = ring_layout.read(f"{torch_folder}/include")
+    if not layout or (has_events and not layout.knows_events):
+        return None
+    candidates = [exported] if exported else _loaded_by(dump_function)
+    address = next((at for at in candidates if _is_recorder(at, layout.recorder, capacity)), None)
+    if address is None:
+        return None
+    _dtype_tables.append(dtypes := (ctypes.c_char_p * len(layout.dtypes))(*layout.dtypes))
+    offsets = (ctypes.c_ssize_t * len(layout.offsets))(*layout.offsets)
+    native.library.fr_open_ring.restype = ctypes.c_void_p
+    handle = native.library.fr_open_ring(
+        ctypes.c_void_p(address), offsets, dtypes, len(dtypes), has_events, has_watchdog
+    )
+    return Ring(handle) if handle else None
