@@ -336,19 +336,19 @@ def test_a_held_gil_is_seen_by_another_user_without_ptrace(lab, stranger):
     finding = stranger.critical()
     assert finding["culprit_ranks"] == [1]
     assert "holds the GIL in parse_record" in finding["summary"]
-    for path in Path(f"{stranger.socket}.spool").iterdir():
-        assert (path.stat().st_gid, path.stat().st_mode & 0o777) == (65534, 0o640)
 
 
 def test_a_spool_that_a_rank_made_first_is_shared_with_the_daemon(lab, stranger):
     stranger.process.end()
     shutil.rmtree(f"{stranger.socket}.spool")
     stranger.socket.unlink()
+    Path(f"{stranger.socket}.lock").unlink()
     stranger.socket.parent.chmod(0o777)
     lab.ranks(script("import threading; threading.Event().wait()"), stranger.socket, world=1)
     (journal,) = wait_for(lambda: list(stranger.socket.parent.glob("*.spool/*.journal")))
     stranger.start()
-    wait_for(lambda: journal.stat().st_gid == 65534)
+    read = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "cat", journal]
+    wait_for(lambda: subprocess.run(read, capture_output=True).returncode == 0)
 
 
 def test_where_the_signal_cannot_be_known_it_says_so(lab, stranger):

@@ -98,10 +98,10 @@ def test_a_failed_save_stops_no_later_one_and_a_disk_error_is_retried(
 ):
     errors, save = [error()], Incidents.save
 
-    def fail_once(self, incident):
+    def fail_once(self, *arguments):
         if errors:
             raise errors.pop()
-        return save(self, incident)
+        return save(self, *arguments)
 
     monkeypatch.setattr(Incidents, "save", fail_once)
     monkeypatch.setattr(output, "_RETRY_SECONDS", 0.01)

@@ -176,6 +176,7 @@ def check(tree: Tree) -> None:
         states.append(_state(run, tracker, now))
         _save(run, states[-1])
         _state(run, tracker, now + 1000)
+        run.diagnosed = run.saved = run.ended_at is not None
     metrics.publish(states)
     metrics.render()
     jobs.expire(now + 1000, 300)

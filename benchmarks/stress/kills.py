@@ -8,7 +8,7 @@ The job is then run for as many steps without the agent. The digests of every lo
 weights must be the same, and the job must have written nothing to stderr and have no incident. It
 must be reporting again at the end, and no step may have lasted as long as the longest freeze.
 Incidents are listed while the daemon is down or frozen, and each one ever listed must open at the
-end. Every small job must have one too, since its evidence waits in the spool.
+end. Every small job must have exactly one, since its evidence waits in the spool.
 """
 
 import argparse
@@ -116,11 +116,12 @@ def disrupt(rig: Rig, times: int, rng: Random) -> list[str]:
     if noise := rig.read(f"{_JOB}.err"):
         problems.append(f"the job's stderr has: {noise[:2000]}")
     repeated = sum(count > 1 for count in Counter(ledger.jobs.values()).values())
+    problems += [f"{repeated} jobs have several incidents"] * bool(repeated)
     print(
         f"{kills} kills and {times - kills} freezes in {elapsed:.0f} s\n"
         f"{steps} steps, the longest {longest:.2f} s; "
         f"results {'bit-identical' if same else 'DIFFERENT'}\n"
-        f"{len(failed)} failed jobs, {len(ledger.jobs)} incidents; {repeated} jobs have several"
+        f"{len(failed)} failed jobs, {len(ledger.jobs)} incidents"
     )
     return problems
 

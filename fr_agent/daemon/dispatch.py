@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from fr_agent.context import Context
 from fr_agent.diagnose import Diagnosis
 from fr_agent.diagnose.tracker import Tracker
-from fr_agent.export.output import Event, Output, Worker
-from fr_agent.model import FindingEvent, Incident, JobState, Record, RecordOwner, Snapshot
+from fr_agent.export.output import Event, Output, Receipt, Worker
+from fr_agent.model import Finding, FindingEvent, Incident, JobState, Record, RecordOwner, Snapshot
 from fr_agent.store import incidents
 
 _SUPERSEDED_SECONDS = 60.0  # a failed attempt stays open this long, so that it is scraped and pages
+_SAVE_SECONDS = 1.0  # for which a verdict waits for its incident's id
 
 
 @dataclass
@@ -22,15 +23,30 @@ class Observed:
     snapshot: Snapshot
     diagnose: Callable[[], Diagnosis]
     records: Callable[[], dict[int, list[Record]]]  # called only for an incident
+    earlier: "Observed | None" = None  # a moment that no daemon saw, to be diagnosed first
 
 
 @dataclass
 class _Tracked:
     state: JobState
+    traced_unsaved: bool  # its trace need not wait for a save, as no later daemon could repeat it
     tracker: Tracker = field(default_factory=Tracker)
     incident: Incident | None = None
     saved_evidence: object = None
     superseded: bool = False  # a later attempt has closed its findings, for good
+    unsaved: dict[str, tuple[Incident, Receipt]] = field(default_factory=dict)  # latest, by id
+    unannounced: set[str] = field(default_factory=set)  # ids of which no version is saved yet
+
+    def told(self, finding: Finding) -> Finding:
+        """A copy for the outputs."""
+        if finding.incident not in self.unannounced:
+            return replace(finding)
+        return replace(finding, incident="", trace_id=finding.trace_id * self.traced_unsaved)
+
+    def refresh(self) -> None:
+        report = self.tracker.report()
+        findings = list(map(self.told, report.findings))
+        self.state = replace(self.state, report=replace(report, findings=findings))
 
 
 def _evidence(state: JobState) -> object:
@@ -55,8 +71,9 @@ def _evidence(state: JobState) -> object:
 class Dispatcher:
     def __init__(self, context: Context, outputs: Sequence[Output]) -> None:
         self._stall_after, self._health = context.settings.stall_after, context.health
-        self._outputs = outputs
+        self._outputs, self._is_run = outputs, context.command == "run"
         self._workers = [Worker(output, context.health) for output in outputs]
+        self._store = next((w for w in self._workers if w.output.stores_incidents), None)
         self._jobs: dict[Hashable, _Tracked] = {}
 
     def start(self) -> None:
@@ -80,25 +97,86 @@ class Dispatcher:
             with self._health.contain(output.name):
                 output.records(owner, records)
 
+    def is_saved(self, key: Hashable) -> bool:
+        """Whether a job has been diagnosed, and all that came of it is on disk."""
+        job = self._jobs.get(key)
+        return job is not None and all(receipt.saved for _, receipt in job.unsaved.values())
+
     def take(self, key: Hashable, observed: Observed) -> None:
         if key in self._jobs and self._jobs[key].superseded:
             return
+        if observed.earlier:
+            self.take(key, observed.earlier)
         snapshot, diagnosis = observed.snapshot, observed.diagnose()
-        job = self._jobs.setdefault(key, _Tracked(JobState(snapshot, diagnosis.report)))
+        job = self._jobs.setdefault(
+            key, _Tracked(JobState(snapshot, diagnosis.report), self._is_run)
+        )
         was_open = any(f.incident and not f.resolved_at for f in job.tracker.findings)
         events = job.tracker.update(snapshot, diagnosis, snapshot.taken_at)
         news = [event.finding for event in events if event.type in ("opened", "changed")]
         critical = [finding for finding in news if finding.severity == "critical"]
-        id = job.incident.id if job.incident and was_open else incidents.new_id(snapshot.taken_at)
+        id = job.incident.id if job.incident and was_open else ""
         for finding in critical:
-            finding.incident = id
+            finding.incident = id = id or self._open_incident(job, snapshot, finding)
             for output in self._outputs:
                 with self._health.contain(output.name):
                     output.annotate(finding)
         job.state = JobState(snapshot, job.tracker.report(), diagnosis.wait_caused)
+        changed = id and _evidence(job.state) != job.saved_evidence
+        incident = self._revised_incident(job, id, observed, diagnosis) if changed else None
+        if incident:
+            self._save(job, incident)
+        job.refresh()
         self._send(job, events)
-        if (critical or was_open) and _evidence(job.state) != job.saved_evidence:
-            self._send_incident(job, id, observed, diagnosis)
+        if incident and (job.traced_unsaved or incident.id not in job.unannounced):
+            self._send_incident(job, incident)
+
+    def _send_incident(self, job: _Tracked, incident: Incident) -> None:
+        for worker in self._workers:
+            if worker is not self._store:
+                worker.send(Event("incident", incident.report.findings[0], job.state, incident))
+
+    def _open_incident(self, job: _Tracked, snapshot: Snapshot, finding: Finding) -> str:
+        if self._store and (id := self._store.output.resume(snapshot, finding)):
+            return id
+        id = incidents.new_id(snapshot.taken_at)
+        job.unannounced |= {id} if self._store else set()
+        return id
+
+    def _save(self, job: _Tracked, incident: Incident) -> None:
+        if not self._store:
+            return
+        waits = incident.id in job.unannounced - job.unsaved.keys() and not self._is_stuck()
+        job.unsaved[incident.id] = incident, (receipt := Receipt())
+        self._store.send(
+            Event("incident", incident.report.findings[0], job.state, incident, receipt)
+        )
+        if waits and receipt.tried.wait(_SAVE_SECONDS) and receipt.saved:
+            job.unannounced.remove(incident.id)
+
+    def _is_stuck(self) -> bool:
+        """Whether the store has kept an earlier verdict waiting, and has yet to save it."""
+        return any(
+            id in job.unannounced and not receipt.saved
+            for job in self._jobs.values()
+            for id, (_, receipt) in job.unsaved.items()
+        )
+
+    def _follow_saves(self, job: _Tracked) -> None:
+        """Announce an id that was saved late, and offer again what a full queue dropped."""
+        for id, (incident, receipt) in list(job.unsaved.items()):
+            if receipt.dropped and self._store and not self._store.is_behind:
+                self._save(job, incident)
+            elif receipt.saved:
+                del job.unsaved[id]
+                if id in job.unannounced:
+                    job.unannounced.remove(id)
+                    job.refresh()
+                    ours = [
+                        f for f in job.tracker.findings if f.incident == id and not f.resolved_at
+                    ]
+                    self._send(job, [FindingEvent("changed", finding) for finding in ours])
+                    self._send_incident(job, incident)
 
     def publish(self, keys: Collection[Hashable], now: float) -> list[JobState]:
         """Publish the states of these jobs, oldest first, and forget every other job."""
@@ -108,12 +186,13 @@ class Dispatcher:
         jobs = [self._jobs[key] for key in keys if key in self._jobs]
         running = {job.state.snapshot.job for job in jobs if not job.state.snapshot.ended}
         for job in jobs:
+            self._follow_saves(job)
             snapshot, findings = job.state.snapshot, job.state.report.findings
             ages = [now - finding.detected_at for finding in findings if not finding.resolved_at]
             restarted = snapshot.ended and snapshot.job in running
             if restarted and max(ages, default=0) > _SUPERSEDED_SECONDS:
                 events, job.superseded = job.tracker.close_all(now), True
-                job.state = replace(job.state, report=job.tracker.report())
+                job.refresh()
                 self._send(job, events)
         states = [job.state for job in jobs]
         for worker in self._workers:
@@ -123,15 +202,15 @@ class Dispatcher:
     def _send(self, job: _Tracked, events: Sequence[FindingEvent]) -> None:
         for event in events:
             for worker in self._workers:
-                worker.send(Event(event.type, replace(event.finding), job.state))
+                worker.send(Event(event.type, job.told(event.finding), job.state))
 
-    def _send_incident(
+    def _revised_incident(
         self, job: _Tracked, id: str, observed: Observed, diagnosis: Diagnosis
-    ) -> None:
+    ) -> Incident | None:
         findings = job.state.report.findings
         ours = [finding for finding in findings if finding.incident == id]
         if not ours:
-            return
+            return None
         report = replace(job.state.report, findings=ours + [f for f in findings if not f.incident])
         diagnosed = {(f.kind, *f.culprit_ranks) for f in diagnosis.report.findings}
         is_over = (ours[0].kind, *ours[0].culprit_ranks) not in diagnosed
@@ -149,5 +228,4 @@ class Dispatcher:
                 records=observed.records(),
             )
         job.saved_evidence = _evidence(job.state)
-        for worker in self._workers:
-            worker.send(Event("incident", ours[0], job.state, job.incident))
+        return job.incident

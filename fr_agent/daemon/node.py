@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from fr_agent.config import Settings
 from fr_agent.context import Context
@@ -16,6 +17,7 @@ from fr_agent.server.ingest import Ingest
 from fr_agent.server.intake import Intake
 from fr_agent.server.query import Query
 from fr_agent.server.spool import Spool
+from fr_agent.server.spool_files import SpoolFiles
 from fr_agent.sources.nvml import Nvml
 from fr_agent.sources.py_spy import PySpy
 from fr_agent.sources.source import Poller, Source
@@ -24,6 +26,9 @@ from fr_agent.store.registry import Attempt, Registry
 SOURCES: list[Callable[[Context], Source]] = [Nvml, PySpy]
 
 _LATE_EVIDENCE_SECONDS = 6.0  # for which an ended job is still diagnosed
+# A diagnosis costs in proportion to ranks times groups, so a calm job with many gets fewer.
+_SECONDS_PER_MEMBERSHIP = 0.001
+_LONGEST_REST_SECONDS = 2.0
 
 
 def _diagnose(snapshot: Snapshot, thresholds: Thresholds) -> Diagnosis:
@@ -37,10 +42,12 @@ class Daemon(Service):
         super().__init__(settings)
         self.jobs = Registry(time.time())
         rate = settings.max_records_per_second
-        self._intake = Intake(self.jobs, self.health, rate, self.dispatcher.records)
-        self.spool = Spool(f"{settings.socket}.spool", self.jobs, self._intake, self.health)
+        files = SpoolFiles(f"{settings.socket}.spool")
+        self._intake = Intake(self.jobs, self.health, rate, self.dispatcher.records, files.user_of)
+        self.spool = Spool(files, self.jobs, self._intake, self.health, settings.stall_after)
         self._pollers: list[Poller] = []
         self._seen_ended: dict[Attempt, float] = {}
+        self._observed_at: WeakKeyDictionary[Attempt, float] = WeakKeyDictionary()
 
     def start_sources(self, stack: ExitStack) -> None:
         settings = self.settings
@@ -49,11 +56,17 @@ class Daemon(Service):
             listeners.listen_for_nodes(self.context, queries, stack)
         ranks = Ingest(self.jobs, self._intake, self.health, settings.stall_after)
         listeners.listen_locally(settings.socket, ranks, queries, stack)
-        stack.callback(self.spool.close)
+        stack.callback(self._close_spool)
         for make in SOURCES:
             source = make(self.context)
             stack.callback(source.close)
             self._pollers.append(Poller(source, self.jobs, self.health))
+
+    def _close_spool(self) -> None:
+        with self.jobs.lock:
+            for attempt in self._seen_ended:
+                attempt.saved = attempt.saved or self.dispatcher.is_saved(attempt)
+        self.spool.close()
 
     def _records(self, attempt: Attempt) -> dict[int, list[Record]]:
         with self.jobs.lock:
@@ -67,13 +80,35 @@ class Daemon(Service):
         thresholds = Thresholds(stall_after, settle_seconds=0) if last else Thresholds(stall_after)
         with self.jobs.lock:
             self.jobs.place_unassigned(now)
+            known, self._seen_ended = self._seen_ended, {}
+            for attempt in self.jobs.attempts:
+                if attempt.ended_at is not None:
+                    self._seen_ended[attempt] = known.get(attempt, now)
+                attempt.diagnosed = (
+                    now - self._seen_ended.get(attempt, now) >= _LATE_EVIDENCE_SECONDS
+                )
+                attempt.saved = attempt.diagnosed and self.dispatcher.is_saved(attempt)
             self.jobs.expire(now, self.settings.job_expiry)
-            ended = [attempt for attempt in self.jobs.attempts if attempt.ended_at is not None]
-            self._seen_ended = {attempt: self._seen_ended.get(attempt, now) for attempt in ended}
             jobs: dict[Hashable, Observed | None] = dict.fromkeys(self.jobs.attempts)
             for attempt in self.jobs.attempts:
-                if now - self._seen_ended.get(attempt, now) < _LATE_EVIDENCE_SECONDS:
+                if not attempt.diagnosed and (last or not self._may_rest(attempt, now)):
+                    self._observed_at[attempt] = now
+                    stall = None if attempt in known else attempt.snapshot_of_stall()
+                    earlier = self._observed(attempt, stall, thresholds) if stall else None
                     snapshot = attempt.snapshot(now, stall_after)
-                    diagnosis = partial(_diagnose, snapshot, thresholds)
-                    jobs[attempt] = Observed(snapshot, diagnosis, partial(self._records, attempt))
+                    jobs[attempt] = self._observed(attempt, snapshot, thresholds, earlier)
         return jobs
+
+    def _may_rest(self, attempt: Attempt, now: float) -> bool:
+        rest = min(attempt.memberships * _SECONDS_PER_MEMBERSHIP, _LONGEST_REST_SECONDS)
+        return now - self._observed_at.get(attempt, 0.0) < rest and attempt.is_calm(now)
+
+    def _observed(
+        self,
+        attempt: Attempt,
+        snapshot: Snapshot,
+        thresholds: Thresholds,
+        earlier: Observed | None = None,
+    ) -> Observed:
+        diagnosis = partial(_diagnose, snapshot, thresholds)
+        return Observed(snapshot, diagnosis, partial(self._records, attempt), earlier)

@@ -3,13 +3,16 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from fr_agent.context import Context
+from fr_agent.errors import AgentError
 from fr_agent.export.output import Event, Output
 from fr_agent.health import Count
-from fr_agent.model import Finding, JobState
-from fr_agent.store.incidents import Fault, Incidents
+from fr_agent.model import Finding, Incident, JobState, Snapshot
+from fr_agent.store import resumed
+from fr_agent.store.incidents import Fault, Incidents, load
 from fr_agent.text import count
 
 _REREAD_SECONDS = 300.0  # other daemons may share the folder
@@ -23,7 +26,7 @@ class _Saved(NamedTuple):
 
 
 def _is_repeat(later: _Saved, earlier: _Saved) -> bool:
-    """A restarted daemon saves a failure again, and so does a `watch` that shares the folder."""
+    """A `watch` that shares the folder saves a failure again, as did the first release."""
     ours, theirs = later.fault, earlier.fault
     if (ours.host, ours.job, ours.attempt) != (theirs.host, theirs.job, theirs.attempt):
         return False
@@ -44,7 +47,8 @@ def _failures(saved: list[_Saved]) -> list[_Saved]:
 class IncidentFiles(Output):
     name = "incident_files"
     event_types = ("incident",)
-    max_queued = 16  # each holds a copy of its job's rings
+    stores_incidents = True
+    max_queued = 64  # each holds a copy of its job's rings
     dropped_count = Count.incidents_failed
 
     def __init__(self, context: Context) -> None:
@@ -56,11 +60,33 @@ class IncidentFiles(Output):
         self._unlisted: dict[str, list[Fault]] = {}  # by id: of files that do not list theirs
         self._started: dict[tuple[str, str], float] = {}  # the latest run of each job and attempt
         self._read_at = -math.inf
+        self._command = context.command
+        # `run` starts its own job, and must not wait for a mount before it does.
+        before = self._files.summaries()[0] if context.command != "run" else []
+        self._left_open = {s.id: s.open_failure for s in before if s.open_failure}
+        self._resumed: dict[str, Incident | None] = {}  # as the earlier daemon left them
+
+    def resume(self, snapshot: Snapshot, finding: Finding) -> str:
+        for id, failure in self._left_open.items():
+            if failure.includes(self._command, snapshot, finding):
+                del self._left_open[id]
+                self._resumed[id] = None
+                return id
+        return ""
+
+    def _with_earlier(self, incident: Incident) -> Incident:
+        if incident.id not in self._resumed:
+            return incident
+        with suppress(AgentError):  # it may have been pruned
+            earlier = self._resumed[incident.id] or load(self._files.path(incident.id))
+            self._resumed[incident.id] = earlier
+            return resumed.merge(earlier, incident)
+        return incident
 
     def handle(self, event: Event) -> None:
         assert event.incident
         try:
-            self._files.save(event.incident)
+            self._files.save(self._with_earlier(event.incident), self._command)
         except OSError as error:
             self._health.add(Count.incidents_failed)
             where = f"incident {event.incident.id} in {self._files.directory}"

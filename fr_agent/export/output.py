@@ -7,13 +7,21 @@ from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from fr_agent.health import Count, Health
-from fr_agent.model import Finding, Incident, JobState, Record, RecordOwner
+from fr_agent.model import Finding, Incident, JobState, Record, RecordOwner, Snapshot
 
 EventType = Literal["opened", "changed", "confirmed", "closed", "incident"]
 _RETRY_SECONDS = 5.0
 _DRAIN_SECONDS = 10.0
 
 log = logging.getLogger(__name__)
+
+
+class Receipt:
+    """What became of one version of an incident."""
+
+    def __init__(self) -> None:
+        self.tried = threading.Event()
+        self.saved = self.dropped = False
 
 
 class Event(NamedTuple):
@@ -23,6 +31,7 @@ class Event(NamedTuple):
     finding: Finding
     job: JobState
     incident: Incident | None = None
+    receipt: Receipt | None = None  # for the output that stores incidents
 
 
 class Output:
@@ -30,6 +39,7 @@ class Output:
 
     name: str
     event_types: tuple[EventType, ...] = ("opened", "changed", "confirmed", "closed")
+    stores_incidents = False  # no incident's id is announced until this output has handled it
     max_queued = 1024
     dropped_count: Count | None = None  # a further counter for events that are dropped
 
@@ -41,6 +51,10 @@ class Output:
 
     def annotate(self, finding: Finding) -> None:
         """Add to a finding of an incident before any output sees it. This must not block."""
+
+    def resume(self, snapshot: Snapshot, finding: Finding) -> str:
+        """The id under which an earlier daemon stored this failure, if any. This must not block."""
+        return ""
 
     def records(self, owner: RecordOwner, records: Sequence[Record]) -> None:
         """Take operations that just ended. This is on an ingestion thread, and must not block."""
@@ -69,11 +83,16 @@ class Worker:
                 # A newer version of an incident replaces the queued one.
                 self._events[event.incident.id if event.incident else object()] = event
                 if len(self._events) > self.output.max_queued:
-                    del self._events[next(iter(self._events))]
+                    if receipt := self._events.pop(next(iter(self._events))).receipt:
+                        receipt.dropped = True
                     self._health.add(Count.component_events_dropped, component=self.output.name)
                     if self.output.dropped_count:
                         self._health.add(self.output.dropped_count)
                 self._changed.notify()
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._events)
 
     def publish(self, jobs: Sequence[JobState]) -> None:
         with self._changed:
@@ -107,8 +126,13 @@ class Worker:
                     self._deliver(key, event)
 
     def _deliver(self, key: Hashable, event: Event) -> None:
+        receipt = event.receipt or Receipt()
         try:
-            self.output.handle(event)
+            try:
+                self.output.handle(event)
+                receipt.saved = True
+            finally:
+                receipt.tried.set()
         except OSError as error:
             self._health.add(Count.component_failures, component=self.output.name)
             if self._health.may_log(self.output.name):

@@ -80,7 +80,7 @@ def _open(path: str, marks: int, flags: int, tag: int) -> Descriptor:
     global _abandoned
     if _abandoned >= _MAX_ABANDONED:  # this kernel forgets the flags, and each open would leak
         raise OSError(errno.ENOTSUP, "opened files cannot be recognised")
-    number = os.open(path, marks | flags, 0o640)
+    number = os.open(path, marks | flags, 0o600)
     found = _libc.fcntl(number, _F_GETFL)
     if found < 0 or found & (marks | os.O_ACCMODE) != marks:
         _abandoned += 1

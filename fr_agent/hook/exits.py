@@ -15,6 +15,8 @@ from fr_agent.hook.guard import contained, from_signal_handler, hide_frame, is_s
 Report = Callable[[Exception], None]
 _CODE = vars(SystemExit)["code"]
 
+failing = False  # Python is exiting with a status other than 0
+
 
 def cause_of(exit: SystemExit) -> Exception | None:
     """The exception in whose handler a failing exit was raised."""
@@ -65,9 +67,12 @@ def _watch_code(report: Report) -> None:
     guard, read, frame = contained, _CODE.__get__, sys._getframe
 
     def code(exit: SystemExit) -> Any:
+        global failing
         with guard:
-            if frame().f_back is None and (error := cause_of(exit)):
-                report(error)
+            if frame().f_back is None:
+                failing = read(exit) not in (None, 0)
+                if error := cause_of(exit):
+                    report(error)
         return read(exit)
 
     (attributes,) = gc.get_referents(vars(SystemExit))  # the type itself refuses assignment

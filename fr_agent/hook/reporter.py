@@ -11,6 +11,7 @@ from collections.abc import Callable
 from fr_agent.hook import (
     describe,
     descriptors,
+    exits,
     flight,
     identity,
     native,
@@ -27,6 +28,7 @@ from fr_agent.hook.nccl_calls import NcclCalls
 from fr_agent.hook.operations import Log
 from fr_agent.hook.reader import Reader
 from fr_agent.hook.spool_files import Spool
+from fr_agent.hook.stall_file import StallFile
 
 EXIT_SECONDS = 1.2
 MAX_ERRORS = 100
@@ -35,6 +37,7 @@ _RETRY_SECONDS = 0.5
 _PULSE_SECONDS = 0.35
 _STILL_SECONDS = 0.35
 _IDLE_TICK_SECONDS = 0.4
+_KEPT_STALL_SECONDS = 2.0  # from when a stall is kept, unless a daemon has said what it calls one
 _THROWS_SECONDS = 5.0
 _BEFORE_THE_SIGNAL_NS = 500_000_000  # an error dated after the signal would count as its effect
 _BACKLOG_BYTES = 1 << 18  # beyond this the daemon is not keeping up, and nothing routine is added
@@ -68,6 +71,8 @@ class Reporter:
         self._outbox: deque[bytes] = deque(maxlen=MAX_REPEATED_GROUPS + 2 * MAX_ERRORS)
         self._channel: Channel | None = None
         self._spool: Spool | None = None
+        self._stall_file = StallFile(self.token)
+        self._had_daemon = False
         self._heartbeat: Heartbeat | None = None
         self._nccl: NcclCalls | None = None
         self._own_stall_after = os.environ.get("FR_AGENT_STALL_AFTER", "")[:64]
@@ -79,6 +84,7 @@ class Reporter:
         )
         self._urgent = self._was_still = False
         self._deadline: float | None = None
+        self._exit_code: int | None = None
         self._goodbye = b""
         self._wakeup = descriptors.eventfd()
         self._open_spool()
@@ -137,6 +143,7 @@ class Reporter:
             return
         if self._heartbeat:
             self._heartbeat.stop()
+        self._exit_code = exit_code
         self._goodbye = pb.ReportRequest.goodbye(
             pb.Goodbye.exit_code(exit_code), pb.Goodbye.unix_ns(time.time_ns())
         )
@@ -159,6 +166,7 @@ class Reporter:
             self._channel.close()
         if self._spool:
             self._spool.close()
+        self._stall_file.close()
         self._wakeup.close()
 
     # The reporter's own thread.
@@ -229,7 +237,7 @@ class Reporter:
         self._outbox.clear()
         for request in self._introduction():
             channel.send(request)
-        self._channel = channel
+        self._channel, self._had_daemon = channel, True
         self.reader.forget()
         for log in self.logs:
             log.forget()
@@ -252,6 +260,7 @@ class Reporter:
         self._finish(self._deadline)
 
     def _send(self, requests: list[bytes]) -> None:
+        self._stall_file.add(requests)
         if channel := self._channel:
             while self._outbox:
                 channel.send(self._outbox.popleft())
@@ -291,10 +300,13 @@ class Reporter:
                 with contained:
                     task()
         channel = self._channel
-        if not channel or channel.queued_bytes > _BACKLOG_BYTES:
+        told = _seconds(self._own_stall_after) or (channel.stall_after_seconds if channel else 0)
+        self._stall_after = told or self._stall_after
+        self._keep_stall(now, moved, known=bool(told) or self._had_daemon)
+        if not self._stall_file.is_sampling and (
+            not channel or channel.queued_bytes > _BACKLOG_BYTES
+        ):
             return
-        own = _seconds(self._own_stall_after)
-        self._stall_after = own or channel.stall_after_seconds or self._stall_after
         native.variable("fr_stall_ms").value = int(min(self._stall_after, 3600) * 500)
         if self._sent_section is not self._section:
             self._sent_section = self._section
@@ -318,8 +330,22 @@ class Reporter:
         if self._is_due("throws", now, _THROWS_SECONDS):
             self._send(self._throws())
 
+    def _since_completion(self) -> float:
+        typed = [log.stalls.since_completion for log in self.logs]
+        return min([*self.reader.since_completion, *typed], default=0.0)
+
+    def _keep_stall(self, now: float, moved: bool, known: bool) -> None:
+        """`known`: `_stall_after` is the daemon's or the job's, and not a guess."""
+        half = self._stall_after / 2
+        begin_after = half if known or self.reader.is_dear else min(half, _KEPT_STALL_SECONDS)
+        stalled = self._since_completion() if self._spool else 0.0
+        if self._stall_file.follow(now, stalled, moved, (begin_after, self._stall_after)):
+            self.reader.request_afresh(now)
+            self._sent_section = []
+            for log in self.logs:
+                log.forget()
+
     def _pulse(self) -> bytes:
-        since_completion = [log.stalls.since_completion for log in self.logs]
         return pb.ReportRequest.pulse(
             pb.Pulse.still_seconds(self._still),
             self.reader.report(bool(self._nccl and self._nccl.probe.held)),
@@ -327,9 +353,7 @@ class Reporter:
             pb.Pulse.internal_errors(contained.failures),
             pb.Pulse.errors_hidden(self._errors_hidden),
             *(log.report_stalls() for log in self.logs),
-            pb.Pulse.since_completion_seconds(
-                min([*self.reader.since_completion, *since_completion], default=0.0)
-            ),
+            pb.Pulse.since_completion_seconds(self._since_completion()),
             self._nccl.probe.report() if self._nccl else b"",
             pb.Pulse.blocking_wait(bool(self._nccl) and flight.blocking_wait()),
         )
@@ -340,8 +364,9 @@ class Reporter:
         return [pb.ReportRequest.thrown(body) for body in thrown]
 
     def _finish(self, deadline: float) -> None:
-        """Hand over the last records: to the daemon if it answers in time, else to the spool."""
+        """Hand over the last records: to the daemon, and to the spool in case it does not last."""
         last: list[bytes] = []
+        self._stall_file.close()
         with contained:
             if self._channel and not self._channel.is_open:
                 self._channel = None
@@ -349,7 +374,7 @@ class Reporter:
             if any([self.reader.observe(time.monotonic()), *(log.observe() for log in self.logs)]):
                 self._still = 0.0  # told before the records, as in a tick
                 self._send([self._pulse()])
-            self.reader.request(time.monotonic(), 0, urgent=True)
+            self.reader.request_afresh(time.monotonic())
             while self.reader.in_flight and time.monotonic() < deadline - 0.4:
                 self._exchange(deadline - 0.4)
                 last += self.reader.collect()
@@ -363,13 +388,18 @@ class Reporter:
             channel.finish()
             while self._channel and time.monotonic() < deadline:
                 self._exchange(deadline)
-        if not self._spool or (channel and channel.delivered):
+        with contained:
+            if self._spool:
+                self._leave_evidence(self._spool, last, bool(channel and channel.delivered))
+
+    def _leave_evidence(self, spool: Spool, last: list[bytes], delivered: bool) -> None:
+        failed = bool(self._errors or self._exit_code or exits.failing or spool.others_wrote())
+        if not failed and self._since_completion() < _KEPT_STALL_SECONDS:
+            self._stall_file.delete()
+        if not (failed or self._had_daemon):
+            spool.delete()  # nothing went wrong, and nobody is there to clean up
             return
-        if channel or self._errors or self._spool.others_wrote():
-            with contained:
-                for log in self.logs:  # a daemon that took them may have died since
-                    log.forget()
-                    last = [*log.drain(), *last]
-            self._spool.keep_last(last)
-        else:
-            self._spool.delete()  # nothing went wrong, and nobody is there to clean up
+        for log in self.logs if failed or not delivered else ():
+            log.forget()
+            last = [*log.drain(), *last]
+        spool.keep_last(last)

@@ -1,9 +1,10 @@
 """Files beside the daemon's socket, for evidence that must outlive the process or the daemon.
 
 TOKEN.journal   identity, groups, errors and signals, as framed requests
-TOKEN.lock      locked while the process lives; holds its CPU time while the GIL is held
+TOKEN.lock      locked while the process lives; while the GIL is held, has its CPU time and how long
 TOKEN.stacks    stacks as text, while the GIL is held or at a fatal signal
 TOKEN.dump      the last records, as framed requests
+TOKEN.stall     the records, pulses and stacks of a stall, as framed requests
 TOKEN.PID       a child's stacks, while it stands still or at a fatal signal
 pid-NS-PID      a second name of the journal, by which the parent process finds it
 """

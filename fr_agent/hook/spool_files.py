@@ -4,9 +4,23 @@ from __future__ import annotations
 
 import fcntl
 import os
+import struct
 import threading
 
 from fr_agent.hook import descriptors, proto, spool, startup
+
+_ACL_VERSION, _NO_ID = 2, 0xFFFFFFFF
+_OWNER, _NAMED_USER, _GROUP, _MASK, _OTHERS = 0x01, 0x02, 0x04, 0x10, 0x20
+
+
+def _readable_by(user: int) -> bytes:
+    """An access control list that lets one user read, besides the owner."""
+    entries = (_OWNER, 6), (_NAMED_USER, 4), (_GROUP, 0), (_MASK, 4), (_OTHERS, 0)
+    packed = (
+        struct.pack("<HHI", tag, rights, user if tag == _NAMED_USER else _NO_ID)
+        for tag, rights in entries
+    )
+    return struct.pack("<I", _ACL_VERSION) + b"".join(packed)
 
 
 class File:
@@ -17,7 +31,6 @@ class File:
         self._reopening = threading.RLock()
         self._closed = False
         self._descriptor = self._open(create=True)
-        os.fchmod(self.fileno(), 0o640)  # whatever the umask, the daemon reads it through the group
         self.share()
 
     def _open(self, create: bool) -> descriptors.Descriptor:
@@ -41,12 +54,23 @@ class File:
         return self._descriptor.fileno()
 
     def share(self) -> None:
-        """Give it the socket's group, which it lacks in a spool that a rank had to make."""
+        """Let the daemon's user read it, and if possible no other. Repeated at each connection."""
         try:
-            group = os.stat(startup.socket_path).st_gid
-            os.fchown(self.fileno(), -1, group)
+            daemon = os.stat(f"{startup.socket_path}.lock")  # unlike the socket, it stays
+            if daemon.st_uid == os.geteuid():
+                os.fchmod(self.fileno(), 0o600)
+            else:
+                os.setxattr(self.fileno(), "system.posix_acl_access", _readable_by(daemon.st_uid))
         except OSError:
-            pass  # tried again when the daemon answers
+            self._share_with_group()
+
+    def _share_with_group(self) -> None:
+        """No daemon has run here yet, or the filesystem has no access control lists."""
+        try:
+            os.fchmod(self.fileno(), 0o640)
+            os.fchown(self.fileno(), -1, os.stat(startup.socket_path).st_gid)
+        except OSError:
+            pass
 
     def close(self) -> None:
         self._closed = True
@@ -102,7 +126,7 @@ class Spool:
 
     def delete(self) -> None:
         spool.remove(spool.alias(os.getpid()))
-        for suffix in ("journal", "stacks", "dump", "lock"):
+        for suffix in ("journal", "stacks", "dump", "stall", "lock"):
             spool.remove(spool.path(self._token, suffix))
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Applies a rank's messages to the store, whether they came over gRPC or from the spool."""
 
+import dataclasses
 import math
 import threading
 import time
@@ -45,7 +46,9 @@ class Intake:
         health: Health,
         records_per_second: int,
         export: Callable[[RecordOwner, Sequence[Record]], None],
+        user_of: Callable[[str], int] = lambda token: -1,
     ) -> None:
+        self._user_of = user_of
         self._jobs, self._health, self._export = jobs, health, export
         self._rate = records_per_second
         self._allowance, self._allowed_at = 2.0 * records_per_second, time.monotonic()
@@ -65,36 +68,45 @@ class Intake:
         self._health.add(Count.records_shed, len(records) - len(kept))
         return kept
 
-    def take(self, process: Process | None, request: pb.ReportRequest, live: bool) -> Process:
-        """Raises ProtocolError or DumpError for a message that is refused."""
+    def take(
+        self, process: Process | None, request: pb.ReportRequest, live: bool, at: float = 0.0
+    ) -> Process:
+        """`at`: when it was made, if not now. Raises ProtocolError or DumpError to refuse it."""
         if not request.HasField("raw_dump"):
-            return self._take(process, request, None, live)
+            return self._take(process, request, None, live, at)
         # Ranks dump at the same moment. Decoding one at a time lets a scrape get the GIL.
         in_turn = self._turn.acquire(timeout=_TURN_SECONDS)
         try:
             dump = checked(decode_quickly(request.raw_dump.data), Dump)
-            return self._take(process, request, dump, live)
+            return self._take(process, request, dump, live, at)
         finally:
             if in_turn:
                 self._turn.release()
 
     def _take(
-        self, process: Process | None, request: pb.ReportRequest, dump: Dump | None, live: bool
+        self,
+        process: Process | None,
+        request: pb.ReportRequest,
+        dump: Dump | None,
+        live: bool,
+        at: float,
     ) -> Process:
-        kind, now = request.WhichOneof("body"), time.time()
+        kind, now = request.WhichOneof("body"), at or time.time()
         ended: list[Record] = []
         with self._jobs.lock:
             if kind == "hello":
                 hello = convert.hello(request.hello, now)
                 if process and process.hello.token != hello.token:
                     raise ProtocolError("a stream keeps its token")
-                process = self._jobs.greet(hello, now)
+                user = self._user_of(hello.token)
+                process = self._jobs.greet(dataclasses.replace(hello, user=user), now)
             elif process is None:
                 raise ProtocolError("the first message must be a Hello")
             lost = process.records.lost
-            process.read_at = now if live and kind in ("raw_dump", "records") else process.read_at
+            if (live or at) and kind in ("raw_dump", "records"):
+                process.read_at = now
             if dump is not None:
-                raw = request.raw_dump
+                raw, process.unsent_records = request.raw_dump, 0
                 recorder, taken = convert.name(raw.recorder), raw.taken_monotonic_ns
                 ended = process.records.add_dump(
                     recorder,
@@ -241,6 +253,7 @@ class Intake:
         process.behind, process.recording = pulse.records_behind, not pulse.recorder_off
         process.since_completion_seconds = convert.seconds(pulse.since_completion_seconds)
         process.blocking_wait = pulse.blocking_wait
+        process.unsent_records = min(pulse.unsent_records, 1 << 32)
         process.probe = convert.probe(pulse.probe) if pulse.HasField("probe") else None
         process.records.set_pulse(
             [

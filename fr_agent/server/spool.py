@@ -1,15 +1,8 @@
-"""Reads what ranks leave beside the socket, and judges from outside whether each is alive.
-
-fr_agent/hook/spool.py lists the files. Any member of the socket's group can write there, so a file
-is opened without following links or blocking, and read only up to a limit.
-"""
+"""Follows what ranks leave beside the socket, and judges from outside whether each is alive."""
 
 import logging
-import os
-import stat
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fr_agent.errors import AgentError
@@ -17,18 +10,20 @@ from fr_agent.health import Count, Health
 from fr_agent.model import Thread
 from fr_agent.server import procfs
 from fr_agent.server.intake import Intake, parse
+from fr_agent.server.spool_files import SpoolFiles, requests
 from fr_agent.store.process import Process
-from fr_agent.store.registry import Registry
-from fr_agent.wire.convert import TOKEN
+from fr_agent.store.registry import MAX_PROCESSES, Registry
+from fr_agent.wire import convert
 from fr_agent.wire.stack_text import faulthandler_threads
 
-MAX_FILE_BYTES = 64 << 20
 MAX_ADOPTED_PER_SCAN = 64
 _QUIET_SECONDS = 0.9  # a running rank is heard more often than this
 _RECONNECT_SECONDS = 2.0
 _SILENT_SECONDS = 1.6
-_KEEP_SECONDS = 5.0  # after a death: for the parent's note, and until the incident is saved
+_KEEP_SECONDS = 5.0  # after a death, for the parent's note
 _ABANDONED_SECONDS = 600.0
+_HELLO_BYTES = 8192
+_STARVATION_BYTES = 16  # in the lock file while the GIL is held; the first release left 8 for good
 
 log = logging.getLogger(__name__)
 
@@ -46,27 +41,21 @@ class _Cursor:
     gone_at: float | None = None
 
 
-def _requests(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each whole request, with the offset behind it."""
-    at = 0
-    while at + 4 <= len(data) and (end := at + 4 + int.from_bytes(data[at : at + 4], "big")) <= len(
-        data
-    ):
-        yield end, data[at + 4 : end]
-        at = end
-
-
 class Spool:
-    def __init__(self, directory: str, jobs: Registry, intake: Intake, health: Health) -> None:
-        self._directory, self._jobs, self._intake, self._health = directory, jobs, intake, health
+    def __init__(
+        self, files: SpoolFiles, jobs: Registry, intake: Intake, health: Health, stall_after: float
+    ) -> None:
+        self._files, self._jobs, self._intake, self._health = files, jobs, intake, health
+        self._stall_after = stall_after
         self._cursors: dict[str, _Cursor] = {}
-        self._warned = False
+        self._left: set[str] = set()  # tokens whose files wait for the next daemon
 
     def close(self) -> None:
         for token, cursor in list(self._cursors.items()):
             if cursor.process and cursor.process.ending.at is not None:
-                self._remove(token)
-            elif cursor.watched:
+                self._release(token, cursor.process)
+        for cursor in self._cursors.values():
+            if cursor.watched:
                 cursor.watched.close()
 
     def pids(self) -> list[int]:
@@ -74,44 +63,12 @@ class Spool:
         cursors = [cursor for cursor in self._cursors.values() if cursor.gone_at is None]
         return [cursor.watched.pid for cursor in cursors if cursor.watched]
 
-    @contextmanager
-    def _open(self, token: str, suffix: str) -> Iterator[int | None]:
-        try:
-            path = f"{self._directory}/{token}.{suffix}"
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        except OSError as error:
-            if isinstance(error, PermissionError) and not self._warned:
-                self._warned = True
-                log.warning("cannot read %s: its owner is not yet in the socket's group", path)
-            yield None
-            return
-        try:
-            yield descriptor if stat.S_ISREG(os.fstat(descriptor).st_mode) else None
-        finally:
-            os.close(descriptor)
-
-    def _read(self, token: str, suffix: str, offset: int = 0) -> bytes:
-        with self._open(token, suffix) as file:
-            size = 0 if file is None else min(os.fstat(file).st_size, MAX_FILE_BYTES) - offset
-            return os.pread(file, size, offset) if file is not None and size > 0 else b""
-
-    def _stamp(self, token: str, suffix: str) -> tuple[int, int]:
-        with self._open(token, suffix) as file:
-            found = None if file is None else os.fstat(file)
-            return (found.st_mtime_ns, found.st_size) if found else (0, 0)
-
-    def _names(self) -> list[str]:
-        try:
-            return os.listdir(self._directory)
-        except OSError:
-            return []
-
     def scan(self, now: float) -> None:
-        names = self._names()
-        journals = [name.removesuffix(".journal") for name in names if name.endswith(".journal")]
-        new = [token for token in journals if token not in self._cursors and TOKEN.fullmatch(token)]
-        new.sort(key=lambda token: self._stamp(token, "lock"))
-        self._cursors |= {token: _Cursor() for token in new[:MAX_ADOPTED_PER_SCAN]}
+        names = self._files.names()
+        journals = {name.removesuffix(".journal") for name in names if name.endswith(".journal")}
+        self._left &= journals
+        new = set(filter(convert.TOKEN.fullmatch, journals - self._cursors.keys() - self._left))
+        self._cursors |= {token: _Cursor() for token in self._to_adopt(new)}
         for token, cursor in list(self._cursors.items()):
             self._follow(token, cursor, now)
         with self._jobs.lock:
@@ -119,16 +76,34 @@ class Spool:
                 if token not in self._cursors and token not in new:
                     self._judge_by_stream(process, now)
         for name in names:
-            if name.startswith("pid-") or name.partition(".")[0] not in self._cursors:
-                self._sweep(name, now)
+            if name.startswith("pid-"):
+                self._files.sweep(name, now)
+            elif name.partition(".")[0] not in journals:
+                self._files.sweep(name, now - _ABANDONED_SECONDS)
 
-    def _sweep(self, name: str, now: float) -> None:
-        with suppress(OSError):
-            found = os.lstat(path := f"{self._directory}/{name}")
-            old = now - found.st_mtime > (0 if name.startswith("pid-") else _ABANDONED_SECONDS)
-            journal = f"{self._directory}/{name.partition('.')[0]}.journal"
-            if found.st_nlink == 1 and old and not os.path.exists(journal):
-                os.unlink(path)
+    def _to_adopt(self, tokens: set[str]) -> list[str]:
+        """The living, and as many of a backlog's oldest jobs as fit, each of them whole."""
+        jobs, runs = defaultdict(list), Counter[object]()
+        for token in sorted(tokens, key=lambda token: self._files.stamp(token, "lock")):
+            job, rank = self._place_of(token)
+            runs[job, rank] += 1  # a rank that comes again belongs to a rerun
+            jobs[job, runs[job, rank]].append(token)
+        room = min(MAX_PROCESSES // 2 - len(self._cursors), MAX_ADOPTED_PER_SCAN)
+        adopted: list[str] = []
+        for job in jobs.values():
+            if len(adopted) < room or any(self._is_followed(token) for token in job):
+                adopted += job
+        return adopted
+
+    def _is_followed(self, token: str) -> bool:
+        return token in self._jobs.processes or self._files.lock_holder(token) is not None
+
+    def _place_of(self, token: str) -> tuple[object, int]:
+        for _, body in requests(self._files.read(token, "journal", limit=_HELLO_BYTES)):
+            with suppress(AgentError):
+                hello = parse(body).hello
+                return (hello.job or token, hello.attempt, hello.rendezvous), hello.rank
+        return token, 0
 
     @staticmethod
     def _judge_by_stream(process: Process, now: float) -> None:
@@ -140,48 +115,65 @@ class Spool:
             process.ending.at = since
 
     def _apply(self, token: str, cursor: _Cursor, data: bytes) -> int:
-        end = 0
-        for end, body in _requests(data):  # noqa: B007
+        end, at = 0, 0.0
+        for end, body in requests(data):  # noqa: B007
             try:
                 request = parse(body)
                 if request.HasField("hello") and request.hello.token != token:
                     raise AgentError("its token is not its name")
-                cursor.process = self._intake.take(cursor.process, request, live=False)
+                at = request.moment.unix_ns / 1e9 or at
+                cursor.process = self._intake.take(cursor.process, request, live=False, at=at)
             except AgentError as error:
                 self._health.add(Count.messages_malformed)
                 log.debug("refused a message in the spool of %s: %s", token, error)
         return end
 
     def _read_dump(self, token: str, cursor: _Cursor) -> None:
-        if (stamp := self._stamp(token, "dump")) != cursor.dump_stamp:
+        if (stamp := self._files.stamp(token, "dump")) != cursor.dump_stamp:
             cursor.dump_stamp = stamp
-            self._apply(token, cursor, self._read(token, "dump"))
+            self._apply(token, cursor, self._files.read(token, "dump"))
 
     def _follow(self, token: str, cursor: _Cursor, now: float) -> None:
+        if not cursor.process and not self._jobs.has_room_for(token):
+            return
         # Check the lock before reading: once it is free, the files are complete.
-        with self._open(token, "lock") as lock:
-            holder = None if lock is None else procfs.lock_holder(lock)
+        holder = self._files.lock_holder(token)
         # A job that closes inherited descriptors frees the lock too, until the hook takes it again.
         if holder is None and cursor.watched and self._still_runs(cursor.watched):
             holder = cursor.watched.pid
-        cursor.offset += self._apply(token, cursor, self._read(token, "journal", cursor.offset))
+        cursor.offset += self._apply(
+            token, cursor, self._files.read(token, "journal", cursor.offset)
+        )
         process = cursor.process
         cursor.gone_at = (cursor.gone_at or now) if holder is None else None
         if process and holder is not None:
             self._while_alive(token, cursor, process, holder, now)
         elif process:
             self._once_gone(token, cursor, process, now)
-        done = not process or process.ending.at is not None
-        if done and cursor.gone_at is not None and now - cursor.gone_at > _KEEP_SECONDS:
-            self._remove(token)
+        if cursor.gone_at is not None and now - cursor.gone_at > _KEEP_SECONDS:
+            self._release(token, process)
+
+    def _release(self, token: str, process: Process | None) -> None:
+        """Delete a dead process's files, unless its job's incident has yet to be saved."""
+        if process:
+            with self._jobs.lock:
+                attempt = self._jobs.attempt_of(process)
+            if process.ending.at is None or (attempt and not attempt.saved):
+                return
+        if watched := self._cursors.pop(token).watched:
+            watched.close()
+        if process and process.dropped_unsaved:
+            self._left.add(token)
+        else:
+            self._files.remove(token)
 
     def _still_runs(self, watched: procfs.Watched) -> bool:
         """False once it has ended, or has executed a program that reports under its PID."""
         return watched.runs_the_same_program() and self.pids().count(watched.pid) == 1
 
     def _stacks(self, token: str) -> tuple[float, tuple[Thread, ...]]:
-        threads = faulthandler_threads(self._read(token, "stacks").decode(errors="replace"))
-        return self._stamp(token, "stacks")[0] / 1e9, threads
+        threads = faulthandler_threads(self._files.read(token, "stacks").decode(errors="replace"))
+        return self._files.stamp(token, "stacks")[0] / 1e9, threads
 
     def _while_alive(
         self, token: str, cursor: _Cursor, process: Process, pid: int, now: float
@@ -199,7 +191,7 @@ class Spool:
                 process.frozen_usage.clear()
                 return
         self._read_dump(token, cursor)
-        (written_at, written), cpu = self._stacks(token), self._read(token, "lock")[:8]
+        written_at, written = self._stacks(token)
         stopped, used = watched.stopped_and_cpu_seconds() if watched else (False, 0.0)
         with self._jobs.lock:
             if written:
@@ -220,7 +212,7 @@ class Spool:
                 process.frozen = "stopped"
             elif (written or traced) and not ending.caught:
                 process.frozen = "gil"
-                used = used or (struct.unpack("q", cpu)[0] / 1e9 if len(cpu) == 8 else 0.0)
+                used = used or self._files.starvation(token)[0]
                 process.frozen_usage.add(now, used, 0, ())
             else:
                 process.frozen = None
@@ -237,10 +229,15 @@ class Spool:
             # Its last messages are read first. A job may also close our descriptors and live.
             if process.streams and (now - gone_at < 1 or now - process.heard_at < _QUIET_SECONDS):
                 return
-        self._read_dump(token, cursor)
+        if ending.at is None and not (cursor.was_alive or process.disconnected_at):
+            self._read_stall(token, cursor, process)
+        if not ending.goodbye:  # which comes last
+            self._read_dump(token, cursor)
         if ending.at is None:
             written_at, written = self._stacks(token)
-            last_write = max(self._stamp(token, part)[0] for part in ("journal", "dump")) / 1e9
+            last_write = (
+                max(self._files.stamp(token, part)[0] for part in ("journal", "dump")) / 1e9
+            )
             with self._jobs.lock:
                 if written:
                     process.stacks["spool"] = written_at, written
@@ -248,11 +245,20 @@ class Spool:
                 ending.stacks_written = bool(written)
                 ending.at = ending.caught_at or (gone_at if seen else min(last_write, now))
 
-    def _remove(self, token: str) -> None:
-        cursor = self._cursors.pop(token)
-        if cursor.watched:
-            cursor.watched.close()
-        for name in self._names():
-            if name.startswith(f"{token}."):
-                with suppress(OSError):
-                    os.unlink(f"{self._directory}/{name}")
+    def _read_stall(self, token: str, cursor: _Cursor, process: Process) -> None:
+        """Of a process that this daemon never saw alive."""
+        stall_after = self._stall_after
+        with suppress(ValueError):
+            stall_after = convert.positive_seconds(process.hello.stall_after)
+        starved_ns, starved = self._files.stamp(token, "lock")
+        stalled_ns, stalled = self._files.stamp(token, "stall")
+        if starved == _STARVATION_BYTES:
+            self._read_dump(token, cursor)
+            process.stacks["spool"], process.still_at = self._stacks(token), starved_ns / 1e9
+            process.still_seconds = self._files.starvation(token)[1]
+            with self._jobs.lock:
+                process.note_last_stall(starved_ns / 1e9, stall_after, holds_gil=True)
+        elif stalled:
+            self._apply(token, cursor, self._files.read(token, "stall"))
+            with self._jobs.lock:
+                process.note_last_stall(stalled_ns / 1e9, stall_after)

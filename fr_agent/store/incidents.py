@@ -17,6 +17,7 @@ import msgspec
 
 from fr_agent.errors import AgentError, ConfigError
 from fr_agent.model import Finding, Incident, Report
+from fr_agent.store.resumed import Failure, open_failure
 from fr_agent.text import unpack_ranks
 
 FORMAT = 1
@@ -49,6 +50,7 @@ class Summary(msgspec.Struct):
     hosts: list[str] = []  # the culprits'
     gpus: list[str] = []
     faults: list[Fault] | None = None  # None from the first release, which did not list them
+    open_failure: Failure | None = None
 
 
 class _Start(msgspec.Struct):
@@ -183,7 +185,7 @@ class Incidents:
             problem = f"cannot save incidents in {self.directory}: {error.strerror}"
             raise ConfigError(problem, "Choose another --state-dir.") from error
 
-    def save(self, incident: Incident) -> Path:
+    def save(self, incident: Incident, command: str = "") -> Path:
         """Raises OSError, and then leaves every earlier file as it was."""
         self.directory.mkdir(mode=0o750, parents=True, exist_ok=True)
         summary = Summary(FORMAT, incident.id, incident.saved_at, incident.report.job)
@@ -191,6 +193,7 @@ class Incidents:
             summary.kind, summary.summary = finding.kind, finding.summary
             summary.hosts, summary.gpus = finding.evidence.hosts[:64], finding.evidence.gpus[:64]
         summary.faults = _faults(incident.report, incident.snapshot.started_at)
+        summary.open_failure = open_failure(incident, command)
         lines = b"\n".join([msgspec.json.encode(summary), msgspec.json.encode(incident), b""])
         path = self.path(incident.id)
         partial = path.with_name(f".{incident.id}.{os.getpid()}.partial")

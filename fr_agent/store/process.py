@@ -1,5 +1,6 @@
 """One reporting process: what it has said, and what its node has seen of it."""
 
+import dataclasses
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -51,6 +52,14 @@ class SlowSection(NamedTuple):
     told_ns: int = 0
     until: float = 0.0  # Unix time
     open: bool = False
+
+
+class LastStall(NamedTuple):
+    """A rank as it stood still, read from the spool after its end."""
+
+    rank: Rank
+    began: float  # Unix time
+    until: float
 
 
 @dataclass
@@ -133,6 +142,9 @@ class Process:
     section: SlowSection = field(default_factory=SlowSection)
     pauses: Pauses = field(default_factory=Pauses)
     exerted_at: float = 0.0
+    unsent_records: int = 0
+    last_stall: LastStall | None = None
+    dropped_unsaved: bool = False  # its job was forgotten before its incident could be saved
 
     def threads(self) -> tuple[Thread, ...]:
         """The stacks that it wrote as it ended, or else the newest of any origin."""
@@ -157,6 +169,29 @@ class Process:
         place = (error.type, error.native_frames[:6])
         if place in self.throws or len(self.throws) < MAX_THROWS:
             self.throws[place] = error
+
+    def note_last_stall(self, until: float, stall_after: float, holds_gil: bool = False) -> None:
+        """What has been read so far held until then. What came of it afterwards is left out."""
+        since = max(until - self.still_at, 0.0)
+        then = dataclasses.replace(
+            self,
+            ending=Ending(),
+            frozen="gil" if holds_gil else None,
+            heard_at=until,
+            still_seconds=self.still_seconds + since,
+            still_at=until,
+            since_completion_seconds=self.since_completion_seconds + since,
+            errors={id: error for id, error in self.errors.items() if error.at < until - 1},
+        )
+        lasted = max(then.still_seconds, then.since_completion_seconds)
+        self.last_stall = LastStall(then.view(until, stall_after), until - lasted, until)
+
+    def _lost_at_end(self) -> int:
+        """At least this many records went with the process."""
+        ending = self.ending
+        if ending.at is None or ending.goodbye or ending.flushed or not self.records.has_dumps:
+            return 0
+        return max(self.unsent_records, bool(ending.caught) and self.still_seconds < 1)
 
     def _status(self, now: float) -> RankStatus:
         if self.ending.at is not None:
@@ -222,6 +257,7 @@ class Process:
         )
         self.records.fill(rank)
         rank.whole &= self.hooked
+        rank.records_lost += self._lost_at_end()
         # A destroyed group's last entry may never retire. After a failure it shows what went wrong.
         times = (error.at for error in errors if error.source not in _NOT_ABOUT_OPERATIONS)
         before = min(times, default=math.inf) - DESTROYED_SECONDS

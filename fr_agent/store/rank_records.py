@@ -225,6 +225,14 @@ class RankRecords:
                 log.changed()
 
     @property
+    def has_stalls(self) -> bool:
+        return bool(self._stalls)
+
+    @property
+    def has_dumps(self) -> bool:
+        return bool(self._diffs)
+
+    @property
     def left_at(self) -> float | None:
         """When it destroyed its default group, unless it has made another since."""
         at_ns = self._destroyed.get((self._generation, "0"))

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from fr_agent.model import ANY_PEER, FINISHED, PENDING, History, Progress, Record, State
 from fr_agent.store.ring import Ring
 
-HISTORY = 2048
+HISTORY = 2048  # collectives of each group
+SHARED_HISTORY = 8 * HISTORY  # more groups than that allows divide this among them
+LEAST_HISTORY = 64
 MAX_PENDING = 8192
 MAX_PENDING_SHOWN = 256
 _MAX_THREADS = 256
@@ -84,9 +86,11 @@ class RecorderLog:
             elif ring.put(record):
                 self._add(record, ended)
         self.missed = self._missed_before + self.highest_id + 1 - self._seen
+        share = max(SHARED_HISTORY // max(len(self.progress), 1), LEAST_HISTORY)
+        length = min(self._history, share)
         for progress in self.progress.values():
-            if len(progress.history.seqs) > self._history:
-                progress.history = tail(progress.history, self._history)
+            if len(progress.history.seqs) > length:
+                progress.history = tail(progress.history, length)
         if len(active) > _MAX_THREADS:
             self.active_ns = dict(sorted(active.items(), key=lambda t: t[1])[-_MAX_THREADS // 2 :])
         self._view = None

@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass, field, replace
 
 from fr_agent.errors import ProtocolError
-from fr_agent.model import Record, RecordOwner, Snapshot
+from fr_agent.model import Rank, Record, RecordOwner, Snapshot
 from fr_agent.store.process import Facts, Process
 from fr_agent.store.rank_records import RankRecords
 from fr_agent.text import name_ranks
@@ -13,7 +13,10 @@ from fr_agent.wire.convert import Hello
 
 MAX_PROCESSES = 1024
 MAX_ENDED_ATTEMPTS = 16
+MAX_UNSAVED_ATTEMPTS = 64  # the evidence of older ones waits in the spool for the next daemon
 _START_SKEW_SECONDS = 5.0
+_CALM_SECONDS = 1.0
+_SAME_STALL_SECONDS = 2.0  # by which the ranks' notes of a stall's end may differ
 
 
 @dataclass(eq=False)
@@ -23,11 +26,27 @@ class Attempt:
     name: str
     first: Hello
     processes: dict[int, Process] = field(default_factory=dict)
+    diagnosed: bool = False  # it has ended, and has been diagnosed for the last time
+    saved: bool = False  # and its incidents are on disk
 
     @property
     def ended_at(self) -> float | None:
         ends = [process.ending.at for process in self.processes.values()]
         return None if None in ends else max(filter(None, ends), default=0.0)
+
+    def is_calm(self, now: float) -> bool:
+        """Whether every rank is heard from, completes operations and has reported no error."""
+        return all(
+            now - p.still_at + max(p.still_seconds, p.since_completion_seconds) < _CALM_SECONDS
+            and not (
+                p.errors or p.in_flight or p.ending.at or p.ending.caught or p.records.has_stalls
+            )
+            for p in self.processes.values()
+        )
+
+    @property
+    def memberships(self) -> int:
+        return sum(len(process.records.groups) for process in self.processes.values())
 
     def _own_stall_after(self) -> tuple[float, list[str]]:
         """The longest that a rank asks for, or 0, and a note on each value that is no time."""
@@ -43,11 +62,24 @@ class Attempt:
         return seconds, notes
 
     def snapshot(self, now: float, stall_after: float) -> Snapshot:
+        stall_after = self._own_stall_after()[0] or stall_after
+        numbers = sorted(self.processes)
+        return self._snapshot({n: self.processes[n].view(now, stall_after) for n in numbers}, now)
+
+    def snapshot_of_stall(self) -> Snapshot | None:
+        """The job as it stood still before it ended, if only the spool tells of that."""
+        stalls = {n: p.last_stall for n, p in sorted(self.processes.items()) if p.last_stall}
+        if not stalls or self.ended_at is None:
+            return None
+        at = min(stall.until for stall in stalls.values())
+        others = [p for p in self.processes.values() if not p.last_stall]
+        if any((p.ending.at or at) < at - _SAME_STALL_SECONDS for p in others):
+            return None  # they waited for a rank that had gone
+        ranks = {n: s.rank for n, s in stalls.items() if s.began <= at + _SAME_STALL_SECONDS}
+        return self._snapshot(ranks, at)
+
+    def _snapshot(self, ranks: dict[int, Rank], now: float) -> Snapshot:
         processes, (own, notes) = self.processes.values(), self._own_stall_after()
-        stall_after = own or stall_after
-        ranks = {
-            rank: self.processes[rank].view(now, stall_after) for rank in sorted(self.processes)
-        }
         used = {key for rank in ranks.values() for key in (*rank.progress, *rank.counters)}
         used |= {rank.call.group for rank in ranks.values() if rank.call}
         dropped = [number for number, p in self.processes.items() if p.records.dropped_groups]
@@ -77,6 +109,16 @@ def _place(hello: Hello) -> tuple[object, ...]:
     return hello.job, hello.attempt, hello.rendezvous, hello.network, hello.world_size
 
 
+def _claim(hello: Hello) -> tuple[object, ...]:
+    return *_place(hello), hello.rank, hello.user
+
+
+def _may_join(hello: Hello, attempt: Attempt) -> bool:
+    """Anyone who can reach the socket can claim a job's name, so its user has to match too."""
+    users = {hello.user, *(process.hello.user for process in attempt.processes.values())}
+    return _place(attempt.first) == _place(hello) and len(users - {None}) <= 1
+
+
 class Registry:
     """Hold `lock` while using anything here."""
 
@@ -88,6 +130,10 @@ class Registry:
         self._attempt_of: dict[str, Attempt] = {}
         self._wrappers: set[str] = set()
 
+    def has_room_for(self, token: str) -> bool:
+        fits = token in self.processes or len(self.processes) < MAX_PROCESSES
+        return fits or any(attempt.diagnosed for attempt in self.attempts)
+
     def greet(self, hello: Hello, now: float) -> Process:
         process = self.processes.get(hello.token)
         if process is None:
@@ -97,11 +143,11 @@ class Registry:
             process = self.processes[hello.token] = Process(hello, rank_records, now, still_at=now)
         elif hello.provisional:
             return process  # a repeat, or the journal's copy of what is already out of date
-        elif (_place(hello), hello.rank) != (_place(process.hello), process.hello.rank):
+        elif _claim(hello) != _claim(process.hello):
             self._unassign(process)
         process.hello = hello
         parent = self.processes.get(hello.parent_token)
-        if parent and parent.hello.provisional and hello.job:
+        if parent and parent.hello.provisional and hello.job and parent.hello.user == hello.user:
             self._wrappers.add(parent.hello.token)
             self._unassign(parent)
         if hello.job and hello.token not in self._attempt_of:
@@ -122,6 +168,9 @@ class Registry:
             process.add_error(f"{origin} {error.type} {error.message}", error)
         process.gpu = facts.gpu or process.gpu
 
+    def attempt_of(self, process: Process) -> Attempt | None:
+        return self._attempt_of.get(process.hello.token)
+
     def owner(self, process: Process) -> RecordOwner | None:
         attempt, hello = self._attempt_of.get(process.hello.token), process.hello
         if attempt is None:
@@ -141,9 +190,7 @@ class Registry:
 
     def _assign(self, process: Process) -> None:
         hello = process.hello
-        for attempt in [
-            attempt for attempt in reversed(self.attempts) if _place(attempt.first) == _place(hello)
-        ]:
+        for attempt in [each for each in reversed(self.attempts) if _may_join(hello, each)]:
             ended_at, holder = attempt.ended_at, attempt.processes.get(hello.rank)
             if ended_at is not None and hello.started_at > ended_at + _START_SKEW_SECONDS:
                 continue
@@ -178,7 +225,8 @@ class Registry:
             for other in self.processes.values():
                 known = other.hello
                 near = abs(known.started_at - hello.started_at) < 60 and other.ending.at is None
-                if known.launcher == hello.launcher and not known.provisional and near:
+                siblings = (known.launcher, known.user) == (hello.launcher, hello.user)
+                if siblings and not known.provisional and near:
                     rank = known.rank - (known.launch_index or 0) + index
                     if known.launch_index is not None and 0 <= rank < known.world_size:
                         process.hello = replace(
@@ -202,20 +250,21 @@ class Registry:
     def _drop(self, attempt: Attempt) -> None:
         self.attempts.remove(attempt)
         for process in attempt.processes.values():
+            process.dropped_unsaved = not attempt.saved
             del self.processes[process.hello.token], self._attempt_of[process.hello.token]
 
     def _drop_oldest_ended(self) -> bool:
-        oldest = next((attempt for attempt in self.attempts if attempt.ended_at is not None), None)
+        oldest = next((attempt for attempt in self.attempts if attempt.diagnosed), None)
         if oldest:
             self._drop(oldest)
         return oldest is not None
 
     def expire(self, now: float, after_seconds: float) -> None:
-        ended = [(attempt, at) for attempt in self.attempts if (at := attempt.ended_at) is not None]
+        ended = [(a, at) for a in self.attempts if a.diagnosed and (at := a.ended_at) is not None]
         for count, (attempt, at) in enumerate(reversed(ended)):
-            # Evidence from the spool may be old, and still has to be diagnosed and saved.
             age = now - max(at, *(process.heard_at for process in attempt.processes.values()))
-            if age > after_seconds or (count >= MAX_ENDED_ATTEMPTS and age > 10):
+            stale = age > after_seconds or (count >= MAX_ENDED_ATTEMPTS and age > 10)
+            if stale and (attempt.saved or count >= MAX_UNSAVED_ATTEMPTS):
                 self._drop(attempt)
         for token, process in list(self.processes.items()):
             gone = process.ending.at is not None and now - process.heard_at > 10

@@ -57,6 +57,7 @@ class Hello:
     local_world_size: int = 0
     started_at: float = 0.0
     stall_after: str = ""  # as the job gave it
+    user: int | None = None  # who owns its spool files, or -1; None for what a source reports
 
 
 def name(text: str) -> str:

@@ -1,0 +1,79 @@
+"""Carries on an incident that an earlier daemon saved, so that a restart makes no second one."""
+
+import msgspec
+from msgspec.structs import replace
+
+from fr_agent.model import Finding, Incident, Report, Snapshot
+
+_LISTED_RANKS = 64
+_SAME_MOMENT_SECONDS = 60.0
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """What tells an incident that was still open from any other."""
+
+    command: str  # a node's daemon and `watch` each keep their own
+    job: str
+    attempt: str
+    processes: frozenset[str]
+    keys: frozenset[str]
+    culprits: frozenset[int]
+    detected_at: float
+
+    def includes(self, command: str, snapshot: Snapshot, finding: Finding) -> bool:
+        ours = (command, snapshot.name, snapshot.attempt) == (self.command, self.job, self.attempt)
+        # A rerun in a container has the same PIDs, but starts later.
+        same_run = snapshot.started_at <= self.detected_at and self.processes & _processes(snapshot)
+        ends = [rank.exit.at for rank in snapshot.ranks.values() if rank.exit]
+        soon = bool(ends) and abs(min(ends) - self.detected_at) < _SAME_MOMENT_SECONDS
+        blamed = bool(ends) and not self.culprits.isdisjoint(finding.culprit_ranks)
+        return bool(ours and same_run) and (finding.key in self.keys or soon or blamed)
+
+
+def _processes(snapshot: Snapshot) -> frozenset[str]:
+    ranks = (snapshot.ranks[number] for number in sorted(snapshot.ranks)[:_LISTED_RANKS])
+    return frozenset(f"{rank.rank} {rank.host} {rank.pid}" for rank in ranks)
+
+
+def open_failure(incident: Incident, command: str) -> Failure | None:
+    """None once all its findings are resolved."""
+    snapshot = incident.snapshot
+    findings = [f for f in incident.report.findings if f.incident and not f.resolved_at]
+    if not findings:
+        return None
+    return Failure(
+        command,
+        snapshot.name,
+        snapshot.attempt,
+        _processes(snapshot),
+        frozenset(finding.key for finding in findings),
+        frozenset(n for finding in findings for n in finding.culprit_ranks[:_LISTED_RANKS]),
+        min(finding.detected_at for finding in findings),
+    )
+
+
+def _error_count(report: Report) -> int:
+    return sum(group.count for group in report.errors)
+
+
+def _updated(old: Finding, new: Finding | None) -> Finding:
+    if new and new.culprit_ranks and new.culprit_ranks != old.culprit_ranks:
+        return new
+    return replace(old, resolved_at=new.resolved_at) if new else old
+
+
+def merge(old: Incident, new: Incident) -> Incident:
+    """The earlier daemon saw the failure happen, so its evidence gives way only to more."""
+    unmatched = {finding.key: finding for finding in new.report.findings}
+    still_shown = old.report.findings[0].key in unmatched
+    findings = [_updated(f, unmatched.pop(f.key, None)) for f in old.report.findings]
+    fuller = new if _error_count(new.report) > _error_count(old.report) else old
+    records = {
+        rank: max(old.records.get(rank, []), new.records.get(rank, []), key=len)
+        for rank in old.records.keys() | new.records.keys()
+    }
+    return replace(
+        fuller if still_shown else old,
+        report=replace(fuller.report, findings=[*findings, *unmatched.values()]),
+        records=records if still_shown else old.records,
+    )
