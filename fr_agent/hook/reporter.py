@@ -334,11 +334,14 @@ class Reporter:
         typed = [log.stalls.since_completion for log in self.logs]
         return min([*self.reader.since_completion, *typed], default=0.0)
 
+    def _stalled_seconds(self) -> float:
+        return max(self._since_completion(), self._still)
+
     def _keep_stall(self, now: float, moved: bool, known: bool) -> None:
         """`known`: `_stall_after` is the daemon's or the job's, and not a guess."""
         half = self._stall_after / 2
         begin_after = half if known or self.reader.is_dear else min(half, _KEPT_STALL_SECONDS)
-        stalled = self._since_completion() if self._spool else 0.0
+        stalled = self._stalled_seconds() if self._spool else 0.0
         if self._stall_file.follow(now, stalled, moved, (begin_after, self._stall_after)):
             self.reader.request_afresh(now)
             self._sent_section = []
@@ -394,7 +397,7 @@ class Reporter:
 
     def _leave_evidence(self, spool: Spool, last: list[bytes], delivered: bool) -> None:
         failed = bool(self._errors or self._exit_code or exits.failing or spool.others_wrote())
-        if not failed and self._since_completion() < _KEPT_STALL_SECONDS:
+        if not failed and self._stalled_seconds() < _KEPT_STALL_SECONDS:
             self._stall_file.delete()
         if not (failed or self._had_daemon):
             spool.delete()  # nothing went wrong, and nobody is there to clean up
