@@ -1,6 +1,5 @@
 """Real Gloo jobs that are healthy or only slow, and what the agent may not do to them."""
 
-import os
 import signal
 
 import pytest
@@ -89,7 +88,7 @@ def test_results_output_and_exit_code_do_not_depend_on_the_daemon(lab):
     assert [code for code, _ in expected] == [7, 7]
     absent = lab.path / "nobody" / "agent.sock"
     assert finish(lab, lab.ranks(scenario("learns"), absent)) == expected
-    assert os.listdir(f"{absent}.spool") == []
+    assert len(list(absent.parent.glob("*.spool/*.journal"))) == 2  # as the exit code is a failure
 
     server = lab.serve(stall=30)
     ranks = lab.ranks(scenario("learns"), server.socket, env={"TORCH_FR_BUFFER_SIZE": "20000"})
