@@ -15,7 +15,7 @@ import pytest
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from fr_agent.hook import activity, capture, flight, identity, proto, streams
+from fr_agent.hook import activity, capture, connections, flight, identity, proto, streams
 from fr_agent.hook.cadence import Cadence
 from fr_agent.hook.guard import Contained
 from fr_agent.hook.nccl_calls import NcclCalls
@@ -153,11 +153,11 @@ def test_the_jobs_signal_handlers_may_raise_through_the_hook(monkeypatch):
 
 def test_traffic_on_a_socket_counts_as_io():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        before = activity._tcp_bytes()
+        before = connections.survey()[0]
         with socket.create_connection(server.getsockname()) as client, server.accept()[0] as peer:
             client.sendall(bytes(30_000))
             peer.recv(30_000, socket.MSG_WAITALL)
-            assert activity._tcp_bytes() - before >= 30_000
+            assert connections.survey()[0] - before >= 30_000
 
 
 def test_a_process_started_by_a_childs_thread_is_a_descendant(lab):

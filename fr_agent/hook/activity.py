@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
 
-from fr_agent.hook import describe, descriptors, exits, identity, pb, spool, streams, threads
+from fr_agent.hook import (
+    connections,
+    describe,
+    descriptors,
+    exits,
+    identity,
+    pb,
+    spool,
+    streams,
+    threads,
+)
 from fr_agent.hook.guard import contained
 from fr_agent.hook.system_calls import OpenFiles, SystemCalls
 
 MAX_THREADS = 32
 MAX_CHILDREN = 128
-_MAX_LISTED = 512  # descriptors, or a child's threads
+_MAX_LISTED = 512  # of a child's threads
 _IDLE_CPU_SECONDS = 0.002  # between two samples
 _BLOCKED_SECONDS = 1.0  # of standing still, from which a rank's system calls are looked at
-_IPPROTO_TCP, _TCP_INFO = 6, 11
-_TCP_INFO_BYTES = 136  # up to tcpi_bytes_acked and tcpi_bytes_received
-_libc = ctypes.PyDLL(None)
 _CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
 
 
@@ -35,17 +41,6 @@ def _stat(directory: str) -> list[bytes]:
 
 def _numbers(directory: str) -> list[int]:
     return descriptors.numbered_entries(directory)[:_MAX_LISTED]
-
-
-def _tcp_bytes() -> int:
-    """Sent and received, which /proc/self/io leaves out unless they go through read and write."""
-    total, info = 0, ctypes.create_string_buffer(_TCP_INFO_BYTES)
-    for descriptor in _numbers("/proc/self/fd"):
-        size = ctypes.c_uint32(_TCP_INFO_BYTES)
-        failed = _libc.getsockopt(descriptor, _IPPROTO_TCP, _TCP_INFO, info, ctypes.byref(size))
-        if not failed and size.value == _TCP_INFO_BYTES:
-            total += sum(memoryview(info).cast("B").cast("Q")[-2:])
-    return total
 
 
 def _children(pid: int, tasks: list[int]) -> list[int]:
@@ -102,7 +97,8 @@ def _usage(token: str, calls: SystemCalls | None) -> bytes:
     times = os.times()
     cpu = time.process_time() + times.children_user + times.children_system
     cpu -= sum(map(_thread_cpu_seconds, [*threads.own.values()]))
-    io = _io_bytes("/proc/self") + _tcp_bytes()
+    tcp_bytes, retransmitting = connections.survey()
+    io = _io_bytes("/proc/self") + tcp_bytes
     io -= sum(_io_bytes(f"/proc/self/task/{task}") for task in [*threads.own.values()])
     workers = []
     for pid in _descendants():
@@ -115,7 +111,8 @@ def _usage(token: str, calls: SystemCalls | None) -> bytes:
                 call = calls.blocked_in(pid, pid) if calls else b""
             blocked_in = call and pb.Worker.blocked_in(call)
             workers.append(pb.Activity.workers(pb.Worker.pid(pid), stacks, blocked_in))
-    return pb.Activity.cpu_seconds(cpu) + pb.Activity.io_bytes(max(io, 0)) + b"".join(workers)
+    totals = pb.Activity.cpu_seconds(cpu) + pb.Activity.io_bytes(max(io, 0))
+    return totals + b"".join(workers) + retransmitting
 
 
 def in_flight() -> list[tuple[BaseException, str]]:

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
-from fr_agent.hook import flight, identity, p2p, pb, process
+from fr_agent.hook import connections, flight, identity, p2p, pb, process
 from fr_agent.hook.guard import contained, hide_frame, wrap
 from fr_agent.hook.nccl_calls import NcclCalls
 from fr_agent.hook.operations import Log, Operation, Series, group_request, note_failure
@@ -45,7 +45,13 @@ class World:
         self._read: set[str] = set()
         self._joining: Operation | None = None
         reporter.logs += [self._log, self._split_log]
-        reporter.each_second.append(self.discover)
+        self._store_resolved = False
+        reporter.each_second += [self.discover, self._resolve_store]
+
+    def _resolve_store(self) -> None:
+        if not self._store_resolved and self._joining and self._joining.over:
+            self._store_resolved = True
+            self.reporter.set_store(connections.numeric(self.reporter.identity.store))
 
     def declare(self, name: str, ranks: Any, desc: str) -> None:
         self._named.add(name)
@@ -136,6 +142,10 @@ def world() -> World | None:
 def _confirm(module: ModuleType, rank: int, world_size: int, address: str) -> World:
     global _world
     reporter = process.confirm(rank, world_size, address)
+    is_tcp = not address.startswith(("file:", "/"))
+    reporter.set_store(
+        address.removeprefix("tcp://") or identity.master_address() if is_tcp else ""
+    )
     _world = world() or World(module, reporter)
     return _world
 
@@ -275,5 +285,7 @@ def attach(module: Any) -> None:
     if hasattr(module, "split_group"):
         _wrap_splitter(module)
     p2p.attach(module, lambda: (w.reporter, w.generation) if (w := world()) else None)
+    if process.current and not process.current.identity.store:
+        process.current.set_store(identity.master_address())
     if module.is_initialized():
         _confirm(module, module.get_rank(), module.get_world_size(), "").discover()

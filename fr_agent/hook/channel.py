@@ -11,7 +11,7 @@ from collections import deque
 
 from fr_agent.hook import descriptors
 
-_PATH = b"/fr_agent.wire.v1.IngestService/Report"
+_SERVICE = b"/fr_agent.wire.v1.IngestService/"
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 _END_STREAM = _ACK = 1
@@ -20,17 +20,19 @@ _INITIAL_WINDOW_SIZE = 4
 _DEFAULT_WINDOW = 65535
 _MAX_FRAME = 16384
 _STREAM = 1
+_STALL_AFTER_TAG, _TEXT_TAG = b"\x09", b"\x12"  # a reply has one of these two fields
+_MAX_REPLY_BYTES = 1 << 20
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b"") -> bytes:
     return struct.pack(">IBI", len(payload) << 8 | kind, flags, stream) + payload
 
 
-def _headers() -> bytes:
+def _headers(method: bytes) -> bytes:
     pairs = (
         (b":method", b"POST"),
         (b":scheme", b"http"),
-        (b":path", _PATH),
+        (b":path", _SERVICE + method),
         (b":authority", b"localhost"),
         (b"content-type", b"application/grpc"),
         (b"te", b"trailers"),
@@ -49,7 +51,7 @@ class _Borrowed(socket.socket):
 class Channel:
     """Any method raises OSError once the stream is of no more use."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, method: bytes = b"Report") -> None:
         self._descriptor = descriptors.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         try:
             self._borrowed = _Borrowed(
@@ -62,7 +64,7 @@ class Channel:
             self.close()
             raise
         self._out = bytearray(_PREFACE + _frame(_SETTINGS, 0, 0))
-        self._out += _frame(_HEADERS, _END_HEADERS, _STREAM, _headers())
+        self._out += _frame(_HEADERS, _END_HEADERS, _STREAM, _headers(method))
         self._queue: deque[memoryview] = deque()
         self._in = b""
         self._reply = b""
@@ -71,6 +73,8 @@ class Channel:
         self._finishing = self._finished = False
         self.queued_bytes = 0
         self.delivered = False  # the daemon has taken everything up to finish()
+        self.stall_after_seconds: float | None = None  # the daemon's
+        self.texts: list[bytes] = []  # that the daemon has sent for standard error
 
     def fileno(self) -> int:
         return self._descriptor.fileno()
@@ -90,12 +94,6 @@ class Channel:
     @property
     def wants_to_write(self) -> bool:
         return bool(self._out)
-
-    @property
-    def stall_after_seconds(self) -> float | None:
-        """From the daemon's ReportResponse, behind gRPC's five bytes and the field's tag."""
-        whole = len(self._reply) >= 14 and self._reply[5] == 9
-        return struct.unpack_from("<d", self._reply, 6)[0] if whole else None
 
     def send(self, message: bytes) -> None:
         self._queue.append(memoryview(struct.pack(">BI", 0, len(message)) + message))
@@ -159,7 +157,20 @@ class Channel:
         elif kind == _WINDOW_UPDATE:
             self._windows[bool(stream)] += struct.unpack(">I", payload)[0]
         elif kind == _DATA:
-            self._reply = (self._reply + payload)[:64]
+            self._take_replies(payload)
         elif kind in (_RST_STREAM, _GOAWAY) or (kind == _HEADERS and flags & _END_STREAM):
             self.delivered = self._finished and kind == _HEADERS
             raise ConnectionError("the daemon ended the stream")
+
+    def _take_replies(self, payload: bytes) -> None:
+        for stream in (0, _STREAM) if payload else ():
+            self._out += _frame(_WINDOW_UPDATE, 0, stream, struct.pack(">I", len(payload)))
+        self._reply += payload
+        if len(self._reply) > _MAX_REPLY_BYTES:
+            raise ConnectionError("the daemon's reply is too long")
+        while len(self._reply) >= (end := 5 + int.from_bytes(self._reply[1:5], "big")):
+            reply, self._reply = self._reply[5:end], self._reply[end:]
+            if reply[:1] == _STALL_AFTER_TAG:
+                self.stall_after_seconds = struct.unpack_from("<d", reply, 1)[0]
+            elif reply[:1] == _TEXT_TAG:  # its length ends with the first byte below 128
+                self.texts.append(reply[1:].lstrip(bytes(range(128, 256)))[1:])

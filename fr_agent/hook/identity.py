@@ -11,9 +11,11 @@ PARENT = "FR_AGENT_PARENT"
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
-    ("SLURM_PROCID", "SLURM_NTASKS", ""),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),  # a batch script has only SLURM_NTASKS
 )
+# Under mpirun, Slurm's variables are those of MPI's own daemon, and the first node may have none.
+_MPI_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _LAUNCHERS = {
     "torchrun",
     "torch.distributed.run",
@@ -32,11 +34,13 @@ class Identity:
         get = os.environ.get
         run_id = "" if get("TORCHELASTIC_RUN_ID") == "none" else get("TORCHELASTIC_RUN_ID")
         self.rank, self.world_size, self.local_world_size = rank, world_size, local_world_size
-        self.network = ""
+        self.network = self.store = ""
         if address.removeprefix("tcp://").startswith(("127.", "localhost", "::1", "[::1]")):
             address = f"{os.uname().nodename}:{address.rpartition(':')[2]}"
             self.network = namespace("net")
-        self.rendezvous = address.removeprefix("tcp://") or get("SLURM_STEP_ID", "")
+        under_mpirun = any(name in os.environ for name in _MPI_LOCAL_RANKS)
+        step = "" if under_mpirun else get("SLURM_STEP_ID", "")
+        self.rendezvous = address.removeprefix("tcp://") or step
         self.job = get("FR_AGENT_JOB") or get("SLURM_JOB_ID") or run_id or self.rendezvous
         self.attempt = get("FR_AGENT_ATTEMPT") or get("TORCHELASTIC_RESTART_COUNT", "0")
         if get("SLURM_RESTART_COUNT", "0") != "0":
@@ -51,7 +55,8 @@ def number(variable: str) -> int | None:
 
 
 def local_rank() -> int | None:
-    return number("LOCAL_RANK" if "LOCAL_RANK" in os.environ else "SLURM_LOCALID")
+    given = (name for name in ("LOCAL_RANK", *_MPI_LOCAL_RANKS) if name in os.environ)
+    return number(next(given, "SLURM_LOCALID"))
 
 
 def namespace(kind: str) -> str:
@@ -70,7 +75,10 @@ def from_environment() -> Identity | None:
     for rank_variable, size_variable, local_variable in _RANK_VARIABLES:
         rank, size = number(rank_variable), number(size_variable)
         if rank is not None and size is not None and rank < size:
-            return Identity(rank, size, master_address(), number(local_variable) or 0)
+            found = Identity(rank, size, master_address(), number(local_variable) or 0)
+            # Elsewhere that port may be another library's, until PyTorch is seen to use it.
+            found.store = master_address() if "TORCHELASTIC_RUN_ID" in os.environ else ""
+            return found
     return None
 
 
@@ -113,3 +121,8 @@ def confirmed(known: Identity | None, rank: int, world_size: int, address: str) 
         result.launch_index = known.launch_index if known else None
     result.provisional = False
     return result
+
+
+def prints() -> bool:
+    """Whether the job wants its verdicts on its own standard error."""
+    return os.environ.get("FR_AGENT_PRINT", "").strip().lower() in ("1", "true", "on", "yes")

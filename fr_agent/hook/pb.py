@@ -39,6 +39,18 @@ class ReportRequest:
 
 class ReportResponse:
     stall_after_seconds = proto.double(1)
+    text = proto.text(2)
+
+
+class LaunchRequest:
+    hello = proto.nested(1)
+    waiting_seconds = proto.double(2)
+    nodes = proto.number(3)
+    node_rank = proto.number(4)
+
+
+class LaunchResponse:
+    text = proto.text(2)
 
 
 class Hello:
@@ -58,6 +70,11 @@ class Hello:
     started_unix_ns = proto.number(14)
     network = proto.text(15)
     stall_after = proto.text(16)
+    store = proto.text(17)
+    node_list = proto.text(18)
+    prints = proto.number(19)
+    owner = proto.text(20)
+    slurm_job = proto.text(21)
 
 
 class Group:
@@ -241,6 +258,13 @@ class Activity:
     main_idle = proto.number(7)
     call = proto.nested(8)
     locks = proto.nested(9)
+    retransmitting = proto.nested(10)
+
+
+class Connection:
+    local = proto.text(1)
+    peer = proto.text(2)
+    retransmits = proto.number(3)
 
 
 class BlockedCall:

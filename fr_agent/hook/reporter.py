@@ -13,10 +13,12 @@ from fr_agent.hook import (
     descriptors,
     exits,
     flight,
+    hello,
     identity,
     native,
     pb,
     startup,
+    stderr,
     threads,
 )
 from fr_agent.hook.activity import Observer, in_flight
@@ -109,6 +111,11 @@ class Reporter:
         self.identity = who
         self._tell(self._hello())
 
+    def set_store(self, address: str) -> None:
+        if address != self.identity.store:
+            self.identity.store = address
+            self._tell(self._hello())
+
     def add_group(self, request: bytes) -> None:
         self._groups.append(request)
         if len(self._groups) > MAX_REPEATED_GROUPS:
@@ -174,21 +181,14 @@ class Reporter:
     def _hello(self) -> bytes:
         who = self.identity
         return pb.ReportRequest.hello(
+            hello.common(who),
             pb.Hello.token(self.token),
-            pb.Hello.job(who.job),
-            pb.Hello.attempt(who.attempt),
-            pb.Hello.rendezvous(who.rendezvous),
             pb.Hello.rank(who.rank),
-            pb.Hello.world_size(who.world_size),
-            pb.Hello.host(os.uname().nodename),
-            pb.Hello.pid(os.getpid()),
             pb.Hello.provisional(who.provisional),
             pb.Hello.parent_token(self._parent_token),
             pb.Hello.launcher(self._launcher),
             pb.Hello.launch_index(who.launch_index),
-            pb.Hello.local_world_size(who.local_world_size),
             pb.Hello.started_unix_ns(self._started_ns),
-            pb.Hello.network(who.network),
             pb.Hello.stall_after(self._own_stall_after),
         )
 
@@ -282,6 +282,8 @@ class Reporter:
                     os.eventfd_read(self._wakeup.fileno())
                 elif channel and events & ~select.POLLOUT:
                     channel.read()
+                    while channel.texts:
+                        stderr.write(channel.texts.pop(0))
         except OSError:
             self._channel = None
             if channel:

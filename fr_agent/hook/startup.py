@@ -51,5 +51,6 @@ def install(socket: str | None) -> None:
                 "attach_torchrun",
             ),
             (f"{_ELASTIC}.rendezvous.dynamic_rendezvous", "launcher", "attach_rendezvous"),
+            ("torch.distributed.launcher.api", "torchrun", "attach"),
         ):
             watcher.watch(name, _later(module, function))

@@ -7,13 +7,12 @@ import dis
 import fcntl
 import os
 import re
-import socket
 import struct
 import time
 from types import FrameType
 from typing import NamedTuple
 
-from fr_agent.hook import descriptors, pb, spool
+from fr_agent.hook import connections, descriptors, pb, spool
 from fr_agent.hook.files import Files
 
 MAX_DESCRIPTORS = 512
@@ -74,16 +73,6 @@ def _open_file(pid: int, descriptor: int) -> _Open:
 def _memory(pid: int, address: int, size: int) -> bytes:
     """Through the kernel, since the call may have returned and freed it."""
     return descriptors.read(f"/proc/{pid}/mem", size, address) if address < 1 << 63 else b""
-
-
-def _peer(descriptor: int) -> str:
-    address, size = ctypes.create_string_buffer(28), ctypes.c_uint32(28)
-    _libc.getpeername(descriptor, address, ctypes.byref(size))
-    (family,), port = struct.unpack_from("H", address), int.from_bytes(address.raw[2:4], "big")
-    if family == socket.AF_INET:
-        return f"{socket.inet_ntop(family, address.raw[4:8])}:{port}"
-    ipv6 = family == socket.AF_INET6
-    return f"[{socket.inet_ntop(family, address.raw[8:24])}]:{port}" if ipv6 else ""
 
 
 def _path_argument(pid: int, folder: int, address: int) -> _Open:
@@ -182,7 +171,7 @@ class SystemCalls:
             (descriptor,) = struct.unpack("i", polled)
         if name == "fcntl" and second not in (fcntl.F_SETLKW, _F_OFD_SETLKW):
             return b""
-        peer = _peer(descriptor) if pid == self._pid else ""
+        peer = connections.peer(descriptor) if pid == self._pid else ""
         return self._message("lock" if name == "fcntl" else name, _open_file(pid, descriptor), peer)
 
     def polled_lock(self, frame: FrameType | None) -> bytes:

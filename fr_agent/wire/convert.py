@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from fr_agent.errors import ProtocolError
 from fr_agent.model import (
+    Connection,
     Error,
     ErrorSource,
     File,
@@ -57,6 +58,11 @@ class Hello:
     local_world_size: int = 0
     started_at: float = 0.0
     stall_after: str = ""  # as the job gave it
+    store: str = ""
+    node_list: str = ""
+    prints: bool = False
+    owner: str = ""
+    slurm_job: str = ""
     user: int | None = None  # who owns its spool files, or -1; None for what a source reports
 
 
@@ -133,6 +139,11 @@ def hello(message: pb.Hello, now: float) -> Hello:
         local_world_size=message.local_world_size,
         started_at=message.started_unix_ns / 1e9 or now,
         stall_after=message.stall_after[:MAX_NAME].strip(),
+        store=message.store[:MAX_NAME],
+        node_list=message.node_list if len(message.node_list) <= MAX_MESSAGE else "",
+        prints=message.prints,
+        owner=_cut(message.owner, MAX_NAME),
+        slurm_job=message.slurm_job if re.fullmatch("[0-9]{1,12}", message.slurm_job) else "",
     )
 
 
@@ -179,6 +190,11 @@ def workers(message: pb.Activity) -> tuple[Thread, ...]:
         for worker in message.workers[:MAX_THREADS]
         for thread in worker_threads(worker.pid, worker.traceback)
     )
+
+
+def retransmitting(message: pb.Activity) -> tuple[Connection, ...]:
+    listed = message.retransmitting[:MAX_THREADS]
+    return tuple(Connection(name(c.local), name(c.peer), c.retransmits) for c in listed)
 
 
 def _text(data: bytes, limit: int) -> str:

@@ -15,10 +15,15 @@ def pack(value: object) -> bytes:
     return zlib.compress(msgspec.json.encode(value), 3)
 
 
-def unpack(data: bytes, kind: type[T]) -> T:
+def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(
-            zlib.decompressobj().decompress(data, MAX_UNPACKED_BYTES), type=kind
-        )
-    except (zlib.error, msgspec.MsgspecError, RecursionError, UnicodeError) as error:
-        raise ProtocolError(f"its answer is malformed, or over 256 MiB: {error}") from error
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+        raise ProtocolError(f"its answer is malformed, or too large: {error}") from error
+
+
+def unpack(data: bytes, kind: type[T], max_bytes: int = MAX_UNPACKED_BYTES) -> T:
+    try:
+        return decode(zlib.decompressobj().decompress(data, max_bytes), kind)
+    except zlib.error as error:
+        raise ProtocolError(f"its answer is malformed: {error}") from error

@@ -6,6 +6,7 @@ from fr_agent.config import Settings, read_text
 from fr_agent.errors import ConfigError
 
 MIN_TOKEN_LENGTH = 16
+JOB_SECRET = "job-secret"  # the key in a call's metadata
 
 
 def token(settings: Settings) -> str:

@@ -77,13 +77,33 @@ class ReportRequest(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., call_sites: _Optional[_Union[CallSites, _Mapping]] = ..., slow_section: _Optional[_Union[SlowSection, _Mapping]] = ..., moment: _Optional[_Union[Moment, _Mapping]] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
-    __slots__ = ("stall_after_seconds",)
+    __slots__ = ("stall_after_seconds", "text")
     STALL_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     stall_after_seconds: float
-    def __init__(self, stall_after_seconds: _Optional[float] = ...) -> None: ...
+    text: str
+    def __init__(self, stall_after_seconds: _Optional[float] = ..., text: _Optional[str] = ...) -> None: ...
+
+class LaunchRequest(_message.Message):
+    __slots__ = ("hello", "waiting_seconds", "nodes", "node_rank")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    NODE_RANK_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    waiting_seconds: float
+    nodes: int
+    node_rank: int
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., waiting_seconds: _Optional[float] = ..., nodes: _Optional[int] = ..., node_rank: _Optional[int] = ...) -> None: ...
+
+class LaunchResponse(_message.Message):
+    __slots__ = ("text",)
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("token", "job", "attempt", "rendezvous", "rank", "world_size", "host", "pid", "provisional", "parent_token", "launcher", "launch_index", "local_world_size", "started_unix_ns", "network", "stall_after")
+    __slots__ = ("token", "job", "attempt", "rendezvous", "rank", "world_size", "host", "pid", "provisional", "parent_token", "launcher", "launch_index", "local_world_size", "started_unix_ns", "network", "stall_after", "store", "node_list", "prints", "owner", "slurm_job")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +120,11 @@ class Hello(_message.Message):
     STARTED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
     NETWORK_FIELD_NUMBER: _ClassVar[int]
     STALL_AFTER_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    NODE_LIST_FIELD_NUMBER: _ClassVar[int]
+    PRINTS_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    SLURM_JOB_FIELD_NUMBER: _ClassVar[int]
     token: str
     job: str
     attempt: str
@@ -116,7 +141,12 @@ class Hello(_message.Message):
     started_unix_ns: int
     network: str
     stall_after: str
-    def __init__(self, token: _Optional[str] = ..., job: _Optional[str] = ..., attempt: _Optional[str] = ..., rendezvous: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., provisional: bool = ..., parent_token: _Optional[str] = ..., launcher: _Optional[str] = ..., launch_index: _Optional[int] = ..., local_world_size: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., network: _Optional[str] = ..., stall_after: _Optional[str] = ...) -> None: ...
+    store: str
+    node_list: str
+    prints: bool
+    owner: str
+    slurm_job: str
+    def __init__(self, token: _Optional[str] = ..., job: _Optional[str] = ..., attempt: _Optional[str] = ..., rendezvous: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., provisional: bool = ..., parent_token: _Optional[str] = ..., launcher: _Optional[str] = ..., launch_index: _Optional[int] = ..., local_world_size: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., network: _Optional[str] = ..., stall_after: _Optional[str] = ..., store: _Optional[str] = ..., node_list: _Optional[str] = ..., prints: bool = ..., owner: _Optional[str] = ..., slurm_job: _Optional[str] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("recorder", "generation", "name", "description", "ranks", "created_unix_ns", "local_id")
@@ -417,7 +447,7 @@ class SystemCall(_message.Message):
     def __init__(self, name: _Optional[str] = ..., file: _Optional[_Union[File, _Mapping]] = ..., peer: _Optional[str] = ..., holder_pid: _Optional[int] = ...) -> None: ...
 
 class Activity(_message.Message):
-    __slots__ = ("threads", "cpu_seconds", "io_bytes", "workers", "in_flight", "gpu", "main_idle", "call", "locks")
+    __slots__ = ("threads", "cpu_seconds", "io_bytes", "workers", "in_flight", "gpu", "main_idle", "call", "locks", "retransmitting")
     THREADS_FIELD_NUMBER: _ClassVar[int]
     CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IO_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -427,6 +457,7 @@ class Activity(_message.Message):
     MAIN_IDLE_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     LOCKS_FIELD_NUMBER: _ClassVar[int]
+    RETRANSMITTING_FIELD_NUMBER: _ClassVar[int]
     threads: _containers.RepeatedCompositeFieldContainer[Thread]
     cpu_seconds: float
     io_bytes: int
@@ -436,7 +467,18 @@ class Activity(_message.Message):
     main_idle: bool
     call: BlockedCall
     locks: _containers.RepeatedCompositeFieldContainer[File]
-    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., io_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., in_flight: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., gpu: _Optional[_Union[GpuHint, _Mapping]] = ..., main_idle: bool = ..., call: _Optional[_Union[BlockedCall, _Mapping]] = ..., locks: _Optional[_Iterable[_Union[File, _Mapping]]] = ...) -> None: ...
+    retransmitting: _containers.RepeatedCompositeFieldContainer[Connection]
+    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., io_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., in_flight: _Optional[_Iterable[_Union[Error, _Mapping]]] = ..., gpu: _Optional[_Union[GpuHint, _Mapping]] = ..., main_idle: bool = ..., call: _Optional[_Union[BlockedCall, _Mapping]] = ..., locks: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., retransmitting: _Optional[_Iterable[_Union[Connection, _Mapping]]] = ...) -> None: ...
+
+class Connection(_message.Message):
+    __slots__ = ("local", "peer", "retransmits")
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    RETRANSMITS_FIELD_NUMBER: _ClassVar[int]
+    local: str
+    peer: str
+    retransmits: int
+    def __init__(self, local: _Optional[str] = ..., peer: _Optional[str] = ..., retransmits: _Optional[int] = ...) -> None: ...
 
 class BlockedCall(_message.Message):
     __slots__ = ("recorder", "group", "generation", "op", "seq", "peer", "seconds")

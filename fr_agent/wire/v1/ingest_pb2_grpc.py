@@ -20,6 +20,11 @@ class IngestServiceStub(object):
                 request_serializer=fr__agent_dot_wire_dot_v1_dot_ingest__pb2.ReportRequest.SerializeToString,
                 response_deserializer=fr__agent_dot_wire_dot_v1_dot_ingest__pb2.ReportResponse.FromString,
                 )
+        self.Launch = channel.stream_stream(
+                '/fr_agent.wire.v1.IngestService/Launch',
+                request_serializer=fr__agent_dot_wire_dot_v1_dot_ingest__pb2.LaunchRequest.SerializeToString,
+                response_deserializer=fr__agent_dot_wire_dot_v1_dot_ingest__pb2.LaunchResponse.FromString,
+                )
 
 
 class IngestServiceServicer(object):
@@ -34,6 +39,13 @@ class IngestServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Launch(self, request_iterator, context):
+        """One stream from a launcher such as torchrun, which has no ranks until its nodes have all joined.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_IngestServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -41,6 +53,11 @@ def add_IngestServiceServicer_to_server(servicer, server):
                     servicer.Report,
                     request_deserializer=fr__agent_dot_wire_dot_v1_dot_ingest__pb2.ReportRequest.FromString,
                     response_serializer=fr__agent_dot_wire_dot_v1_dot_ingest__pb2.ReportResponse.SerializeToString,
+            ),
+            'Launch': grpc.stream_stream_rpc_method_handler(
+                    servicer.Launch,
+                    request_deserializer=fr__agent_dot_wire_dot_v1_dot_ingest__pb2.LaunchRequest.FromString,
+                    response_serializer=fr__agent_dot_wire_dot_v1_dot_ingest__pb2.LaunchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -67,5 +84,22 @@ class IngestService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/fr_agent.wire.v1.IngestService/Report',
             fr__agent_dot_wire_dot_v1_dot_ingest__pb2.ReportRequest.SerializeToString,
             fr__agent_dot_wire_dot_v1_dot_ingest__pb2.ReportResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Launch(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/fr_agent.wire.v1.IngestService/Launch',
+            fr__agent_dot_wire_dot_v1_dot_ingest__pb2.LaunchRequest.SerializeToString,
+            fr__agent_dot_wire_dot_v1_dot_ingest__pb2.LaunchResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

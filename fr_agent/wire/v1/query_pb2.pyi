@@ -1,43 +1,57 @@
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Optional as _Optional
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GetJobsRequest(_message.Message):
-    __slots__ = ("stack_ranks", "all_stacks", "history", "reports")
+    __slots__ = ("stack_ranks", "all_stacks", "history", "reports", "job", "factored", "heads_only", "untimed")
     STACK_RANKS_FIELD_NUMBER: _ClassVar[int]
     ALL_STACKS_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    FACTORED_FIELD_NUMBER: _ClassVar[int]
+    HEADS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    UNTIMED_FIELD_NUMBER: _ClassVar[int]
     stack_ranks: _containers.RepeatedScalarFieldContainer[int]
     all_stacks: bool
     history: int
     reports: bool
-    def __init__(self, stack_ranks: _Optional[_Iterable[int]] = ..., all_stacks: bool = ..., history: _Optional[int] = ..., reports: bool = ...) -> None: ...
+    job: str
+    factored: bool
+    heads_only: bool
+    untimed: bool
+    def __init__(self, stack_ranks: _Optional[_Iterable[int]] = ..., all_stacks: bool = ..., history: _Optional[int] = ..., reports: bool = ..., job: _Optional[str] = ..., factored: bool = ..., heads_only: bool = ..., untimed: bool = ...) -> None: ...
 
 class GetJobsResponse(_message.Message):
-    __slots__ = ("host", "unix_ns", "snapshots", "reports", "gpu_status")
+    __slots__ = ("host", "unix_ns", "snapshots", "reports", "gpu_status", "factored", "alarm")
     HOST_FIELD_NUMBER: _ClassVar[int]
     UNIX_NS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
     GPU_STATUS_FIELD_NUMBER: _ClassVar[int]
+    FACTORED_FIELD_NUMBER: _ClassVar[int]
+    ALARM_FIELD_NUMBER: _ClassVar[int]
     host: str
     unix_ns: int
     snapshots: bytes
     reports: bytes
     gpu_status: str
-    def __init__(self, host: _Optional[str] = ..., unix_ns: _Optional[int] = ..., snapshots: _Optional[bytes] = ..., reports: _Optional[bytes] = ..., gpu_status: _Optional[str] = ...) -> None: ...
+    factored: bytes
+    alarm: int
+    def __init__(self, host: _Optional[str] = ..., unix_ns: _Optional[int] = ..., snapshots: _Optional[bytes] = ..., reports: _Optional[bytes] = ..., gpu_status: _Optional[str] = ..., factored: _Optional[bytes] = ..., alarm: _Optional[int] = ...) -> None: ...
 
 class GetRecordsRequest(_message.Message):
-    __slots__ = ("job", "all_epochs")
+    __slots__ = ("job", "all_epochs", "ranks")
     JOB_FIELD_NUMBER: _ClassVar[int]
     ALL_EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     job: str
     all_epochs: bool
-    def __init__(self, job: _Optional[str] = ..., all_epochs: bool = ...) -> None: ...
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job: _Optional[str] = ..., all_epochs: bool = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GetRecordsResponse(_message.Message):
     __slots__ = ("rank", "records", "groups")
@@ -48,3 +62,81 @@ class GetRecordsResponse(_message.Message):
     records: bytes
     groups: bytes
     def __init__(self, rank: _Optional[int] = ..., records: _Optional[bytes] = ..., groups: _Optional[bytes] = ...) -> None: ...
+
+class FollowRequest(_message.Message):
+    __slots__ = ("interval_seconds", "max_blocks")
+    INTERVAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    interval_seconds: float
+    max_blocks: int
+    def __init__(self, interval_seconds: _Optional[float] = ..., max_blocks: _Optional[int] = ...) -> None: ...
+
+class FollowResponse(_message.Message):
+    __slots__ = ("unix_ns", "jobs")
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    unix_ns: int
+    jobs: _containers.RepeatedCompositeFieldContainer[JobSummary]
+    def __init__(self, unix_ns: _Optional[int] = ..., jobs: _Optional[_Iterable[_Union[JobSummary, _Mapping]]] = ...) -> None: ...
+
+class JobSummary(_message.Message):
+    __slots__ = ("outline", "alarm", "uneven", "groups", "records_lost")
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    ALARM_FIELD_NUMBER: _ClassVar[int]
+    UNEVEN_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_LOST_FIELD_NUMBER: _ClassVar[int]
+    outline: bytes
+    alarm: int
+    uneven: bool
+    groups: _containers.RepeatedCompositeFieldContainer[GroupBlocks]
+    records_lost: int
+    def __init__(self, outline: _Optional[bytes] = ..., alarm: _Optional[int] = ..., uneven: bool = ..., groups: _Optional[_Iterable[_Union[GroupBlocks, _Mapping]]] = ..., records_lost: _Optional[int] = ...) -> None: ...
+
+class GroupBlocks(_message.Message):
+    __slots__ = ("group", "size", "members", "numbers", "calls", "sites", "arrivals", "duration_microseconds", "device_timed")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    ARRIVALS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_MICROSECONDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_TIMED_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    size: int
+    members: int
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    calls: _containers.RepeatedScalarFieldContainer[int]
+    sites: _containers.RepeatedScalarFieldContainer[int]
+    arrivals: _containers.RepeatedScalarFieldContainer[int]
+    duration_microseconds: _containers.RepeatedScalarFieldContainer[int]
+    device_timed: bool
+    def __init__(self, group: _Optional[str] = ..., size: _Optional[int] = ..., members: _Optional[int] = ..., numbers: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[int]] = ..., sites: _Optional[_Iterable[int]] = ..., arrivals: _Optional[_Iterable[int]] = ..., duration_microseconds: _Optional[_Iterable[int]] = ..., device_timed: bool = ...) -> None: ...
+
+class IntroduceRequest(_message.Message):
+    __slots__ = ("member", "last_answer")
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    LAST_ANSWER_FIELD_NUMBER: _ClassVar[int]
+    member: bytes
+    last_answer: GetJobsResponse
+    def __init__(self, member: _Optional[bytes] = ..., last_answer: _Optional[_Union[GetJobsResponse, _Mapping]] = ...) -> None: ...
+
+class IntroduceResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TellRequest(_message.Message):
+    __slots__ = ("report", "alarm", "leader")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    ALARM_FIELD_NUMBER: _ClassVar[int]
+    LEADER_FIELD_NUMBER: _ClassVar[int]
+    report: bytes
+    alarm: int
+    leader: bytes
+    def __init__(self, report: _Optional[bytes] = ..., alarm: _Optional[int] = ..., leader: _Optional[bytes] = ...) -> None: ...
+
+class TellResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

@@ -7,6 +7,7 @@ from fr_agent.wire.v1 import query_pb2 as fr__agent_dot_wire_dot_v1_dot_query__p
 
 class QueryServiceStub(object):
     """Answers questions about a daemon's jobs. Served on the unix socket and, if enabled, on TCP.
+    A call with the metadata `job-secret` sees only the job that the secret belongs to.
     """
 
     def __init__(self, channel):
@@ -25,10 +26,26 @@ class QueryServiceStub(object):
                 request_serializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.GetRecordsRequest.SerializeToString,
                 response_deserializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.GetRecordsResponse.FromString,
                 )
+        self.Follow = channel.unary_stream(
+                '/fr_agent.wire.v1.QueryService/Follow',
+                request_serializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.FollowRequest.SerializeToString,
+                response_deserializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.FollowResponse.FromString,
+                )
+        self.Introduce = channel.unary_unary(
+                '/fr_agent.wire.v1.QueryService/Introduce',
+                request_serializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.IntroduceRequest.SerializeToString,
+                response_deserializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.IntroduceResponse.FromString,
+                )
+        self.Tell = channel.unary_unary(
+                '/fr_agent.wire.v1.QueryService/Tell',
+                request_serializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.TellRequest.SerializeToString,
+                response_deserializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.TellResponse.FromString,
+                )
 
 
 class QueryServiceServicer(object):
     """Answers questions about a daemon's jobs. Served on the unix socket and, if enabled, on TCP.
+    A call with the metadata `job-secret` sees only the job that the secret belongs to.
     """
 
     def GetJobs(self, request, context):
@@ -40,6 +57,27 @@ class QueryServiceServicer(object):
 
     def GetRecords(self, request, context):
         """A job's records, a message for each rank.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Follow(self, request, context):
+        """A summary of every job, at intervals and whenever an alarm changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Introduce(self, request, context):
+        """One node of a job makes itself known to another that may lead. Needs the job's secret.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tell(self, request, context):
+        """The leader gives a node the job's verdict. Needs the job's secret.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -58,6 +96,21 @@ def add_QueryServiceServicer_to_server(servicer, server):
                     request_deserializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.GetRecordsRequest.FromString,
                     response_serializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.GetRecordsResponse.SerializeToString,
             ),
+            'Follow': grpc.unary_stream_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.FollowRequest.FromString,
+                    response_serializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.FollowResponse.SerializeToString,
+            ),
+            'Introduce': grpc.unary_unary_rpc_method_handler(
+                    servicer.Introduce,
+                    request_deserializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.IntroduceRequest.FromString,
+                    response_serializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.IntroduceResponse.SerializeToString,
+            ),
+            'Tell': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tell,
+                    request_deserializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.TellRequest.FromString,
+                    response_serializer=fr__agent_dot_wire_dot_v1_dot_query__pb2.TellResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'fr_agent.wire.v1.QueryService', rpc_method_handlers)
@@ -67,6 +120,7 @@ def add_QueryServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class QueryService(object):
     """Answers questions about a daemon's jobs. Served on the unix socket and, if enabled, on TCP.
+    A call with the metadata `job-secret` sees only the job that the secret belongs to.
     """
 
     @staticmethod
@@ -100,5 +154,56 @@ class QueryService(object):
         return grpc.experimental.unary_stream(request, target, '/fr_agent.wire.v1.QueryService/GetRecords',
             fr__agent_dot_wire_dot_v1_dot_query__pb2.GetRecordsRequest.SerializeToString,
             fr__agent_dot_wire_dot_v1_dot_query__pb2.GetRecordsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/fr_agent.wire.v1.QueryService/Follow',
+            fr__agent_dot_wire_dot_v1_dot_query__pb2.FollowRequest.SerializeToString,
+            fr__agent_dot_wire_dot_v1_dot_query__pb2.FollowResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Introduce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/fr_agent.wire.v1.QueryService/Introduce',
+            fr__agent_dot_wire_dot_v1_dot_query__pb2.IntroduceRequest.SerializeToString,
+            fr__agent_dot_wire_dot_v1_dot_query__pb2.IntroduceResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Tell(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/fr_agent.wire.v1.QueryService/Tell',
+            fr__agent_dot_wire_dot_v1_dot_query__pb2.TellRequest.SerializeToString,
+            fr__agent_dot_wire_dot_v1_dot_query__pb2.TellResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
