@@ -15,7 +15,8 @@ from statistics import median
 
 from benchmarks.rig import BenchmarkError
 from benchmarks.table import Row, alternate, spread
-from fr_agent.cluster.client import Answer, history_for
+from fr_agent.cluster.answer import Answer
+from fr_agent.cluster.client import history_for
 from fr_agent.cluster.merge import merge
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.dumps.calls import make_call
@@ -32,7 +33,7 @@ from fr_agent.model import (
     StreamProbe,
     Thread,
 )
-from fr_agent.server.query import compact
+from fr_agent.store.answers import compact
 from fr_agent.text import pack_ranks
 from fr_agent.wire.packing import pack, unpack
 from fr_agent.wire.v1 import query_pb2 as pb

@@ -35,6 +35,8 @@ HOOK_VARIABLES = (
     "CALL_SITES",
     "THROWS",
     "DEBUG",
+    "PRINT",
+    "OWNER",
     "PARENT",
 )
 # Kubernetes gives every pod variables like these for each Service whose name starts with fr-agent.
@@ -48,6 +50,10 @@ def split_address(address: str) -> tuple[str, int]:
     if not (named and re.fullmatch(r"[0-9]{1,5}", port) and int(port) < 65536):
         raise ValueError("expected HOST:PORT, such as 127.0.0.1:9477")
     return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _text(value: object) -> str:
@@ -68,8 +74,7 @@ def _address(value: object) -> str:
     text = str(value).strip()
     if value is False or text.lower() in ("", "off"):
         return ""
-    host, port = split_address(text)
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return join_address(*split_address(text))
 
 
 def _address_or_socket(value: object) -> str:
@@ -158,6 +163,12 @@ class Settings:
         "", _list, "LIST", "daemons to query: addresses, a Slurm host list or a DNS name"
     )
     agent_deadline: float = _setting(2.0, _seconds, "S", "how long an agent may take to answer")
+    meet: bool = _setting(
+        True, _switch, "on|off", "whether the daemons of a job's nodes meet, to give it one verdict"
+    )
+    node_name: str = _setting(
+        "", _text, "NAME", "the scheduler's name for this node; by default its host name"
+    )
     gpu: bool = _setting(True, _switch, "on|off", "whether to sample GPUs through NVML")
     gpu_interval: float = _setting(1.0, _seconds, "S", "seconds between GPU samples")
     max_incidents: int = _setting(200, _whole, "N", "how many incidents to keep")
@@ -175,6 +186,10 @@ class Settings:
     log_level: str = _setting(
         "info", _one_of("debug", "info", "warning", "error"), "LEVEL", "the least level to log"
     )
+
+    @property
+    def node(self) -> str:
+        return self.node_name or os.uname().nodename
 
     @property
     def state_path(self) -> Path:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from fr_agent.config import Settings
 from fr_agent.health import Health
-from fr_agent.model import NodeGpus
+from fr_agent.model import Interface, NodeGpus
 
 Command = Literal["serve", "run", "watch"]
 
@@ -16,3 +16,4 @@ class Context:
     command: Command = "serve"
     health: Health = field(default_factory=Health)
     gpus: NodeGpus = field(default_factory=NodeGpus)  # replaced whole, so it needs no lock
+    interfaces: tuple[Interface, ...] = ()  # likewise

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from msgspec import Struct, field
 
-from fr_agent.text import unpack_ranks
+from fr_agent.text import pack_ranks, unpack_ranks
 
 if TYPE_CHECKING:
     _Known = TypeVar("_Known")
@@ -43,6 +43,7 @@ ANY_PEER = -1
 SETUP_RECORDER = "setup"
 SPLIT_RECORDER = "comm_split"
 UNKNOWN_BATCH = -1  # as a Record.batch
+BLOCK = 16  # collectives that a node sums up as one, in query.proto's GroupBlocks
 BACKWARD = "backward"  # as a CallSite.op: a DDP model's forward pass, which its reductions follow
 
 
@@ -174,6 +175,7 @@ class Progress(Struct, omit_defaults=True):
     unrecorded: bool = False  # only counters show that the collective after `finished` is pending
     stalled_seconds: float = 0.0  # for which it has had work pending here and completed none
     splits: dict[int, Splits] = {}  # by position, around the last collective that it finished
+    finished_ns: int = 0  # when it issued the one at `finished`; set only for another node
 
 
 class BlockedCall(Struct, frozen=True, omit_defaults=True):
@@ -298,6 +300,24 @@ class GpuHint(Struct, frozen=True, omit_defaults=True):
     local_rank: int = -1
 
 
+class Connection(Struct, frozen=True):
+    """A rank's TCP connection whose data is not acknowledged. Both ends are IP addresses."""
+
+    local: str
+    peer: str
+    retransmits: int
+
+
+class Interface(Struct, frozen=True, omit_defaults=True):
+    """An Ethernet interface or InfiniBand port that has been up while its daemon ran."""
+
+    host: str
+    name: str
+    addresses: tuple[str, ...] = ()
+    state: str = ""  # empty while it is up
+    errors: dict[str, int] = {}  # by how much each of its error counters has risen lately
+
+
 StreamState = Literal["transferring", "spinning", "computing", "idle", "lost", "unknown"]
 
 # `silent`: not heard from, cause unknown. `gil`: a thread holds the GIL and does not let go.
@@ -351,6 +371,7 @@ class Rank(Struct, omit_defaults=True):
     longest_pause_seconds: float = 0.0  # that ended by itself, on the line where it now stands
     slow_section: str = ""  # the name of the one that it is in, or has only just left
     left_at: float | None = None  # when it destroyed its default group, or began to shut down
+    retransmitting: tuple[Connection, ...] = ()
 
 
 class Node(Struct, frozen=True):
@@ -360,6 +381,23 @@ class Node(Struct, frozen=True):
     reason: str
     host: str = ""
     ranks: tuple[int, ...] = ()
+    # `up`: its host accepts or refuses a connection. `dark`: it does neither. Empty if not known.
+    host_state: OrText[Literal["", "up", "dark"]] = ""
+    silent_seconds: float | None = None  # at least; None if it has never answered
+
+
+class Joining(Struct, frozen=True, omit_defaults=True):
+    """Nodes that wait for the rest of their job, in a launcher or in init_process_group."""
+
+    seconds: float  # since the last of them came
+    store: str
+    hosts: tuple[str, ...] = ()
+    node_ranks: tuple[int, ...] = ()
+    needed: int = 0  # nodes; 0 if only the number of ranks is known
+    node_list: str = ""  # the scheduler's, as a Slurm host list
+    # `all`: every node that has come was asked. `no_store`: the store does not answer.
+    asked: OrText[Literal["one", "all", "no_store"]] = "one"
+    gave_up: bool = False
 
 
 class Snapshot(Struct, omit_defaults=True):
@@ -379,6 +417,11 @@ class Snapshot(Struct, omit_defaults=True):
     notes: tuple[str, ...] = ()
     sites: dict[int, CallSite] = {}  # by a hash that is the same on every node
     stall_after: float = 0.0  # the job's own, which overrides the daemon's; 0 if it has none
+    nodes: int = 1  # how many daemons' parts it holds
+    joining: Joining | None = None
+    interfaces: tuple[Interface, ...] = ()
+    owner: str = ""
+    slurm_job: str = ""
 
     @property
     def name(self) -> str:
@@ -387,7 +430,38 @@ class Snapshot(Struct, omit_defaults=True):
 
     @property
     def ended(self) -> bool:
-        return bool(self.ranks) and all(r.status == "ended" for r in self.ranks.values())
+        if not self.ranks:
+            return self.joining is not None and self.joining.gave_up
+        return all(rank.status == "ended" for rank in self.ranks.values())
+
+    @property
+    def outline(self) -> "Outline":
+        hosts = [rank.host for rank in self.ranks.values()] or (self.joining and self.joining.hosts)
+        return Outline(
+            self.name,
+            self.attempt,
+            self.world_size,
+            self.rendezvous,
+            self.started_at,
+            hosts[0] if hosts else "",
+            pack_ranks(sorted(self.ranks)),
+            self.local_world_size,
+            self.ended,
+        )
+
+
+class Outline(Struct, frozen=True, omit_defaults=True):
+    """Which part of which job a node has."""
+
+    name: str
+    attempt: str
+    world_size: int
+    rendezvous: str
+    started_at: float
+    host: str
+    ranks: str  # packed by text.pack_ranks
+    local_world_size: int = 0
+    ended: bool = False
 
 
 Severity = Literal["critical", "warning"]
@@ -432,6 +506,7 @@ class Evidence(Struct, omit_defaults=True):
     gpus: list[str] = []  # the culprits' UUIDs
     streams: dict[int, OrText[StreamState]] = {}
     figures: dict[str, float] = {}
+    interfaces: list[Interface] = []  # those that differ from their peers
 
 
 class Remedy(Struct, frozen=True):
@@ -460,6 +535,7 @@ class Finding(Struct):
     reason: str = ""  # a stable code for what is wrong, finer than the kind
     key: str = ""  # the same on every node and after a restart
     remedy: Remedy | None = None
+    saved_on: str = ""  # the host that has its incident, if that is another
 
 
 class FindingEvent(Struct, frozen=True):
@@ -524,6 +600,7 @@ class JobState(Struct):
     snapshot: Snapshot
     report: Report
     wait_caused: dict[int, float] = {}  # by rank: rank-seconds of waiting per second
+    leads: bool = True  # false if another node saves its incidents and sends its notifications
 
 
 class RecordOwner(Struct, frozen=True):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Literal, cast
 from unittest.mock import patch
 
-from fr_agent.cluster.client import Answer, Client, history_for
+from fr_agent.cluster.answer import Answer
+from fr_agent.cluster.client import Client, history_for
 from fr_agent.cluster.merge import merge
 from fr_agent.cluster.poll import Poll
 from fr_agent.diagnose import Diagnosis, Thresholds, diagnose
@@ -17,9 +18,9 @@ from fr_agent.diagnose.tracker import Tracker
 from fr_agent.health import Health
 from fr_agent.model import Finding, Node, Snapshot
 from fr_agent.server.intake import Intake
-from fr_agent.server.query import compact
 from fr_agent.sources.dump_files.assemble import assemble
 from fr_agent.sources.dump_files.rank_dump import reduce_dump
+from fr_agent.store.answers import compact
 from fr_agent.store.process import Process
 from fr_agent.store.registry import Registry
 from fr_agent.wire.packing import pack, unpack

@@ -1,10 +1,12 @@
 import gc
+import os
 import sys
 
 import pytest
 from hypothesis import settings
 
 from tests.harness import Lab
+from tests.hosts import Hosts
 from tests.support import ROOT, unavailable
 
 settings.register_profile(
@@ -24,6 +26,19 @@ def lab():
     made = Lab()
     yield made
     made.close()
+
+
+@pytest.fixture
+def hosts(lab, request):
+    """Three, unless the test is parametrized with another number."""
+    if os.geteuid():
+        unavailable("needs root, for network namespaces")
+    made = Hosts(lab, getattr(request, "param", 3))
+    try:
+        made.build()
+        yield made
+    finally:
+        made.remove()
 
 
 @pytest.fixture

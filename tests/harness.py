@@ -104,6 +104,7 @@ class Lab:
             "fr-agent hook failed",
             "diagnosis of a job failed",
             "loop of diagnosis failed",
+            "a job's nodes failed",
         ):
             assert sign not in outputs
 
@@ -142,6 +143,12 @@ class Lab:
 
     def run(self, command, env=None, **options):
         return self.outcome(self.start_run(command, env, **options))
+
+    def jobs(self, socket):
+        """As `status --json` gives them, without its start-up time."""
+        with closing(Client(Settings(socket=str(socket), agent_deadline=30))) as client:
+            (answer,), _ = client.jobs(own_view=True)
+        return list(zip(answer.snapshots, to_builtins(answer.reports), strict=True))
 
     def serve(self, name="agent", **options):
         return Server(self, name, **options).start()
@@ -196,10 +203,7 @@ class Server:
         return self.process.wait(60)
 
     def jobs(self):
-        """As `status --json` gives them, without its start-up time."""
-        with closing(Client(Settings(socket=str(self.socket), agent_deadline=30))) as client:
-            (answer,), _ = client.jobs(own_view=True)
-        return list(zip(answer.snapshots, to_builtins(answer.reports), strict=True))
+        return self.lab.jobs(self.socket)
 
     def findings(self):
         return [finding for _, report in self.jobs() for finding in report["findings"]]

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from fr_agent.cluster.client import Answer
+from fr_agent.cluster.answer import Answer
 from fr_agent.cluster.poll import Poll
 from fr_agent.context import Context
 from fr_agent.diagnose import Thresholds, diagnose
@@ -15,7 +15,7 @@ from fr_agent.export.html import render_incident
 from fr_agent.export.metrics import Metrics
 from fr_agent.export.traces.incident import incident_spans
 from fr_agent.model import Exit, Frame, Gpu, GpuEvent, Incident, JobState, Report, Snapshot, Thread
-from fr_agent.server import query
+from fr_agent.store import answers
 from fr_agent.store.incidents import Incidents, load
 from fr_agent.store.recorder_log import tail
 from fr_agent.wire.packing import pack, unpack
@@ -43,7 +43,7 @@ def verdict(snapshot):
 
 def sent(snapshot, history=32, stack_ranks=()):
     request = pb.GetJobsRequest(history=history, stack_ranks=stack_ranks)
-    return unpack(pack(query.compact(snapshot, request, verdict(snapshot))), Snapshot)
+    return unpack(pack(answers.compact(snapshot, request, verdict(snapshot))), Snapshot)
 
 
 def mismatch(ahead, state="scheduled"):
@@ -131,7 +131,7 @@ def test_trimming_changes_no_finding_of_a_random_state():
 
 
 def test_a_moving_rank_of_a_large_job_stays_small(monkeypatch):
-    monkeypatch.setattr(query, "MAX_SAMPLED_WORLD", 2)
+    monkeypatch.setattr(answers, "MAX_SAMPLED_WORLD", 2)
     world = World(4, streamed=True)
     for _ in range(200):
         world.issue(range(4))

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from fr_agent.cluster.addresses import parse
-from fr_agent.cluster.client import Answer
+from fr_agent.cluster.answer import Answer
 from fr_agent.cluster.merge import merge
 from fr_agent.errors import ConfigError
 from fr_agent.model import Exit, Rank, Snapshot

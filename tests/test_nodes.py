@@ -1,17 +1,14 @@
-"""Real Gloo jobs across network namespaces, with a daemon in each."""
+"""`serve` on every node of a real job, and `watch` over them, across network namespaces."""
 
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 
-from tests.harness import SCENARIOS, STALL, scenario
-from tests.support import FR_AGENT, program, unavailable, wait_for
+from tests.support import wait_for
 
-TOKEN = "0123456789abcdef0123"
+two = pytest.mark.parametrize("hosts", [2], indirect=True)
 
 
 def is_brief_lateness(finding):
@@ -19,196 +16,142 @@ def is_brief_lateness(finding):
     return finding["kind"] == "straggler" and figures["late_until"] - figures["late_since"] < 3
 
 
-class Cluster:
-    """Two nodes joined by two links: `job` carries the training, `ops` the agents."""
-
-    def __init__(self, lab):
-        self.lab, self.ip = lab, program("ip")
-        self.names = [f"fr{os.getpid()}n{node}" for node in range(2)]
-        (lab.path / "token").write_text(TOKEN + "\n")
-        self.flags = ["--token-file", lab.path / "token"]
-        self.remote = ["--agents", "10.77.1.[1-2]", "--stall-after", str(STALL), *self.flags]
-
-    def build(self):
-        def ip(*arguments):
-            subprocess.run([self.ip, *arguments], check=True)
-
-        for name in self.names:
-            ip("netns", "add", name)
-            ip("-n", name, "link", "set", "lo", "up")
-        for net, link in enumerate(("job", "ops")):
-            ip(
-                "-n",
-                self.names[0],
-                "link",
-                "add",
-                link,
-                "type",
-                "veth",
-                "peer",
-                link,
-                "netns",
-                self.names[1],
-            )
-            for node, name in enumerate(self.names):
-                ip("-n", name, "addr", "add", f"10.77.{net}.{node + 1}/24", "dev", link)
-                ip("-n", name, "link", "set", link, "up")
-        self.servers = [
-            self.lab.serve(
-                f"node{node}",
-                prefix=self.inside(node),
-                flags=["--query-address", f"10.77.1.{node + 1}:9479", *self.flags],
-            )
-            for node in range(2)
-        ]
-
-    def inside(self, node):
-        # Names resolve from this file alone, so that nothing waits for a name server.
-        hosts, switch = self.lab.path / "hosts", self.lab.path / "nsswitch"
-        hosts.write_text(
-            "127.0.0.1 localhost\n10.77.0.1 node0\n10.77.0.2 node1\n"
-            "10.77.1.1 agents\n10.77.1.2 agents\n"
-        )
-        switch.write_text("hosts: files\npasswd: files\ngroup: files\n")
-        setup = f"mount --bind {hosts} /etc/hosts; mount --bind {switch} /etc/nsswitch.conf"
-        enter = [self.ip, "netns", "exec", self.names[node], "unshare", "--uts", "--mount"]
-        return [*enter, "sh", "-c", f'{setup}; hostname node{node}; exec "$@"', "sh"]
-
-    def job(self, name):
-        """Ranks 0 and 1 on the first node, and rank 2 on the second."""
-        env = {"MASTER_ADDR": "10.77.0.1", "GLOO_SOCKET_IFNAME": "job"}
-        return [
-            self.lab.ranks(scenario(name), server.socket, 3, only, env, self.inside(node), 29500)
-            for node, (server, only) in enumerate(zip(self.servers, ([0, 1], [2]), strict=True))
-        ]
-
-    def status(self, *flags):
-        done = self.lab.cli("status", "--json", *self.remote, *flags, prefix=self.inside(0))
-        jobs = json.loads(done.stdout)["jobs"]
-        for job in jobs:  # `status` takes a core, which can make a rank late for a moment
-            job["findings"] = [f for f in job["findings"] if not is_brief_lateness(f)]
-        return jobs
-
-    def verdict(self):
-        return wait_for(
-            lambda: [
-                f for job in self.status() for f in job["findings"] if f["severity"] == "critical"
-            ]
-        )
-
-    def watch(self):
-        flags = [
-            "--metrics-address",
-            "off",
-            "--page-address",
-            "off",
-            "--state-dir",
-            self.lab.path / "watch",
-        ]
-        return self.lab.start([*self.inside(0), FR_AGENT, "watch", *self.remote, *flags])
+def status(hosts, *flags):
+    done = hosts.lab.cli("status", "--json", *hosts.remote, *flags, prefix=hosts.inside(0))
+    jobs = json.loads(done.stdout)["jobs"]
+    for job in jobs:  # `status` takes a core, which can make a rank late for a moment
+        job["findings"] = [f for f in job["findings"] if not is_brief_lateness(f)]
+    return jobs
 
 
-@pytest.fixture
-def cluster(lab):
-    if os.geteuid():
-        unavailable("needs root, for network namespaces")
-    made = Cluster(lab)
-    try:
-        made.build()
-        yield made
-    finally:
-        for name in made.names:
-            subprocess.run([made.ip, "netns", "del", name])
+def faults(server):
+    return [finding for finding in server.findings() if finding["kind"] != "straggler"]
 
 
-def test_a_remote_culprit_is_named_only_from_every_nodes_view(lab, cluster):
-    watch = cluster.watch()
-    cluster.job("pauses")
-    (finding,) = cluster.verdict()
-    assert (finding["kind"], finding["culprit_ranks"]) == ("missing_rank", [2])
-    assert "Rank 2 (node1)" in finding["summary"]
-    assert finding["evidence"]["stacks"][0]["frames"][-1].startswith("<module>")
-    (local,) = wait_for(cluster.servers[0].findings)
-    assert (local["severity"], local["culprit_ranks"]) == ("warning", [])
-    assert cluster.servers[1].findings() == []
-    assert cluster.status("--agents", "agents")[0]["coverage"]["reporting"] == 3
+def test_a_remote_culprit_is_named_on_every_node_and_by_watch(lab, hosts):
+    servers, watch = hosts.serve(), hosts.watch()
+    ranks = hosts.ranks("pauses", {"FR_AGENT_PRINT": "1"})
+    findings = [server.critical() for server in servers]
+    assert [(f["kind"], f["culprit_ranks"]) for f in findings] == [("missing_rank", [2])] * 3
+    assert "Rank 2 (node2)" in findings[0]["summary"]
+    assert findings[0]["evidence"]["stacks"][0]["frames"][-1].startswith("<module>")
+    wait_for(lambda: all("CRITICAL missing_rank" in rank.output for rank in ranks))
+    (job,) = status(hosts, "--agents", "agents")
+    assert (job["coverage"]["reporting"], job["findings"][0]["key"]) == (3, findings[0]["key"])
 
-    wait_for(lambda: list((lab.path / "watch").glob("incidents/*.gz")))
-    saved = lab.cli("incidents", "last", "--state-dir", lab.path / "watch").stdout
-    assert "until_exists" in saved
+    wait_for(lambda: hosts.incidents() == ["node0", "watch"])
+    assert "until_exists" in lab.cli("incidents", "last", "--state-dir", lab.path / "watch").stdout
     lab.touch("resume")
+    everyone = [watch, *ranks, *(server.process for server in servers)]
+    wait_for(lambda: all("RESOLVED missing_rank" in each.output for each in everyone))
+
+
+def test_the_next_node_goes_on_from_a_leader_that_is_lost(lab, hosts):
+    leader, *others = hosts.serve()
+    hosts.ranks("pauses")
+    before = others[1].critical()
+    leader.process.kill()
+    wait_for(lambda: others[1].jobs()[0][1]["coverage"]["unreachable"])
+    (after,) = faults(others[1])
+    assert (after["key"], after["incident"]) == (before["key"], before["incident"])
+    lab.touch("resume")
+    wait_for(lambda: all(faults(server)[0]["resolved_at"] for server in others))
+    assert hosts.incidents() == ["node0"]
+
+
+def test_a_dead_daemon_over_healthy_ranks_is_no_lost_node(lab, hosts):
+    *others, dead = hosts.serve()
+    hosts.ranks("is_told_to_stall")
+    hosts.wait_until_training()
+    dead.process.kill()
+    (node,) = wait_for(lambda: others[1].jobs()[0][1]["coverage"]["unreachable"])
+    assert (node["host"], list(node["ranks"]), node["host_state"]) == ("node2", [2], "up")
+    assert faults(others[1]) == []
+    lab.touch("stall")
+    finding = others[1].critical()
+    assert (finding["reason"], finding["suspect_ranks"]) == ("daemon_silent", [2])
+    assert (finding["culprit_ranks"], finding["remedy"]) == ([], None)
+    dead.start()
+    wait_for(lambda: [f["culprit_ranks"] for f in faults(dead)] == [[2]])
+    assert [f["kind"] for f in faults(others[1])] == ["missing_rank"]
+
+
+def test_watch_names_a_node_that_goes_dark(hosts):
+    hosts.serve(flags=["--meet", "off"])
+    watch = hosts.watch()
+    hosts.ranks("pauses")
+    wait_for(lambda: "CRITICAL missing_rank" in watch.output)
+    hosts.lab.touch("resume")
     wait_for(lambda: "RESOLVED missing_rank" in watch.output)
-
-
-def test_a_killed_node_is_named_with_its_ranks(lab, cluster):
-    watch = cluster.watch()
-    _, remote = cluster.job("pauses")
-    wait_for(lambda: "CRITICAL" in watch.output)
-    lab.touch("resume")
-    wait_for(lambda: "RESOLVED" in watch.output)
-    cluster.servers[1].process.send_signal(signal.SIGSTOP)
-    remote[0].kill()
-    cluster.servers[1].process.kill()
-    wait_for(lambda: "Node node1, with rank 2, does not answer" in watch.output)
-    (job,) = cluster.status()
+    for link in ("job", "ops"):
+        hosts.unplug(1, link)
+    wait_for(lambda: "Node node1, with rank 1, has stopped answering" in watch.output)
+    # `status` cannot know that the node ever answered.
+    (job,) = status(hosts, "--agent-deadline", "3")
     assert [(node["address"], node["ranks"]) for node in job["coverage"]["unreachable"]] == [
-        ("10.77.1.2:9479", [2])
+        ("10.77.1.2:9479", [1])
     ]
     assert [finding["culprit_ranks"] for finding in job["findings"]] == [[]]
 
 
-def test_a_partition_of_the_jobs_network_blames_nobody(lab, cluster):
-    cluster.job("runs_until_stopped")
-    lab.wait_for_files("running0", "running1", "running2")
-    assert [job["findings"] for _ in range(3) for job in cluster.status()] == [[]] * 3
-    rules = (
-        'table inet cut { chain in { type filter hook input priority 0; iifname "job" drop; }; }'
-    )
-    for node in range(2):
-        subprocess.run(
-            [*cluster.inside(node), program("nft"), "-f", "-"], input=rules, text=True, check=True
-        )
-    (finding,) = cluster.verdict()
+@pytest.mark.parametrize(("fault", "reason"), [("unplug", "link_down"), ("isolate", "retransmits")])
+def test_a_fault_of_the_jobs_network_names_the_link_and_blames_nobody(hosts, fault, reason):
+    servers = hosts.serve()
+    hosts.ranks("runs_until_stopped")
+    hosts.wait_until_training()
+    getattr(hosts, fault)(2)
+    (finding,) = wait_for(lambda: [f for f in faults(servers[1]) if f["reason"] == reason])
     assert (finding["kind"], finding["culprit_ranks"]) == ("stuck_collective", [])
+    links = [(each["host"], each["name"]) for each in finding["evidence"]["interfaces"]]
+    # A single connection that retransmits points at both of its ends.
+    assert ("node2", "job") in links and len(links) <= (1 if fault == "unplug" else 2)
 
 
-def test_a_resize_and_a_restart_are_new_attempts_on_every_node(lab, cluster):
+@two
+def test_two_jobs_that_share_nodes_have_a_verdict_each(lab, hosts):
+    servers = hosts.serve()
+    hosts.ranks("runs_until_stopped", {"FR_AGENT_JOB": "fine", "FR_AGENT_PRINT": "1"}, 29501)
+    quiet = hosts.ranks("stalls", {"FR_AGENT_JOB": "stuck"})
+    for server in servers:
+        server.critical()
+        wait_for(lambda s=server: [r["coverage"]["reporting"] for _, r in s.jobs()] == [2, 2])
+        verdicts = {
+            report["job"]: [f["culprit_ranks"] for f in report["findings"] if f["incident"]]
+            for _, report in server.jobs()
+        }
+        assert verdicts == {"fine": [], "stuck": [[1]]}
+    assert not any("CRITICAL" in each.output for each in lab.processes[2:4] + quiet)
+
+
+@two
+def test_a_resize_and_a_restart_are_new_attempts_on_every_node(lab, hosts):
+    servers = hosts.serve()
+
     def launch(node):
-        command = [
-            *cluster.inside(node),
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nnodes=1:2",
-        ]
-        command += [
-            "--max-restarts=3",
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=node0:29400",
-            "--rdzv-id=elastic",
-        ]
-        command += ["--rdzv-conf=last_call_timeout=8", SCENARIOS, "runs_until_stopped"]
-        env = {"FR_AGENT_SOCKET": str(cluster.servers[node].socket), "GLOO_SOCKET_IFNAME": "job"}
+        options = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-id=elastic"]
+        options += ["--rdzv-endpoint=node0:29400", "--rdzv-conf=last_call_timeout=8"]
+        env = {"FR_AGENT_SOCKET": str(servers[node].socket), "GLOO_SOCKET_IFNAME": "job"}
+        command = [*hosts.inside(node), *hosts.torchrun(node, "runs_until_stopped", *options)]
         lab.start(command, env | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
 
     def training(size, after=()):
-        for job in cluster.status():
+        for job in status(hosts):
             busy = [rank for rank in job["ranks"] if max(rank["issued"].values(), default=0) > 5]
             if not job["ended"] and len(busy) == size and job["attempt"] not in after:
                 return job
+
+    def verdicts(findings):
+        return [(f["attempt"], f["kind"], f["culprit_ranks"]) for f in findings]
 
     launch(0)
     alone = wait_for(lambda: training(1))
     launch(1)
     resized = wait_for(lambda: training(2))
-    assert [job["findings"] for job in cluster.status()] == [[], []]
+    assert [job["findings"] for job in status(hosts)] == [[], []]
     victim = next(rank for rank in resized["ranks"] if rank["host"] == "node1")
     os.kill(victim["pid"], signal.SIGKILL)
     restarted = wait_for(lambda: training(2, after=[resized["attempt"]]))
     assert len({job["attempt"] for job in (alone, resized, restarted)}) == 3
-    verdicts = [
-        (j["attempt"], f["kind"], f["culprit_ranks"])
-        for j in cluster.status()
-        for f in j["findings"]
-    ]
-    assert verdicts == [(resized["attempt"], "rank_died", [victim["rank"]])]
+    expected = [(resized["attempt"], "rank_died", [victim["rank"]])]
+    assert verdicts(f for job in status(hosts) for f in job["findings"]) == expected
+    assert [verdicts(faults(server)) for server in servers] == [expected] * 2

@@ -1,11 +1,11 @@
 """Findings reach every output as events, and no output or job can hold up another."""
 
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from fr_agent.cluster.client import Answer
 from fr_agent.config import Settings
 from fr_agent.context import Context
 from fr_agent.daemon import service
@@ -20,6 +20,7 @@ from fr_agent.health import Count
 from fr_agent.model import ErrorGroup, Exit
 from fr_agent.store.incidents import Incidents
 from tests.builders import NOW, World, stack
+from tests.fake_node import FakeNode
 from tests.support import wait_for
 
 
@@ -193,17 +194,13 @@ def test_healthz_and_the_watchdog_need_a_diagnosis_that_works(settings, monkeypa
 
 
 def test_in_watch_one_jobs_exception_loses_no_other_job(settings, monkeypatch):
-    def answers(*_, **__):
-        snapshots = [hang().snapshot(), hang().snapshot()]
-        snapshots[0].job = "bad"
-        return [Answer("node", "node", snapshots)], []
-
-    monkeypatch.setattr("fr_agent.cluster.client.Client.jobs", answers)
+    snapshots = [hang().snapshot(), hang().snapshot()]
+    snapshots[0].job = "bad"
     monkeypatch.setattr(
         "fr_agent.cluster.poll.diagnose",
         lambda snapshot, *rest: (fail if snapshot.job == "bad" else diagnose)(snapshot, *rest),
     )
-    with Watch(settings) as watch:
+    with FakeNode(*snapshots) as node, Watch(replace(settings, agents=node.address)) as watch:
         (state,) = wait_for(lambda: watch.states)
     assert state.report.findings[0].culprit_ranks == [2]
     assert watch.health.counts_by_component()["component_failures", "diagnosis"]

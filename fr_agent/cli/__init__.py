@@ -29,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for locales without Unicode
+    # gRPC would log each connection that ends. A job inherits os.environ, which this leaves alone.
+    os.putenv("GRPC_VERBOSITY", os.environ.get("GRPC_VERBOSITY", "ERROR"))
     parser = argparse.ArgumentParser(
         prog="fr-agent",
         description="Names the guilty rank when a distributed training job hangs or dies.",

@@ -14,6 +14,7 @@ REMOTE = ("agents", "agent_deadline", "token_file", "tls_cert", "tls_key", "tls_
 OUTPUTS = (
     "stall_after",
     "state_dir",
+    "node_name",
     "metrics_address",
     "page_address",
     "page_token_file",
@@ -25,6 +26,8 @@ OUTPUTS = (
 )
 NODE = (
     "socket",
+    "meet",
+    "agent_deadline",
     "gpu",
     "gpu_interval",
     "max_records_per_second",

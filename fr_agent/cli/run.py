@@ -50,9 +50,9 @@ def main(options: argparse.Namespace) -> int:
     with ExitStack() as stack:
         # FR_AGENT_SOCKET names the node's daemon, which this one must not displace.
         given["socket"] = options.socket or _private_socket(stack)
-        settings = Settings(
-            **{"metrics_address": "", "page_address": "", **given, "query_address": ""}
-        )
+        defaults = {"metrics_address": "", "page_address": ""}
+        defaults["node_name"] = os.environ.get("SLURMD_NODENAME", "")
+        settings = Settings(**{**defaults, **given, "query_address": ""})
         logs.configure(settings.log_format, settings.log_level, prefix="fr-agent:")
         daemon = stack.enter_context(Embedded(settings))
         child.start(command, launch.hooked_environment(settings.socket))
@@ -63,6 +63,8 @@ def main(options: argparse.Namespace) -> int:
             return bool(options.abort_on_hang) and daemon.should_abort()
 
         code = child.wait(give_up)
+        if code:
+            daemon.await_other_nodes()
         daemon.conclude()
         report = daemon.report()
         try:
@@ -76,7 +78,7 @@ def main(options: argparse.Namespace) -> int:
     # The launcher's tracebacks have pushed the verdict off the screen, so the end leads to it.
     unresolved = [f for f in report.findings if f.severity == "critical" and not f.resolved_at]
     say(terminal.last_words(unresolved, code is None, settings))
-    if not report.coverage.reporting:
+    if not report.coverage.reporting and not report.findings:
         joining.never(code)
     return launch.ABORTED if code is None else code
 

@@ -1,1 +1,1 @@
-"""The stateless reader that asks many daemons and merges their answers."""
+"""Many daemons: how a job's nodes meet, and how one reader follows, asks and joins them."""

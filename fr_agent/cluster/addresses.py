@@ -2,15 +2,15 @@
 
 import re
 import socket
-from itertools import product
 from typing import NamedTuple
 
+from fr_agent import host_lists
 from fr_agent.errors import ConfigError
 
 DEFAULT_PORT = 9479
-MAX_AGENTS = 16_384
+MAX_AGENTS = host_lists.MAX_HOSTS
 
-_SPANS = r"\[\d[\d,-]*\]"
+_SPANS = host_lists.SPANS
 _ENTRY = re.compile(
     rf"(?P<host>\[[0-9a-fA-F:.]*:[0-9a-fA-F:.]*\]|(?:[\w.-]|{_SPANS})+)(?::(?P<port>\d{{1,5}}))?"
 )
@@ -26,31 +26,21 @@ class Name(NamedTuple):
         return f"{host}:{self.port}" if self.port else host
 
 
-def _numbers(spans: str) -> list[str]:
-    numbers: list[str] = []
-    for span in spans.split(","):
-        found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", span)
-        first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
-        if not found or not 0 <= last - first < MAX_AGENTS - len(numbers):
-            problem = f"[{spans[:40]}] in --agents is not a rising range of {MAX_AGENTS:,} at most"
-            raise ConfigError(problem, _ADVICE)
-        numbers += [str(number).zfill(len(found[1])) for number in range(first, last + 1)]
-    return numbers
-
-
 def parse(text: str) -> list[Name]:
     names: dict[Name, None] = {}
-    for entry in re.findall(r"(?:\[[^\]]*\]|[^\s,;])+", text):
+    for entry in host_lists.entries(text):
         if entry.startswith("unix:"):
             names[Name(entry, 0)] = None
             continue
         found = _ENTRY.fullmatch(entry)
         if not found or not 0 < int(found["port"] or DEFAULT_PORT) < 65536:
             raise ConfigError(f"{entry[:80]!r} in --agents is not a host or HOST:PORT", _ADVICE)
-        parts = re.split(f"({_SPANS})", found["host"])
-        choices = [_numbers(p[1:-1]) if i % 2 else [p.strip("[]")] for i, p in enumerate(parts)]
-        for pieces in product(*choices):
-            names[Name("".join(pieces), int(found["port"] or DEFAULT_PORT))] = None
+        try:
+            hosts = host_lists.expand(found["host"])
+        except ValueError as error:
+            raise ConfigError(f"in --agents, {error}", _ADVICE) from error
+        for host in hosts:
+            names[Name(host, int(found["port"] or DEFAULT_PORT))] = None
             if len(names) > MAX_AGENTS:
                 raise ConfigError(f"--agents names more than {MAX_AGENTS} hosts")
     if not names:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from fr_agent.cluster.client import Answer
-from fr_agent.model import Node, Rank, Snapshot
+from fr_agent.cluster.answer import Answer
+from fr_agent.model import Joining, Node, Rank, Snapshot
 
 _START_SKEW_SECONDS = 30.0  # one node's ranks may fail before another's have begun
 _CLOCK_SKEW_SECONDS = 0.1
@@ -35,8 +35,20 @@ def _on_our_clock(rank: Rank, answer: Answer) -> Rank:
 
 
 def _ended_at(snapshot: Snapshot) -> float:
-    return max(
-        (rank.exit.at if rank.exit else math.inf for rank in snapshot.ranks.values()), default=0
+    ends = (rank.exit.at if rank.exit else math.inf for rank in snapshot.ranks.values())
+    return max(ends, default=snapshot.started_at if snapshot.ended else math.inf)
+
+
+def _joining(ours: Joining | None, theirs: Joining | None) -> Joining | None:
+    if not (ours and theirs):
+        return ours or theirs
+    return replace(
+        ours,
+        seconds=min(ours.seconds, theirs.seconds),
+        hosts=ours.hosts + theirs.hosts,
+        node_ranks=ours.node_ranks + theirs.node_ranks,
+        asked="all",
+        gave_up=ours.gave_up and theirs.gave_up,
     )
 
 
@@ -64,12 +76,14 @@ class Merged:
         ours.notes += tuple(note for note in theirs.notes if note not in ours.notes)
         ours.local_world_size += theirs.local_world_size
         ours.started_at = min(ours.started_at, theirs.started_at)
+        ours.nodes += theirs.nodes
+        ours.joining = _joining(ours.joining, theirs.joining)
+        ours.interfaces += theirs.interfaces
         self.nodes |= part.nodes
         self.ended_at = max(self.ended_at, part.ended_at)
 
 
-def merge(answers: Sequence[Answer], now: float) -> dict[JobKey, Merged]:
-    """The latest run of each attempt of each job. It takes over the answers' snapshots."""
+def _parts(answers: Sequence[Answer], now: float) -> list[Merged]:
     parts = []
     for answer in answers:
         for snapshot in answer.snapshots:
@@ -79,6 +93,21 @@ def merge(answers: Sequence[Answer], now: float) -> dict[JobKey, Merged]:
             snapshot.job, snapshot.taken_at = key_of(snapshot)[0], now
             node = Node(answer.address, "", answer.host, tuple(snapshot.ranks))
             parts.append(Merged(snapshot, {answer.address: node}, _ended_at(snapshot)))
+    return parts
+
+
+def merge_members(own: str, answers: Sequence[Answer], now: float) -> dict[JobKey, Merged]:
+    """Parts that are known to be of one job. It is named as at the address `own`."""
+    parts = sorted(_parts(answers, now), key=lambda part: own not in part.nodes)
+    for part in parts[1:]:
+        if parts[0].fits(part, math.inf):
+            parts[0].add(part)
+    return {key_of(job.snapshot): job for job in parts[:1]}
+
+
+def merge(answers: Sequence[Answer], now: float) -> dict[JobKey, Merged]:
+    """The latest run of each attempt of each job. It takes over the answers' snapshots."""
+    parts = _parts(answers, now)
     # Parts that ran at the same time come first, so that a quick rerun gets none of the last run.
     runs: dict[JobKey, list[Merged]] = {}
     for part in sorted(parts, key=lambda part: part.snapshot.started_at):
@@ -107,16 +136,22 @@ def add_unreachable(job: Merged, silent: Sequence[Node], remembered: dict[str, N
     snapshot = job.snapshot
     if len(snapshot.ranks) >= snapshot.world_size:
         return
-    reasons = {node.address: node.reason for node in silent}
+    listed = {node.address: node for node in silent}
     # A pod that has gone also leaves its Service's name.
+    gone = Node("", "it is no longer listed, or has lost the job")
     known = [
-        replace(node, reason=reasons.get(address, "it is no longer listed, or has lost the job"))
+        replace(listed.get(address, gone), address=address, host=node.host, ranks=node.ranks)
         for address, node in remembered.items()
-        if address not in job.nodes and (address in reasons or not snapshot.ended)
+        if address not in job.nodes and (address in listed or not snapshot.ended)
     ]
+    known += [node for node in silent if node.ranks and node.address not in remembered]
     placed = {number for node in known for number in node.ranks} | snapshot.ranks.keys()
     rest = tuple(number for number in range(snapshot.world_size) if number not in placed)
-    never_seen = [node for node in silent if node.address not in remembered] if rest else []
-    if len(never_seen) == 1:
+    never_seen = [
+        replace(node, silent_seconds=None)
+        for node in silent
+        if rest and not node.ranks and node.address not in remembered
+    ]
+    if len(never_seen) == 1 and snapshot.ranks:
         never_seen = [replace(never_seen[0], ranks=rest)]
     snapshot.unreachable = (*known, *never_seen)

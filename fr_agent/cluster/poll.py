@@ -1,13 +1,14 @@
 """Diagnoses whole jobs from their nodes' snapshots."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Protocol
 
-from fr_agent.cluster.client import Client
-from fr_agent.cluster.merge import JobKey, add_unreachable, merge
+from fr_agent.cluster.answer import Answer
+from fr_agent.cluster.merge import JobKey, Merged, add_unreachable, merge
 from fr_agent.diagnose import Diagnosis, Thresholds, diagnose
 from fr_agent.model import Finding, Node, Snapshot
 from fr_agent.store.recorder_log import HISTORY
@@ -15,6 +16,14 @@ from fr_agent.store.recorder_log import HISTORY
 MAX_STACKS = 64
 MAX_TRACED_BACK = 1024  # ranks, up to which whole histories are fetched
 _HISTORY_BEFORE = 16
+
+Merge = Callable[[Sequence[Answer], float], dict[JobKey, Merged]]
+
+
+class Daemons(Protocol):
+    def jobs(
+        self, stack_ranks: Collection[int], *, history: int
+    ) -> tuple[list[Answer], list[Node]]: ...
 
 
 @dataclass
@@ -43,23 +52,28 @@ def _history_needed(snapshot: Snapshot, finding: Finding) -> int:
 
 
 class Poll:
-    def __init__(self, client: Client, thresholds: Thresholds) -> None:
-        self._client, self._thresholds = client, thresholds
+    def __init__(self, client: Daemons, thresholds: Thresholds, merge: Merge = merge) -> None:
+        self._client, self._thresholds, self._merge = client, thresholds, merge
         self._nodes: dict[JobKey, dict[str, Node]] = {}
         self._stack_ranks: set[int] = set()
         self._history = 0
 
+    def join(self, answers: Sequence[Answer], silent: list[Node]) -> dict[JobKey, Snapshot]:
+        """The whole jobs, oldest first. It remembers which daemon had which ranks."""
+        merged = self._merge(answers, time.time())
+        self._nodes = {key: self._nodes.get(key, {}) | job.nodes for key, job in merged.items()}
+        for key, job in merged.items():
+            add_unreachable(job, silent, self._nodes[key])
+        ordered = sorted(merged.items(), key=lambda item: item[1].snapshot.started_at)
+        return {key: job.snapshot for key, job in ordered}
+
     def _ask(self) -> View:
         answers, silent = self._client.jobs(self._stack_ranks, history=self._history)
-        now = time.time()
-        merged = merge(answers, now)
-        self._nodes = {key: self._nodes.get(key, {}) | job.nodes for key, job in merged.items()}
-        view = View({}, silent, len(answers))
-        for key, job in sorted(merged.items(), key=lambda item: item[1].snapshot.started_at):
-            add_unreachable(job, silent, self._nodes[key])
-            diagnosis = cache(partial(diagnose, job.snapshot, now, self._thresholds))
-            view.jobs[key] = job.snapshot, diagnosis
-        return view
+        jobs: dict[JobKey, tuple[Snapshot, Callable[[], Diagnosis]]] = {
+            key: (job, cache(partial(diagnose, job, job.taken_at, self._thresholds)))
+            for key, job in self.join(answers, silent).items()
+        }
+        return View(jobs, silent, len(answers))
 
     def take(self) -> View:
         """Asks a second time if a finding needs stacks or history that the nodes left out."""
@@ -72,8 +86,13 @@ class Poll:
         history = max((_history_needed(*each) for each in found), default=0)
         if not found:
             self._stack_ranks, self._history = set(), 0
-        if wanted <= self._stack_ranks and history <= self._history:
-            return view
-        self._stack_ranks = wanted | set(list(self._stack_ranks)[:MAX_STACKS])
+        # A rank that has stalled sends all its threads unasked.
+        large = all(snapshot.world_size > MAX_TRACED_BACK for snapshot, _ in found)
+        enough = (large or wanted <= self._stack_ranks) and history <= self._history
+        if not wanted <= self._stack_ranks:
+            self._stack_ranks = wanted | set(list(self._stack_ranks)[:MAX_STACKS])
         self._history = max(history, self._history)
+        if enough:
+            return view
+        del view, found
         return self._ask()

@@ -9,7 +9,16 @@ from fr_agent.context import Context
 from fr_agent.diagnose import Diagnosis
 from fr_agent.diagnose.tracker import Tracker
 from fr_agent.export.output import Event, Output, Receipt, Worker
-from fr_agent.model import Finding, FindingEvent, Incident, JobState, Record, RecordOwner, Snapshot
+from fr_agent.model import (
+    Finding,
+    FindingEvent,
+    Incident,
+    JobState,
+    Record,
+    RecordOwner,
+    Report,
+    Snapshot,
+)
 from fr_agent.store import incidents
 
 _SUPERSEDED_SECONDS = 60.0  # a failed attempt stays open this long, so that it is scraped and pages
@@ -24,12 +33,25 @@ class Observed:
     diagnose: Callable[[], Diagnosis]
     records: Callable[[], dict[int, list[Record]]]  # called only for an incident
     earlier: "Observed | None" = None  # a moment that no daemon saw, to be diagnosed first
+    own: Snapshot | None = None  # this node's part, if `snapshot` holds other nodes' too
+
+
+@dataclass
+class Deferred:
+    """This node's part of a job whose findings come from its leader."""
+
+    snapshot: Snapshot
+    report: Report  # the leader's if `is_news`; else one without findings, for a job that is new
+    is_news: bool
+    leads: bool
 
 
 @dataclass
 class _Tracked:
     state: JobState
     traced_unsaved: bool  # its trace need not wait for a save, as no later daemon could repeat it
+    key: Hashable
+    own: Snapshot | None = None  # as in Observed
     tracker: Tracker = field(default_factory=Tracker)
     incident: Incident | None = None
     saved_evidence: object = None
@@ -102,15 +124,36 @@ class Dispatcher:
         job = self._jobs.get(key)
         return job is not None and all(receipt.saved for _, receipt in job.unsaved.values())
 
-    def take(self, key: Hashable, observed: Observed) -> None:
+    def state(self, key: Hashable) -> JobState | None:
+        """As it is published: of a job on many nodes, with only this node's ranks."""
+        job = self._jobs.get(key)
+        if job is None:
+            return None
+        return replace(job.state, snapshot=job.own) if job.own else job.state
+
+    def _defer(self, key: Hashable, part: Deferred) -> None:
+        is_new, state = key not in self._jobs, JobState(part.snapshot, part.report)
+        job = self._jobs.setdefault(key, _Tracked(state, self._is_run, key))
+        job.own, job.state = part.snapshot, replace(job.state, leads=part.leads)
+        if part.is_news or is_new:
+            events = job.tracker.adopt(part.report, part.snapshot.taken_at)
+            job.state = replace(state, leads=part.leads)
+            job.refresh()
+            self._send(job, events)
+
+    def take(self, key: Hashable, observed: Observed | Deferred) -> None:
         if key in self._jobs and self._jobs[key].superseded:
+            return
+        if isinstance(observed, Deferred):
+            self._defer(key, observed)
             return
         if observed.earlier:
             self.take(key, observed.earlier)
         snapshot, diagnosis = observed.snapshot, observed.diagnose()
         job = self._jobs.setdefault(
-            key, _Tracked(JobState(snapshot, diagnosis.report), self._is_run)
+            key, _Tracked(JobState(snapshot, diagnosis.report), self._is_run, key)
         )
+        job.own = observed.own
         was_open = any(f.incident and not f.resolved_at for f in job.tracker.findings)
         events = job.tracker.update(snapshot, diagnosis, snapshot.taken_at)
         news = [event.finding for event in events if event.type in ("opened", "changed")]
@@ -118,6 +161,7 @@ class Dispatcher:
         id = job.incident.id if job.incident and was_open else ""
         for finding in critical:
             finding.incident = id = id or self._open_incident(job, snapshot, finding)
+            finding.saved_on = ""
             for output in self._outputs:
                 with self._health.contain(output.name):
                     output.annotate(finding)
@@ -182,19 +226,21 @@ class Dispatcher:
         """Publish the states of these jobs, oldest first, and forget every other job."""
         for key in self._jobs.keys() - keys:
             expired = self._jobs.pop(key)
-            self._send(expired, expired.tracker.close_all(None))
+            # A launcher's wait is forgotten as soon as the other nodes have come.
+            joined = not expired.state.snapshot.ranks and not expired.state.snapshot.ended
+            self._send(expired, expired.tracker.close_all(now if joined else None))
         jobs = [self._jobs[key] for key in keys if key in self._jobs]
         running = {job.state.snapshot.job for job in jobs if not job.state.snapshot.ended}
         for job in jobs:
             self._follow_saves(job)
-            snapshot, findings = job.state.snapshot, job.state.report.findings
+            snapshot, findings = job.own or job.state.snapshot, job.state.report.findings
             ages = [now - finding.detected_at for finding in findings if not finding.resolved_at]
             restarted = snapshot.ended and snapshot.job in running
             if restarted and max(ages, default=0) > _SUPERSEDED_SECONDS:
                 events, job.superseded = job.tracker.close_all(now), True
                 job.refresh()
                 self._send(job, events)
-        states = [job.state for job in jobs]
+        states = [state for job in jobs if (state := self.state(job.key))]
         for worker in self._workers:
             worker.publish(states)
         return states
@@ -202,7 +248,8 @@ class Dispatcher:
     def _send(self, job: _Tracked, events: Sequence[FindingEvent]) -> None:
         for event in events:
             for worker in self._workers:
-                worker.send(Event(event.type, job.told(event.finding), job.state))
+                if job.state.leads or worker.output.on_every_node:
+                    worker.send(Event(event.type, job.told(event.finding), job.state, key=job.key))
 
     def _revised_incident(
         self, job: _Tracked, id: str, observed: Observed, diagnosis: Diagnosis

@@ -1,5 +1,6 @@
 """The daemon inside `fr-agent run`, which sums up every attempt in one report."""
 
+import threading
 import time
 
 from msgspec.structs import replace
@@ -7,10 +8,22 @@ from msgspec.structs import replace
 from fr_agent.config import Settings
 from fr_agent.daemon.node import Daemon
 from fr_agent.diagnose import root_cause_first
-from fr_agent.model import Coverage, Report
+from fr_agent.model import Coverage, Finding, Report
 
 MAX_REPORTS = 256
 _LAST_MESSAGES_SECONDS = 1.5
+_ROUNDS_SECONDS = 3.0
+_OTHER_NODES_SECONDS = 3.0  # for which a leader stays, to save the next one the work
+
+
+def _warrants_abort(finding: Finding, stall_after: float) -> bool:
+    certain = finding.culprit_ranks or finding.kind == "mismatch"
+    return (
+        finding.severity == "critical"
+        and not finding.resolved_at
+        and bool(certain or finding.reason in ("cut_off", "partition"))
+        and finding.evidence.blocked_seconds >= stall_after
+    )
 
 
 class Embedded(Daemon):
@@ -19,11 +32,35 @@ class Embedded(Daemon):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._expired: list[Report] = []
+        self._rounds, self._scanning = 0, threading.Lock()
+
+    def _await_last_messages(self) -> None:
+        deadline = time.monotonic() + _LAST_MESSAGES_SECONDS
+        while time.monotonic() < deadline and self._has_unread_deaths():
+            time.sleep(0.02)
+
+    def await_other_nodes(self) -> None:
+        """After the command has failed: until the job's verdict takes that into account."""
+        if not any(len(s.snapshot.ranks) < s.snapshot.world_size for s in self.states):
+            return
+        with self._scanning:
+            self._await_last_messages()
+        began, rounds = time.monotonic(), self._rounds
+        while self._rounds < rounds + 2 and time.monotonic() - began < _ROUNDS_SECONDS:
+            self.woken.set()
+            time.sleep(0.02)
+        while not self.meetings.owe_nothing(time.monotonic() - began < _OTHER_NODES_SECONDS):
+            time.sleep(0.02)
 
     def diagnose_jobs(self, last: bool) -> bool:
-        deadline = time.monotonic() + _LAST_MESSAGES_SECONDS
-        while last and time.monotonic() < deadline and self._has_unread_deaths():
-            time.sleep(0.02)
+        with self._scanning:
+            if last:
+                self._await_last_messages()
+            succeeded = self._diagnose_and_keep(last)
+        self._rounds += 1
+        return succeeded
+
+    def _diagnose_and_keep(self, last: bool) -> bool:
         before, succeeded = self.states, super().diagnose_jobs(last)
         kept = {(s.snapshot.job, s.snapshot.attempt, s.snapshot.started_at) for s in self.states}
         self._expired += [
@@ -43,14 +80,12 @@ class Embedded(Daemon):
         return not_ended > len(self.spool.pids())
 
     def should_abort(self) -> bool:
+        states = [state for state in self.states if state.snapshot.ranks]
+        # This node's ranks may have left a job that hangs on the others.
+        elsewhere = [s for s in states[-1:] if s.report.coverage.reporting > len(s.snapshot.ranks)]
         return any(
-            finding.severity == "critical"
-            and not finding.resolved_at
-            and (finding.culprit_ranks or finding.kind == "mismatch")
-            and finding.evidence.blocked_seconds
-            >= (state.snapshot.stall_after or self.settings.stall_after)
-            for state in self.states
-            if not state.snapshot.ended
+            _warrants_abort(finding, state.snapshot.stall_after or self.settings.stall_after)
+            for state in [*(state for state in states if not state.snapshot.ended), *elsewhere]
             for finding in state.report.findings
         )
 

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from weakref import WeakKeyDictionary
 
+from fr_agent.cluster.meeting import Host
 from fr_agent.config import Settings
 from fr_agent.context import Context
-from fr_agent.daemon.dispatch import Observed
+from fr_agent.daemon.dispatch import Deferred, Observed
+from fr_agent.daemon.meetings import Job, Meetings
 from fr_agent.daemon.service import Service
 from fr_agent.diagnose import Diagnosis, Thresholds, diagnose, stream_state
 from fr_agent.model import Record, Snapshot
@@ -18,12 +20,15 @@ from fr_agent.server.intake import Intake
 from fr_agent.server.query import Query
 from fr_agent.server.spool import Spool
 from fr_agent.server.spool_files import SpoolFiles
+from fr_agent.sources.network import Network
 from fr_agent.sources.nvml import Nvml
 from fr_agent.sources.py_spy import PySpy
 from fr_agent.sources.source import Poller, Source
+from fr_agent.store.board import Board, Part, alarm_of, is_uneven
 from fr_agent.store.registry import Attempt, Registry
+from fr_agent.wire import security
 
-SOURCES: list[Callable[[Context], Source]] = [Nvml, PySpy]
+SOURCES: list[Callable[[Context], Source]] = [Nvml, PySpy, Network]
 
 _LATE_EVIDENCE_SECONDS = 6.0  # for which an ended job is still diagnosed
 # A diagnosis costs in proportion to ranks times groups, so a calm job with many gets fewer.
@@ -43,17 +48,23 @@ class Daemon(Service):
         self.jobs = Registry(time.time())
         rate = settings.max_records_per_second
         files = SpoolFiles(f"{settings.socket}.spool")
-        self._intake = Intake(self.jobs, self.health, rate, self.dispatcher.records, files.user_of)
+        self._intake = Intake(
+            self.jobs, self.health, rate, self.dispatcher.records, files.user_of, settings.node_name
+        )
         self.spool = Spool(files, self.jobs, self._intake, self.health, settings.stall_after)
         self._pollers: list[Poller] = []
         self._seen_ended: dict[Attempt, float] = {}
         self._observed_at: WeakKeyDictionary[Attempt, float] = WeakKeyDictionary()
+        self._board, self._alarms = Board(), dict[Hashable, tuple[int, bool]]()
+        self._queries = Query(self.jobs, self._board, self.context)
+        credentials = security.client_credentials(settings) if settings.query_address else None
+        host = Host(self.context, self._board, credentials, self.woken.set)
+        self.meetings = Meetings(host, self._queries, self.dispatcher)
 
     def start_sources(self, stack: ExitStack) -> None:
-        settings = self.settings
-        queries = Query(self.jobs, lambda: self.states, self.context)
+        settings, queries = self.settings, self._queries
         if settings.query_address:
-            listeners.listen_for_nodes(self.context, queries, stack)
+            self.meetings.query_port = listeners.listen_for_nodes(self.context, queries, stack)
         ranks = Ingest(self.jobs, self._intake, self.health, settings.stall_after)
         listeners.listen_locally(settings.socket, ranks, queries, stack)
         stack.callback(self._close_spool)
@@ -61,6 +72,11 @@ class Daemon(Service):
             source = make(self.context)
             stack.callback(source.close)
             self._pollers.append(Poller(source, self.jobs, self.health))
+
+    def conclude(self) -> None:
+        super().conclude()
+        with self.health.contain("meeting", "leaving a job's nodes"):
+            self.meetings.close(jobs_end_too=self.command == "run")
 
     def _close_spool(self) -> None:
         with self.jobs.lock:
@@ -72,7 +88,35 @@ class Daemon(Service):
         with self.jobs.lock:
             return attempt.records()
 
-    def observe(self, last: bool) -> dict[Hashable, Observed | None]:
+    def diagnose_jobs(self, last: bool) -> bool:
+        succeeded, parts = super().diagnose_jobs(last), {}
+        for key, (alarm, uneven) in self._alarms.items():
+            if state := self.dispatcher.state(key):
+                parts[key] = Part(state, alarm, uneven)
+        self._board.post(parts)
+        with self.health.contain("meeting", "telling a job's nodes"):
+            self.meetings.after_round(self._alarms)
+        return succeeded
+
+    def observe(self, last: bool) -> dict[Hashable, Observed | Deferred | None]:
+        own, jobs = self._observe_here(last), dict[Hashable, Observed | Deferred | None]()
+        self._alarms = {job: self._alarms.get(job, (0, False)) for job in own}
+        for job, observed in own.items():
+            jobs[job] = observed
+            if observed is None:
+                continue
+            self.meetings.add_joining(job, observed.snapshot)
+            diagnosis = None
+            with suppress(Exception):  # it is raised again when the dispatcher asks for it
+                diagnosis = observed.diagnose()
+            if diagnosis:
+                alarm = alarm_of(observed.snapshot, diagnosis)
+                self._alarms[job] = alarm, is_uneven(diagnosis)
+                with self.health.contain("meeting", "meeting a job's nodes"):
+                    jobs[job] = self.meetings.weigh(job, observed, alarm, last)
+        return jobs
+
+    def _observe_here(self, last: bool) -> dict[Job, Observed | None]:
         self.spool.scan(time.time())
         for poller in self._pollers:
             poller.poll()
@@ -84,19 +128,26 @@ class Daemon(Service):
             for attempt in self.jobs.attempts:
                 if attempt.ended_at is not None:
                     self._seen_ended[attempt] = known.get(attempt, now)
-                attempt.diagnosed = (
-                    now - self._seen_ended.get(attempt, now) >= _LATE_EVIDENCE_SECONDS
-                )
+                settled = now - self._seen_ended.get(attempt, now) >= _LATE_EVIDENCE_SECONDS
+                attempt.diagnosed = settled and attempt not in self.meetings
                 attempt.saved = attempt.diagnosed and self.dispatcher.is_saved(attempt)
             self.jobs.expire(now, self.settings.job_expiry)
-            jobs: dict[Hashable, Observed | None] = dict.fromkeys(self.jobs.attempts)
+            self.jobs.launches.expire(now, self.settings.job_expiry)
+            jobs: dict[Job, Observed | None] = dict.fromkeys(self.jobs.attempts)
             for attempt in self.jobs.attempts:
                 if not attempt.diagnosed and (last or not self._may_rest(attempt, now)):
                     self._observed_at[attempt] = now
                     stall = None if attempt in known else attempt.snapshot_of_stall()
                     earlier = self._observed(attempt, stall, thresholds) if stall else None
                     snapshot = attempt.snapshot(now, stall_after)
+                    snapshot.interfaces = self.context.interfaces
                     jobs[attempt] = self._observed(attempt, snapshot, thresholds, earlier)
+            for wait in self.jobs.launches.waits:
+                if wait.is_shown(now):
+                    waiting = wait.snapshot(now)
+                    jobs[wait] = Observed(
+                        waiting, cache(partial(_diagnose, waiting, thresholds)), dict
+                    )
         return jobs
 
     def _may_rest(self, attempt: Attempt, now: float) -> bool:
@@ -110,5 +161,5 @@ class Daemon(Service):
         thresholds: Thresholds,
         earlier: Observed | None = None,
     ) -> Observed:
-        diagnosis = partial(_diagnose, snapshot, thresholds)
+        diagnosis = cache(partial(_diagnose, snapshot, thresholds))
         return Observed(snapshot, diagnosis, partial(self._records, attempt), earlier)

@@ -12,12 +12,13 @@ from typing import TypeVar
 from fr_agent import garbage
 from fr_agent.config import UNIX, Settings
 from fr_agent.context import Command, Context
-from fr_agent.daemon.dispatch import Dispatcher, Observed
+from fr_agent.daemon.dispatch import Deferred, Dispatcher, Observed
 from fr_agent.errors import AgentError
 from fr_agent.export import html, systemd
 from fr_agent.export.console import Console
 from fr_agent.export.http import NOT_FOUND, Listener, Reply
 from fr_agent.export.incident_files import IncidentFiles
+from fr_agent.export.job_stderr import job_stderr
 from fr_agent.export.metrics import CONTENT_TYPE, Metrics
 from fr_agent.export.output import Output
 from fr_agent.export.traces import traces_from_environment
@@ -29,12 +30,14 @@ from fr_agent.wire import security
 # Each gives None when it is switched off.
 OUTPUTS: list[Callable[[Context], Output | None]] = [
     Console,
+    job_stderr,
     IncidentFiles,
     traces_from_environment,
 ]
 
 S = TypeVar("S", bound="Service")
 _STUCK_SECONDS = 30.0
+_LEAST_PAUSE_SECONDS = 0.05  # however often it is woken
 _HTML = "text/html; charset=utf-8"
 
 log = logging.getLogger(__name__)
@@ -55,14 +58,14 @@ class Service:
         self.dispatcher = Dispatcher(self.context, [self._metrics, *outputs])
         self._incidents = incidents.Incidents(settings.state_path)
         self._stack = ExitStack()
-        self._stopping = threading.Event()
+        self._stopping, self.woken = threading.Event(), threading.Event()
         self._loop = threading.Thread(target=self._run, name="diagnose", daemon=True)
         self._diagnosed_at = time.monotonic()
 
     def start_sources(self, stack: ExitStack) -> None:
         raise NotImplementedError
 
-    def observe(self, last: bool) -> Mapping[Hashable, Observed | None]:
+    def observe(self, last: bool) -> Mapping[Hashable, Observed | Deferred | None]:
         """Every job, with None for one that needs no new diagnosis. `last`: wait for no more."""
         raise NotImplementedError
 
@@ -89,13 +92,17 @@ class Service:
     def conclude(self) -> None:
         """Make one last diagnosis, and deliver its events. `states` does not change afterwards."""
         self._stopping.set()
+        self.woken.set()
         self._loop.join(_STUCK_SECONDS)
         self.dispatcher.drain()
 
     def _run(self) -> None:
         watchdog, fed_at, pause, last = systemd.watchdog_seconds(), 0.0, 0.0, False
         while not last:
-            last, began = self._stopping.wait(pause), time.thread_time()
+            self._stopping.wait(min(pause, _LEAST_PAUSE_SECONDS))
+            self.woken.wait(pause - _LEAST_PAUSE_SECONDS)
+            self.woken.clear()
+            last, began = self._stopping.is_set(), time.thread_time()
             with self.health.contain("loop", "the loop of diagnosis"):
                 if self.diagnose_jobs(last):
                     self.health.add(Count.diagnoses)

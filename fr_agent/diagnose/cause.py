@@ -7,7 +7,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.state.failure import Failure
-from fr_agent.model import GpuEvent
+from fr_agent.model import GpuEvent, Interface
 
 D = TypeVar("D", covariant=True)
 Blame = Literal["code", "machine", "unknown"]
@@ -61,4 +61,6 @@ class Cause(Generic[D]):
     # The ranks in its operations. It is dropped if they all wait for another cause as well.
     unless_explained: Sequence[int] = ()
     shown: Sequence[int] = ()  # whose stacks are evidence, beside its culprits' or suspects'
+    hosts: Sequence[str] = ()  # of culprits or suspects that are not visible from here
+    interfaces: Sequence[Interface] = ()  # that differ from their peers
     last_resort: bool = False  # it holds only when nothing else explains the job's state

@@ -13,6 +13,7 @@ from fr_agent.diagnose.rules import (
     mismatch,
     missing_rank,
     no_progress,
+    node_lost,
     stuck_collective,
 )
 from fr_agent.diagnose.state import errors
@@ -32,6 +33,8 @@ def _without_fallout(view: View, causes: Causes) -> Causes:
         if isinstance(cause.details, Disagreement):
             # Cleanup code that calls a collective makes a mismatch out of an exception.
             return bool(cause.details.at_front) and not failed.isdisjoint(cause.details.named)
+        if cause.kind is node_lost.KIND:
+            return False
         nameless_wait = cause.at is not None and not cause.culprits and view.origins.failures
         return bool(
             nameless_wait
@@ -39,6 +42,21 @@ def _without_fallout(view: View, causes: Causes) -> Causes:
         )
 
     return [cause for cause in causes if not is_fallout(cause)]
+
+
+def _under_lost_node(causes: Causes) -> Causes:
+    """Whatever a broken network can bring about needs no second explanation."""
+    lost = [cause for cause in causes if cause.kind is node_lost.KIND]
+    if not lost:
+        return causes
+    dark = lost[0].details.nodes[0].host_state == "dark"
+
+    def is_effect(cause: Cause[Any]) -> bool:
+        of_the_network = cause.kind is stuck_collective.KIND or cause.reason == "did_not_finish"
+        raised = bool(cause.origins) and all(map(node_lost.is_communication, cause.origins))
+        return cause.identity == "unseen" or (dark and (of_the_network or raised))
+
+    return [cause for cause in causes if not is_effect(cause)]
 
 
 def _as_hidden_error(view: View, cause: Cause[Any]) -> Cause[Any]:
@@ -141,7 +159,8 @@ def _with_application_xids(warning: Cause[gpu_fault.Events], causes: Causes) -> 
 
 
 def root_causes(view: View, causes: Causes) -> Causes:
-    causes = _last_resort([_as_hidden_error(view, c) for c in _without_fallout(view, causes)])
+    causes = _without_fallout(view, _under_lost_node(causes))
+    causes = _last_resort([_as_hidden_error(view, cause) for cause in causes])
     causes = [cause for cause in causes if not _is_declared_slow(view, cause)]
     if any(cause.critical and cause.kind is not gpu_fault.KIND for cause in causes):
         causes = [cause for cause in causes if cause.reason != "side_error"]

@@ -73,6 +73,11 @@ OVERLAP_SHARE = 0.5  # of its time in transfers, from which a rank's stacks must
 ENOUGH_SAMPLES = 8
 EXPECTED_SAMPLES = 3  # that should have caught a waiter waiting
 
+HINT_SHARE = 0.07  # of the time: lateness in nodes' summaries from which their states are fetched
+
+# Nodes
+OUTLIVED_SECONDS = 2.0  # of collectives after a daemon fell silent, which show that its ranks live
+
 # Following findings through time
 REVISABLE_SECONDS = 10.0
 ENDED_REVISABLE_SECONDS = 3.0  # the same once every rank has ended

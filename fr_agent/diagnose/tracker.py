@@ -28,14 +28,17 @@ class _Tracked:
 
     def note(self, finding: Finding, states: States, now: float) -> None:
         self.finding, self.seen_at, self.revised_at = finding, now, now
-        self.culprits_still = {n: states[n].still_seconds for n in finding.culprit_ranks}
+        self.culprits_still = {
+            n: states[n].still_seconds for n in finding.culprit_ranks if n in states
+        }
         involved = (states[number] for number in _involved(finding) if number in states)
         hang = _kind(finding).course is Course.HANG
         self.awaited = {r.number: r.awaited[0] for r in involved if hang and r.awaited}
 
 
 def _kind(finding: Finding) -> Kind:
-    return KINDS[finding.kind]
+    """A leader of a later release may have told us of a kind that we do not know."""
+    return KINDS.get(finding.kind) or Kind(finding.kind, Course.EVENT)
 
 
 def _is_critical(finding: Finding) -> bool:
@@ -138,6 +141,7 @@ def _continued(old: Finding, new: Finding, states: States) -> Finding:
         evidence=replace(new.evidence, figures=new.evidence.figures | earlier),
         detected_at=old.detected_at if old.severity == new.severity else new.detected_at,
         incident=old.incident,
+        saved_on=old.saved_on,
         trace_id=old.trace_id,
         key=old.key if old.kind == new.kind else new.key,
     )
@@ -184,6 +188,27 @@ class Tracker:
             now, limits.ENDED_REVISABLE_SECONDS if snapshot.ended else limits.REVISABLE_SECONDS
         )
         self._bound(causes)
+        return self._events
+
+    def adopt(self, report: Report, now: float) -> list[FindingEvent]:
+        """Take another node's findings for our own, so that we can go on from them."""
+        self._report, self._events, self._forgotten = report, [], 0
+        findings = [replace(finding) for finding in report.findings[: limits.MAX_FINDINGS]]
+        current = {finding.key: finding for finding in findings if not finding.resolved_at}
+        resolved = [finding for finding in findings if finding.resolved_at]
+        for tracked in [each for each in self._open if each.finding.key not in current]:
+            times = (each.resolved_at for each in resolved if each.key == tracked.finding.key)
+            self._close(tracked, next(times, None))
+        self._resolved, known = resolved, {each.finding.key: each for each in self._open}
+        for key, finding in current.items():
+            if key not in known:
+                self._add(finding, {}, now)
+                continue
+            old = known[key].finding
+            known[key].note(finding, {}, now)
+            if (_verdict(old), old.incident) != (_verdict(finding), finding.incident):
+                known[key].changed_at = now
+                self._events.append(FindingEvent("changed", finding))
         return self._events
 
     def close_all(self, resolved_at: float | None) -> list[FindingEvent]:

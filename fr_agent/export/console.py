@@ -29,6 +29,7 @@ def _run_of(job: JobState) -> Hashable:
 class Console(Output):
     name = "console"
     event_types = ("opened", "changed", "closed")
+    on_every_node = True
 
     def __init__(self, context: Context) -> None:
         self._settings, self._plain = context.settings, context.command == "run"

@@ -32,6 +32,7 @@ class Event(NamedTuple):
     job: JobState
     incident: Incident | None = None
     receipt: Receipt | None = None  # for the output that stores incidents
+    key: Hashable = None  # under which the daemon has the job
 
 
 class Output:
@@ -40,6 +41,7 @@ class Output:
     name: str
     event_types: tuple[EventType, ...] = ("opened", "changed", "confirmed", "closed")
     stores_incidents = False  # no incident's id is announced until this output has handled it
+    on_every_node = False  # it gets events also on a node that does not lead the job
     max_queued = 1024
     dropped_count: Count | None = None  # a further counter for events that are dropped
 

@@ -14,6 +14,7 @@ from fr_agent.text import count, name_ranks, printable, sentence, trace_link
 _FRAMES = 6
 _STACKS = 3
 _SIDES = 4
+_NODES = 32
 _ERROR_GROUPS = 10
 _MESSAGE_LINES = 4
 _RANK_ROWS = 64
@@ -79,7 +80,8 @@ def _command(finding: Finding, settings: Settings) -> str:
     """The one that shows a finding's incident."""
     folder = settings.state_dir and os.path.abspath(settings.state_dir)
     flag = f" --state-dir {shlex.quote(folder)}" if folder else ""
-    return f"fr-agent incidents {finding.incident}{flag}"
+    where = f"  # on {finding.saved_on}" if finding.saved_on else ""
+    return f"fr-agent incidents {finding.incident}{flag}{where}"
 
 
 def _error(number: int, group: ErrorGroup, verb: str = "") -> list[str]:
@@ -187,11 +189,11 @@ def _coverage(report: Report) -> list[str]:
     attempt = f", attempt {report.attempt}" if report.attempt != "0" else ""
     seen = f"{coverage.reporting} of {coverage.world_size} ranks seen"
     lines = [f"Job {report.job}{attempt}: {seen}{lost}."]
-    for node in coverage.unreachable:
+    for node in coverage.unreachable[:_NODES]:
         its = f", with {name_ranks(node.ranks)}" if node.ranks else ""
         where = f"{node.host} at {node.address}" if node.host else node.address
         lines.append(f"Unreachable: {where}{its} ({node.reason}).")
-    return lines + report.notes
+    return lines + _left_out(len(coverage.unreachable) - _NODES, "node") + report.notes
 
 
 def whole(report: Report, settings: Settings = _DEFAULTS) -> str:

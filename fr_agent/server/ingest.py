@@ -1,4 +1,4 @@
-"""IngestService: one stream from each rank."""
+"""IngestService: one stream from each rank, and from each launcher while it waits."""
 
 import logging
 import threading
@@ -10,8 +10,11 @@ import grpc
 from fr_agent.errors import DumpError, ProtocolError
 from fr_agent.health import Count, Health
 from fr_agent.server.intake import Intake, parse
+from fr_agent.store.launches import LauncherWait
 from fr_agent.store.process import Process
 from fr_agent.store.registry import Registry
+from fr_agent.text import MAX_WORLD_SIZE
+from fr_agent.wire import convert
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["IngestService"].full_name
@@ -29,9 +32,53 @@ class Ingest:
 
     def handler(self) -> grpc.GenericRpcHandler:
         # Messages arrive as bytes, so that one which does not parse is counted.
-        return grpc.method_handlers_generic_handler(
-            SERVICE, {"Report": grpc.stream_stream_rpc_method_handler(self._report)}
+        report: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(
+            self._report
         )
+        launch = grpc.stream_stream_rpc_method_handler(
+            self._launch, pb.LaunchRequest.FromString, pb.LaunchResponse.SerializeToString
+        )
+        return grpc.method_handlers_generic_handler(SERVICE, {"Report": report, "Launch": launch})
+
+    def _take_slot(self, context: grpc.ServicerContext) -> None:
+        if not self._slots.acquire(blocking=False):
+            self._health.add(Count.streams_refused)
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"over {MAX_STREAMS} streams")
+
+    def _unprinted(self, hello: convert.Hello) -> str:
+        if not hello.prints:
+            return ""
+        with self._jobs.lock:
+            return self._jobs.take_unprinted(hello.launcher)
+
+    def _launch(
+        self, messages: Iterator[pb.LaunchRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.LaunchResponse]:
+        self._take_slot(context)
+        wait: LauncherWait | None = None
+        try:
+            for message in messages:
+                now, latest = time.time(), None
+                hello = self._intake.hello(message.hello, now)
+                if message.HasField("waiting_seconds"):
+                    node_rank = message.node_rank if message.HasField("node_rank") else None
+                    began = now - convert.seconds(message.waiting_seconds)
+                    latest = LauncherWait(
+                        hello, min(message.nodes, MAX_WORLD_SIZE), node_rank, began
+                    )
+                with self._jobs.lock:
+                    wait = self._jobs.launches.follow(wait, latest, now)
+                if text := self._unprinted(hello):
+                    yield pb.LaunchResponse(text=text)
+        except grpc.RpcError:
+            pass  # the launcher has gone
+        except ProtocolError as error:
+            self._health.add(Count.messages_malformed)
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
+        finally:
+            self._slots.release()
+            if wait:
+                wait.ended_at = time.time()
 
     def _warn(self, process: Process | None, error: Exception) -> None:
         if self._health.may_log("refused message", 10):
@@ -39,9 +86,7 @@ class Ingest:
             log.warning("refused a message from %s: %s", who, error)
 
     def _report(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        if not self._slots.acquire(blocking=False):
-            self._health.add(Count.streams_refused)
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"over {MAX_STREAMS} streams")
+        self._take_slot(context)
         process: Process | None = None
         refusal: tuple[grpc.StatusCode, str] | None = None
         try:
@@ -62,6 +107,8 @@ class Ingest:
                     with self._jobs.lock:
                         process.streams, process.refused = process.streams + 1, False
                     yield self._welcome
+                if not process.ending.goodbye and (text := self._unprinted(process.hello)):
+                    yield pb.ReportResponse(text=text).SerializeToString()
         except grpc.RpcError:
             pass  # the client has gone
         except Exception as error:

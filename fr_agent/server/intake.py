@@ -47,13 +47,19 @@ class Intake:
         records_per_second: int,
         export: Callable[[RecordOwner, Sequence[Record]], None],
         user_of: Callable[[str], int] = lambda token: -1,
+        node_name: str = "",
     ) -> None:
-        self._user_of = user_of
+        self._user_of, self._node_name = user_of, node_name
         self._jobs, self._health, self._export = jobs, health, export
         self._rate = records_per_second
         self._allowance, self._allowed_at = 2.0 * records_per_second, time.monotonic()
         self._calls: dict[bytes, Call] = {}
         self._turn = threading.Lock()
+
+    def hello(self, message: pb.Hello, now: float) -> convert.Hello:
+        hello = convert.hello(message, now)
+        user, host = self._user_of(hello.token), self._node_name or hello.host
+        return dataclasses.replace(hello, user=user, host=host)
 
     def _shed(self, records: list[Record]) -> list[Record]:
         """Beyond the rate limit, keep only what a diagnosis needs."""
@@ -95,11 +101,10 @@ class Intake:
         ended: list[Record] = []
         with self._jobs.lock:
             if kind == "hello":
-                hello = convert.hello(request.hello, now)
+                hello = self.hello(request.hello, now)
                 if process and process.hello.token != hello.token:
                     raise ProtocolError("a stream keeps its token")
-                user = self._user_of(hello.token)
-                process = self._jobs.greet(dataclasses.replace(hello, user=user), now)
+                process = self._jobs.greet(hello, now)
             elif process is None:
                 raise ProtocolError("the first message must be a Hello")
             lost = process.records.lost
@@ -286,6 +291,7 @@ class Intake:
             replace(e, at=since.get((e.type, e.message), e.at)) for e in errors
         )
         process.locks = tuple(map(convert.file, activity.locks[:64]))
+        process.retransmitting = convert.retransmitting(activity)
         process.gpu_hint = convert.gpu_hint(activity.gpu)
         main = next((thread.frames for thread in threads if thread.main), ())
         process.main_thread = next((t.id[:64] for t in activity.threads if t.main), "")

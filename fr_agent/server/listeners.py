@@ -2,7 +2,9 @@
 
 import fcntl
 import hmac
+import ipaddress
 import os
+import socket
 import stat
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from fr_agent.config import join_address
 from fr_agent.context import Context
 from fr_agent.errors import AgentError, ConfigError
 from fr_agent.health import Count, Health
@@ -21,17 +24,23 @@ from fr_agent.wire import security
 from fr_agent.wire.v1.query_pb2_grpc import add_QueryServiceServicer_to_server
 
 MAX_SOCKET_PATH = 107
+_QUERY_THREADS = query.MAX_FOLLOWERS + 16
+_MAX_REQUEST_BYTES = 8 << 20
 
 
 class _TokenCheck(grpc.ServerInterceptor):
+    """Lets a job's secret through as well, which the service itself checks."""
+
     def __init__(self, token: str, counts: Health) -> None:
-        self._expected, self._counts = f"Bearer {token}".encode(), counts
+        self._expected, self._counts = token and f"Bearer {token}", counts
 
     def intercept_service(
         self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails
     ) -> Any:
-        given = dict(details.invocation_metadata or ()).get("authorization", "")
-        if hmac.compare_digest(str(given).encode(), self._expected):
+        metadata = dict(details.invocation_metadata or ())
+        given = str(metadata.get("authorization", "")).encode()
+        has_token = self._expected and hmac.compare_digest(given, self._expected.encode())
+        if has_token or security.JOB_SECRET in metadata:
             return continuation(details)
         self._counts.add(Count.queries_refused)
         return grpc.stream_stream_rpc_method_handler(
@@ -73,7 +82,9 @@ def listen_locally(path: str, ranks: ingest.Ingest, queries: query.Query, stack:
         ("grpc.http2.lookahead_bytes", 1 << 20),
         ("grpc.http2.bdp_probe", 0),
     ]
-    server = grpc.server(ThreadPoolExecutor(ingest.MAX_STREAMS + 16, "grpc"), options=options)
+    server = grpc.server(
+        ThreadPoolExecutor(ingest.MAX_STREAMS + _QUERY_THREADS, "grpc"), options=options
+    )
     server.add_generic_rpc_handlers([ranks.handler()])
     add_QueryServiceServicer_to_server(queries, server)
     services = [ingest.SERVICE, query.SERVICE]
@@ -93,25 +104,57 @@ def listen_locally(path: str, ranks: ingest.Ingest, queries: query.Query, stack:
     stack.callback(lambda: server.stop(None).wait(5))
 
 
-def listen_for_nodes(context: Context, queries: query.Query, stack: ExitStack) -> None:
+def _listen_on_tcp(
+    address: str,
+    queries: query.Query,
+    check: _TokenCheck | None,
+    credentials: grpc.ServerCredentials | None,
+    stack: ExitStack,
+) -> int:
+    """Returns the port."""
+    options = [
+        ("grpc.max_receive_message_length", _MAX_REQUEST_BYTES),
+        ("grpc.so_reuseport", 0),
+        ("grpc.http2.bdp_probe", 0),
+        # A reader that has lost power must not keep its thread.
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_timeout_ms", 30_000),
+    ]
+    threads = ThreadPoolExecutor(_QUERY_THREADS, "query")
+    checks: list[grpc.ServerInterceptor] = [check] if check else []
+    server = grpc.server(threads, None, checks, options, maximum_concurrent_rpcs=256)
+    add_QueryServiceServicer_to_server(queries, server)
+    try:
+        if credentials:
+            port = server.add_secure_port(address, credentials)
+        else:
+            port = server.add_insecure_port(address)
+    except RuntimeError as error:
+        advice = "Check that the port is free, and that the certificate and key belong together."
+        raise AgentError(f"cannot listen on {address}", advice) from error
+    server.start()
+    stack.callback(lambda: server.stop(None).wait(5))
+    return port
+
+
+def listen_for_nodes(context: Context, queries: query.Query, stack: ExitStack) -> int:
+    """At `query_address`. Returns the port."""
     settings = context.settings
     token, credentials = security.token(settings), security.server_credentials(settings)
     if not token and not (credentials and settings.tls_ca):
         advice = "Give --token-file, or --tls-cert, --tls-key and --tls-ca."
         raise ConfigError("--query-address needs a token or mutual TLS", advice)
-    options = [("grpc.max_receive_message_length", 1 << 20), ("grpc.so_reuseport", 0)]
-    checks: list[grpc.ServerInterceptor] = [_TokenCheck(token, context.health)] if token else []
-    server = grpc.server(
-        ThreadPoolExecutor(4, "query"), None, checks, options, maximum_concurrent_rpcs=64
-    )
-    add_QueryServiceServicer_to_server(queries, server)
-    try:
-        if credentials:
-            server.add_secure_port(settings.query_address, credentials)
-        else:
-            server.add_insecure_port(settings.query_address)
-    except RuntimeError as error:
-        advice = "Check that the port is free, and that the certificate and key belong together."
-        raise AgentError(f"cannot listen on {settings.query_address}", advice) from error
-    server.start()
-    stack.callback(lambda: server.stop(None).wait(5))
+    check = _TokenCheck(token, context.health) if token else None
+    return _listen_on_tcp(settings.query_address, queries, check, credentials, stack)
+
+
+def published(given: str, reached_at: str) -> str:
+    """The IP address under which other nodes find a listener on the host `given`."""
+    address = str(socket.getaddrinfo(given, None, type=socket.SOCK_STREAM)[0][4][0])
+    return reached_at if ipaddress.ip_address(address).is_unspecified else address
+
+
+def listen_for_a_job(host: str, context: Context, queries: query.Query, stack: ExitStack) -> int:
+    """On a free port, which only a job's secret opens. Returns the port."""
+    check = _TokenCheck("", context.health)
+    return _listen_on_tcp(join_address(host, 0), queries, check, None, stack)

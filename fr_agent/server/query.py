@@ -1,107 +1,108 @@
-"""QueryService: snapshots and records, for `status`, `watch` and `dump`."""
+"""QueryService: snapshots, summaries and records for readers, and calls between a job's nodes."""
 
-import socket
+import threading
 import time
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 
 import grpc
-from msgspec.structs import replace
 
 from fr_agent.context import Context
-from fr_agent.model import Finding, JobState, Progress, Rank, Snapshot
-from fr_agent.store.recorder_log import tail
+from fr_agent.errors import ProtocolError
+from fr_agent.health import Count
+from fr_agent.server.summaries import Summaries
+from fr_agent.store.answers import answer
+from fr_agent.store.board import Board, Meeting, Part
 from fr_agent.store.registry import Registry
 from fr_agent.wire.packing import pack
+from fr_agent.wire.security import JOB_SECRET
 from fr_agent.wire.v1 import query_pb2 as pb
 from fr_agent.wire.v1.query_pb2_grpc import QueryServiceServicer
 
 SERVICE = pb.DESCRIPTOR.services_by_name["QueryService"].full_name
-MAX_SAMPLED_WORLD = 512  # beyond it, a rank on a stream sends its `samples` only when asked
-_MOVING_SECONDS = 0.5
-_HISTORY_BEFORE = 16  # collectives kept from before the first one that matters
-
-
-def _is_moving(rank: Rank) -> bool:
-    still = max(rank.still_seconds, rank.main_still_seconds, rank.main_idle_seconds)
-    waits = rank.pending or rank.call or any(p.unrecorded for p in rank.progress.values())
-    return rank.status == "running" and still < _MOVING_SECONDS and not (waits or rank.errors)
-
-
-def _first_positions(snapshot: Snapshot, findings: Sequence[Finding]) -> dict[str, int]:
-    """By group: the oldest collective that is unfinished here, or that a finding points at."""
-    pending = (record for rank in snapshot.ranks.values() for record in rank.pending)
-    places = [(r.group, r.seq) for r in pending if r.call.kind == "collective"]
-    found = (f.evidence.position for f in findings if f.severity == "critical")
-    places += [(at.group, at.seq) for at in found if at and at.seq]
-    return dict(sorted(places, reverse=True))
-
-
-def _trim_history(rank: Rank, length: int, first: Mapping[str, int]) -> dict[str, Progress]:
-    trimmed = {}
-    stalls = (progress.stalled_seconds for progress in rank.progress.values())
-    still = rank.exit or rank.errors or max([rank.still_seconds, *stalls]) >= _MOVING_SECONDS
-    for key, progress in rank.progress.items():
-        seqs = progress.history.seqs
-        needed = len(seqs) - bisect_left(seqs, first[key] - _HISTORY_BEFORE) if key in first else 0
-        history, splits = tail(progress.history, max(length, needed)), progress.splits
-        trimmed[key] = replace(progress, history=history, splits=splits if still else {})
-    return trimmed
-
-
-def compact(
-    snapshot: Snapshot, request: pb.GetJobsRequest, findings: Sequence[Finding] = ()
-) -> Snapshot:
-    """Leaves out what no rule reads. tests/test_agreement.py checks that no finding changes."""
-    findings = [finding for finding in findings if not finding.resolved_at]
-    wanted = {
-        *request.stack_ranks,
-        *(n for f in findings for n in f.culprit_ranks + f.suspect_ranks),
-    }
-    first, ranks = _first_positions(snapshot, findings), {}
-    for number, whole in snapshot.ranks.items():
-        rank = ranks[number] = replace(whole, progress=_trim_history(whole, request.history, first))
-        if request.all_stacks or number in wanted:
-            continue
-        if _is_moving(rank):
-            rank.threads, rank.workers = tuple(t for t in rank.threads if t.main), ()
-        if snapshot.world_size > MAX_SAMPLED_WORLD and rank.last and rank.last.streamed:
-            rank.samples = ()
-    histories = (progress.history for rank in ranks.values() for progress in rank.progress.values())
-    used = set().union(*(history.sites for history in histories))
-    sites = {id: site for id, site in snapshot.sites.items() if id in used}
-    return replace(snapshot, ranks=ranks, sites=sites)
+MAX_FOLLOWERS = 48  # each takes a thread
+_MAX_BLOCKS = 256
+_INTERVAL_SECONDS = 0.25, 60.0
+_LEAST_GAP_SECONDS = 0.05
 
 
 class Query(QueryServiceServicer):
-    def __init__(
-        self, jobs: Registry, states: Callable[[], Sequence[JobState]], context: Context
-    ) -> None:
-        self._jobs, self._states, self._context = jobs, states, context
+    def __init__(self, jobs: Registry, board: Board, context: Context) -> None:
+        self._jobs, self._board, self._context = jobs, board, context
+        self._followers = threading.BoundedSemaphore(MAX_FOLLOWERS)
+
+    def _meeting(self, call: grpc.ServicerContext) -> Meeting:
+        meeting = self._board.meeting(str(dict(call.invocation_metadata()).get(JOB_SECRET, "")))
+        if meeting is None:
+            self._context.health.add(Count.queries_refused)
+            call.abort(grpc.StatusCode.UNAUTHENTICATED, "no job here has that secret")
+        return meeting
+
+    def _scope(self, call: grpc.ServicerContext) -> Meeting | None:
+        """The one job that a call may see, or None if it may see all."""
+        return self._meeting(call) if JOB_SECRET in dict(call.invocation_metadata()) else None
+
+    def _parts(self, scope: Meeting | None) -> Mapping[Hashable, Part]:
+        return {k: p for k, p in self._board.parts.items() if scope is None or k is scope.key}
 
     def GetJobs(self, request: pb.GetJobsRequest, call: grpc.ServicerContext) -> pb.GetJobsResponse:
-        states = self._states()
-        return pb.GetJobsResponse(
-            host=socket.gethostname(),
-            snapshots=pack([compact(s.snapshot, request, s.report.findings) for s in states]),
-            reports=pack([state.report for state in states if request.reports]),
-            gpu_status=self._context.gpus.text,
-            unix_ns=time.time_ns(),
-        )
+        parts = list(self._parts(self._scope(call)).values())
+        if request.HasField("job"):
+            parts = [part for part in parts if part.state.snapshot.name == request.job]
+        response = answer(parts, request)
+        response.gpu_status = self._context.gpus.text
+        return response
+
+    def Follow(
+        self, request: pb.FollowRequest, call: grpc.ServicerContext
+    ) -> Iterator[pb.FollowResponse]:
+        shortest, longest = _INTERVAL_SECONDS
+        interval = min(longest, max(shortest, request.interval_seconds))
+        summaries, news = Summaries(min(request.max_blocks, _MAX_BLOCKS)), None
+        if not self._followers.acquire(blocking=False):
+            call.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"over {MAX_FOLLOWERS} readers")
+        try:
+            while call.is_active():
+                news, scope = self._board.wait(news, interval), self._scope(call)
+                yield summaries.next(self._parts(scope), time.time_ns())
+                time.sleep(_LEAST_GAP_SECONDS)
+        finally:
+            self._followers.release()
+
+    def Introduce(
+        self, request: pb.IntroduceRequest, call: grpc.ServicerContext
+    ) -> pb.IntroduceResponse:
+        try:
+            self._meeting(call).take_introduction(request)
+        except ProtocolError as error:
+            call.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
+        return pb.IntroduceResponse()
+
+    def Tell(self, request: pb.TellRequest, call: grpc.ServicerContext) -> pb.TellResponse:
+        try:
+            self._meeting(call).take_verdict(request)
+        except ProtocolError as error:
+            call.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
+        return pb.TellResponse()
 
     def GetRecords(
         self, request: pb.GetRecordsRequest, call: grpc.ServicerContext
     ) -> Iterator[pb.GetRecordsResponse]:
+        scope = self._scope(call)
         with self._jobs.lock:
-            latest = {run.name: run for run in self._jobs.attempts}
+            allowed = (run for run in self._jobs.attempts if scope is None or run is scope.key)
+            latest = {run.name: run for run in allowed}
             running = {name: run for name, run in latest.items() if run.ended_at is None} or latest
             run = latest.get(request.job) if request.job else None
             if not request.job and len(running) == 1:
                 (run,) = running.values()
-            records = run.records(request.all_epochs) if run else {}
-            groups = {rank: p.records.groups for rank, p in run.processes.items()} if run else {}
+            processes = run.processes.items() if run else ()
+            found = [
+                (rank, process.records.ordered(request.all_epochs), process.records.groups)
+                for rank, process in processes
+                if not request.ranks or rank in request.ranks
+            ]
         if run is None:
             known = f"name one of {', '.join(latest)}" if latest else "this daemon has no job"
             call.abort(grpc.StatusCode.NOT_FOUND, known)
-        for rank, its in records.items():
-            yield pb.GetRecordsResponse(rank=rank, records=pack(its), groups=pack(groups[rank]))
+        for rank, records, groups in found:
+            yield pb.GetRecordsResponse(rank=rank, records=pack(records), groups=pack(groups))

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from fr_agent.diagnose.thresholds import DESTROYED_SECONDS, GIL_CPU_SHARE, SILENT_AFTER_SECONDS
 from fr_agent.model import (
     BlockedCall,
+    Connection,
     Error,
     Exit,
     File,
@@ -139,6 +140,7 @@ class Process:
     gpu_hint: GpuHint | None = None
     gpu: Gpu | None = None
     locks: tuple[File, ...] = ()
+    retransmitting: tuple[Connection, ...] = ()
     section: SlowSection = field(default_factory=SlowSection)
     pauses: Pauses = field(default_factory=Pauses)
     exerted_at: float = 0.0
@@ -254,6 +256,7 @@ class Process:
             longest_pause_seconds=self.pauses.longest_at(main),
             slow_section=self._slow_section(now, stall_after),
             left_at=self.records.left_at or ending.goodbye_at,
+            retransmitting=self.retransmitting,
         )
         self.records.fill(rank)
         rank.whole &= self.hooked

@@ -1,10 +1,12 @@
 """Sorts processes into jobs and attempts."""
 
 import threading
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 from fr_agent.errors import ProtocolError
-from fr_agent.model import Rank, Record, RecordOwner, Snapshot
+from fr_agent.model import SETUP_RECORDER, Joining, Rank, Record, RecordOwner, Snapshot
+from fr_agent.store.launches import LauncherWait, Launches
 from fr_agent.store.process import Facts, Process
 from fr_agent.store.rank_records import RankRecords
 from fr_agent.text import name_ranks
@@ -28,6 +30,21 @@ class Attempt:
     processes: dict[int, Process] = field(default_factory=dict)
     diagnosed: bool = False  # it has ended, and has been diagnosed for the last time
     saved: bool = False  # and its incidents are on disk
+    unprinted: deque[str] = field(default_factory=lambda: deque(maxlen=16))  # for its stderr
+
+    @property
+    def store(self) -> str:
+        """The address of its TCPStore, if it is known to have one."""
+        processes = self.processes.values()
+        given = {process.hello.store for process in processes} - {""}
+        groups = (group for process in processes for group in process.records.groups.values())
+        if not given and not self.first.network:  # the first release's hook names none
+            return self.first.rendezvous * any(g.recorder == SETUP_RECORDER for g in groups)
+        return min(given, key=lambda address: not address[0].isdigit(), default="")
+
+    @property
+    def prints(self) -> bool:
+        return self.first.prints
 
     @property
     def ended_at(self) -> float | None:
@@ -78,6 +95,13 @@ class Attempt:
         ranks = {n: s.rank for n, s in stalls.items() if s.began <= at + _SAME_STALL_SECONDS}
         return self._snapshot(ranks, at)
 
+    def _joining(self, ranks: dict[int, Rank]) -> Joining | None:
+        heads = ((rank, rank.pending[0]) for rank in ranks.values() if rank.pending)
+        waits = [rank.still_seconds for rank, r in heads if r.call.op == "init_process_group"]
+        if not waits or len(ranks) >= self.first.world_size:
+            return None
+        return Joining(min(waits), self.store, node_list=self.first.node_list)
+
     def _snapshot(self, ranks: dict[int, Rank], now: float) -> Snapshot:
         processes, (own, notes) = self.processes.values(), self._own_stall_after()
         used = {key for rank in ranks.values() for key in (*rank.progress, *rank.counters)}
@@ -97,12 +121,13 @@ class Attempt:
             notes=(*notes, note) if dropped else tuple(notes),
             sites={id: site for p in processes for id, site in p.records.call_sites.sites.items()},
             stall_after=own,
+            joining=self._joining(ranks),
+            owner=self.first.owner,
+            slurm_job=self.first.slurm_job,
         )
 
-    def records(self, all_epochs: bool = False) -> dict[int, list[Record]]:
-        return {
-            rank: process.records.ordered(all_epochs) for rank, process in self.processes.items()
-        }
+    def records(self) -> dict[int, list[Record]]:
+        return {rank: process.records.ordered() for rank, process in self.processes.items()}
 
 
 def _place(hello: Hello) -> tuple[object, ...]:
@@ -126,6 +151,7 @@ class Registry:
         self.lock = threading.Lock()
         self.processes: dict[str, Process] = {}
         self.attempts: list[Attempt] = []
+        self.launches = Launches()
         self._started_at = started_at
         self._attempt_of: dict[str, Attempt] = {}
         self._wrappers: set[str] = set()
@@ -170,6 +196,14 @@ class Registry:
 
     def attempt_of(self, process: Process) -> Attempt | None:
         return self._attempt_of.get(process.hello.token)
+
+    def take_unprinted(self, launcher: str) -> str:
+        """The next verdict for the standard error of a launcher's job, or of its ranks."""
+        jobs: list[Attempt | LauncherWait] = [*self.attempts, *self.launches.waits]
+        for job in jobs:
+            if job.unprinted and job.first.launcher == launcher:
+                return job.unprinted.popleft()
+        return ""
 
     def owner(self, process: Process) -> RecordOwner | None:
         attempt, hello = self._attempt_of.get(process.hello.token), process.hello

@@ -476,6 +476,22 @@ def runs_until_stopped(rank):
 
 
 @scenario
+def is_told_to_stall(rank):
+    """The last rank stalls once the test has made the file `stall`."""
+    while not agree_to_stop():
+        (SCRATCH / f"running{rank}").touch()
+        time.sleep(0.01)
+        if rank == dist.get_world_size() - 1 and (SCRATCH / "stall").exists():
+            until_exists("resume")
+
+
+@scenario
+def straggles(rank):
+    while not agree_to_stop():
+        time.sleep(0.08 if rank == 1 else 0.01)
+
+
+@scenario
 def learns(rank):
     """Prints a digest of its weights, and exits with 7."""
     torch.manual_seed(rank)

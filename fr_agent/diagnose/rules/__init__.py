@@ -11,6 +11,7 @@ from fr_agent.diagnose.rules import (
     mismatch,
     missing_rank,
     no_progress,
+    node_lost,
     rank_died,
     straggler,
     stuck_collective,
@@ -26,6 +27,7 @@ class Rule(Protocol):
 
 RULES: list[Rule] = [
     gpu_fault,
+    node_lost,
     exception,
     mismatch,
     rank_died,

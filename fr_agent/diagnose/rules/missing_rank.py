@@ -7,7 +7,7 @@ from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.analysis.dead_ends import Absence, timeout_nears
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Blame, Cause, Course, Kind, Point
-from fr_agent.diagnose.rules import deadlock
+from fr_agent.diagnose.rules import deadlock, no_progress
 from fr_agent.diagnose.state import blocked
 from fr_agent.diagnose.state.rank import RankState
 from fr_agent.diagnose.view import View
@@ -158,5 +158,6 @@ def find(view: View) -> Iterator[Cause[Any]]:
             yield deadlock.of_cycle(view, KIND, "skipped_new_group", cycle)
     for absence in ends.absences:
         yield from _absent(view, absence)
-    if unseen := [op for op in ends.operations if op.unknown and not _is_starting_them(view, op)]:
+    unseen = [op for op in ends.operations if op.unknown and not _is_starting_them(view, op)]
+    if unseen and not no_progress.names_absent_nodes(view):
         yield _unseen(view, unseen)

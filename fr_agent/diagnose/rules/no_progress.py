@@ -1,12 +1,15 @@
 """Nobody waits in a collective, and yet nothing happens."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from fr_agent import host_lists
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.cause import Cause, Course, Kind
 from fr_agent.diagnose.state import stacks
 from fr_agent.diagnose.state.rank import Life, RankState
 from fr_agent.diagnose.view import View
+from fr_agent.model import Joining
 
 KIND = Kind("no_progress", Course.HANG)
 Classes = list[list[RankState]]  # ranks that stand at the same place, the most first
@@ -55,7 +58,34 @@ def _all_idle(view: View, alive: list[RankState]) -> Cause[Classes]:
     return _cause("all_idle", classes, odd, min(rank.idle_seconds for rank in alive))
 
 
-def find(view: View) -> Iterator[Cause[Classes]]:
+def names_absent_nodes(view: View) -> bool:
+    """Whether the job waits for nodes that have not come, and we can say more than that."""
+    joining, snapshot = view.snapshot.joining, view.snapshot
+    if joining is None or view.sees_every_rank or snapshot.unreachable:
+        return False
+    if not snapshot.ranks:
+        return joining.asked != "all" or snapshot.nodes < joining.needed
+    here = len({rank.host for rank in snapshot.ranks.values()})
+    return joining.asked != "one" and here < len(host_lists.hosts(joining.node_list))
+
+
+def _not_joined(view: View) -> Iterator[Cause[Joining]]:
+    joining, waiting = view.snapshot.joining, sorted(view.ranks)
+    if joining and joining.seconds >= view.thresholds.stall_after and names_absent_nodes(view):
+        yield Cause(
+            KIND,
+            "no_store" if joining.asked == "no_store" else "nodes_not_joined",
+            joining,
+            waiting=waiting,
+            critical=False,
+            blocked_seconds=joining.seconds,
+            identity="not joined",
+            last_resort=True,
+        )
+
+
+def find(view: View) -> Iterator[Cause[Any]]:
+    yield from _not_joined(view)
     least = limits.NO_PROGRESS_STALLS * view.thresholds.stall_after
     alive = [rank for rank in view.ranks.values() if not rank.ended]
     if not view.snapshot.live or not alive or any(rank.still_seconds < least for rank in alive):

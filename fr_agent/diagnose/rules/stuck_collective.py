@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fr_agent.diagnose import thresholds as limits
+from fr_agent.diagnose.analysis import network
 from fr_agent.diagnose.analysis.dead_ends import timeout_nears
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Cause, Course, Kind, Point
@@ -66,7 +67,12 @@ def _stuck(view: View, operations: list[Operation]) -> Cause[Operation]:
     )
     if slow == "slow_transfer" or (slow and not suspects):
         reason, suspects = slow, []
-    waiting = sorted({*upstream, *inside})
+    waiting, members = sorted({*upstream, *inside}), view.states({*inside, *first.finished})
+    unexplained = reason in ("all_arrived", "finished_by_some", "one_gpu_differs")
+    odd = network.find(view.snapshot, members) if unexplained else None
+    if odd:
+        reason = odd.reason
+        suspects = sorted(rank.number for rank in members if rank.facts.host in odd.hosts)
     return Cause(
         KIND,
         reason,
@@ -79,6 +85,7 @@ def _stuck(view: View, operations: list[Operation]) -> Cause[Operation]:
         blocked_seconds=view.blocked_seconds(waiting),
         identity="stuck",
         unless_explained=inside,
+        interfaces=odd.interfaces if odd else (),
     )
 
 

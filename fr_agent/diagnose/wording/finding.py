@@ -41,7 +41,7 @@ def _waits(view: View, operations: Sequence[Operation]) -> list[Wait]:
 def _key(view: View, cause: Cause[Any]) -> str:
     """From what every node sees alike: the collective where there is one, and else the ranks."""
     snapshot, at = view.snapshot, cause.at
-    shared = at and at.seq and cause.kind.course is not Course.TREND
+    shared = at and at.seq and cause.kind.course is not Course.TREND and not cause.hosts
     where = at[:2] if at and shared else cause.identity or list(cause.culprits or cause.suspects)
     parts = snapshot.name, snapshot.attempt, snapshot.world_size, cause.kind.name, where
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
@@ -81,10 +81,11 @@ def finding_of(view: View, cause: Cause[Any]) -> Finding:
         stacks=stack_classes([rank.facts for rank in view.states(shown)]),
         unknown_ranks=list(cause.unknown),
         blocked_seconds=cause.blocked_seconds,
-        hosts=sorted({rank.host for rank in blamed} - {""}),
+        hosts=sorted({*cause.hosts, *(rank.host for rank in blamed)} - {""}),
         gpus=sorted({rank.gpu.uuid for rank in blamed if rank.gpu}),
         streams={rank.number: rank.gpu for rank in involved if rank.facts.gpu},
         figures=words.figures,
+        interfaces=list(cause.interfaces[:_MAX_LISTED]),
     )
     return Finding(
         kind=cause.kind.name,

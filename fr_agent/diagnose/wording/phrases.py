@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from fr_agent.diagnose.cause import Point
 from fr_agent.diagnose.job import JobStates
 from fr_agent.diagnose.state import stacks
-from fr_agent.model import SETUP_RECORDER, SPLIT_RECORDER, Error, Exit, File, Frame
+from fr_agent.model import SETUP_RECORDER, SPLIT_RECORDER, Error, Exit, File, Frame, Interface
 from fr_agent.text import name_ranks
 
 SHOWN = 3  # of a list in a sentence
@@ -17,8 +17,18 @@ _MESSAGE = 200
 def name(job: JobStates, numbers: Collection[int]) -> str:
     """`rank 2 (node7)`."""
     hosts = sorted({rank.facts.host for rank in job.states(numbers)} - {""})
-    more = f" and {len(hosts) - SHOWN} more" if len(hosts) > SHOWN else ""
-    return name_ranks(numbers) + (f" ({', '.join(hosts[:SHOWN])}{more})" if hosts else "")
+    return name_ranks(numbers) + (f" ({listed(hosts)})" if hosts else "")
+
+
+def listed(names: Sequence[str], shown: int = SHOWN) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" * (len(names) > shown))
+
+
+def interface(its: Interface) -> str:
+    """`On node7, mlx5_0 port 1 is down`."""
+    errors = ", ".join(f"{counter} +{count}" for counter, count in its.errors.items())
+    state = "is not active" if its.state in ("init", "armed") else f"is {its.state}"
+    return f"On {its.host}, {its.name} {state if its.state else f'counts errors ({errors})'}"
 
 
 def verb(numbers: Collection[object], singular: str, plural: str) -> str:

@@ -48,8 +48,10 @@ def _findings(series: Series, labels: Labels, attempts: Sequence[JobState]) -> N
                 opened[finding.kind, finding.severity] += 1
                 hosts = culprits[finding.kind, finding.severity]
                 for number in finding.culprit_ranks[:MAX_CULPRITS]:
-                    rank = job.snapshot.ranks.get(number)
-                    hosts.setdefault(number, rank.host if rank else "")
+                    rank, named = job.snapshot.ranks.get(number), finding.evidence.hosts
+                    if rank or len(named) == 1 or job.leads:
+                        only = named[0] if len(named) == 1 else ""
+                        hosts.setdefault(number, rank.host if rank else only)
         for error in job.report.errors:
             errors[error.role] += 1
     for kind, severity in dict.fromkeys([*product(KINDS, get_args(Severity)), *opened]):
@@ -68,12 +70,16 @@ def _latest_attempt(series: Series, labels: Labels, job: JobState) -> None:
         ("job_running", "0 once every rank seen here has ended.", not snapshot.ended),
         ("world_size", "Ranks in the whole job.", snapshot.world_size),
         ("local_world_size", "Ranks launched here; 0 if not known.", snapshot.local_world_size),
-        ("ranks_reporting", "Ranks heard from here at any time.", job.report.coverage.reporting),
-        ("agents_unreachable", "Daemons that did not answer.", len(snapshot.unreachable)),
+        ("ranks_reporting", "Ranks heard from here at any time.", len(snapshot.ranks)),
+        (
+            "agents_unreachable",
+            "Daemons that did not answer.",
+            len(job.report.coverage.unreachable),
+        ),
     ]:
         series.gauge(name, text, labels, value)
     detailed = len(snapshot.ranks) <= MAX_RANKS
-    # Only `watch` can measure lateness across nodes, so it keeps the worst ranks of a large job.
+    # Only `watch` and a leader see lateness across nodes, so they keep a large job's worst ranks.
     waits = (dict.fromkeys(snapshot.ranks, 0.0) if detailed else {}) | job.wait_caused
     for number in sorted(heapq.nlargest(MAX_RANKS, waits, key=waits.__getitem__)):
         series.gauge(

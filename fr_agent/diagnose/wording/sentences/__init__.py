@@ -7,6 +7,7 @@ from fr_agent.diagnose.wording.sentences import (
     mismatch,
     missing_rank,
     no_progress,
+    node_lost,
     rank_died,
     straggler,
     stuck_collective,
@@ -15,6 +16,7 @@ from fr_agent.diagnose.wording.words import Sentences
 
 SENTENCES: Sentences = {
     **gpu_fault.SENTENCES,
+    **node_lost.SENTENCES,
     **exception.SENTENCES,
     **mismatch.SENTENCES,
     **rank_died.SENTENCES,

@@ -9,7 +9,7 @@ from fr_agent.diagnose.view import View
 from fr_agent.diagnose.wording import phrases, whereabouts
 from fr_agent.diagnose.wording.phrases import SHOWN, name, waits
 from fr_agent.diagnose.wording.sentences import deadlock
-from fr_agent.diagnose.wording.words import Sentences, Words
+from fr_agent.diagnose.wording.words import EVERY_NODE, Sentences, Words
 from fr_agent.text import name_ranks, sentence
 
 _MAY_BE_MEANT = "nothing is wrong if this wait is meant to take long."
@@ -139,5 +139,5 @@ SENTENCES: Sentences = {
     "node_unreachable": (_unseen, "check whether that node is up. Its daemon alone may be down."),
     "no_dump": (_unseen, "a rank that wrote no dump may have died first."),
     "peer_silent": (_unseen, "run `fr-agent doctor` on that node."),
-    "on_other_nodes": (_unseen, "ask every node with `fr-agent status --agents`."),
+    "on_other_nodes": (_unseen, EVERY_NODE + "."),
 }

@@ -5,7 +5,7 @@ from fr_agent.diagnose.state.failure import DEATH, crash_stack
 from fr_agent.diagnose.view import View
 from fr_agent.diagnose.wording import phrases, whereabouts
 from fr_agent.diagnose.wording.phrases import SHOWN, headline, name, place, verb, within
-from fr_agent.diagnose.wording.words import Sentences, Words, operation_of
+from fr_agent.diagnose.wording.words import EVERY_NODE, Sentences, Words, operation_of
 from fr_agent.text import name_ranks
 
 _KERNEL_LOGS = "look in that node's kernel and scheduler logs for who ended it."
@@ -38,11 +38,7 @@ def _lost_contact(view: View, cause: Cause[None]) -> Words:
     told = (
         f"{name_ranks(cause.waiting)} lost contact with a peer, and no rank seen here failed first."
     )
-    step = (
-        "check the network"
-        if view.sees_every_rank
-        else "ask every node with `fr-agent status --agents`"
-    )
+    step = "check the network" if view.sees_every_rank else EVERY_NODE
     for node in view.snapshot.unreachable[:SHOWN]:
         its = f", with {name_ranks(node.ranks)}," if node.ranks else ""
         told += f" Node {node.host or node.address}{its} does not answer."

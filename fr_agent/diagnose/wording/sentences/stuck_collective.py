@@ -36,6 +36,15 @@ def _stuck(view: View, cause: Cause[Operation]) -> Words:
     )
 
 
+def _network(view: View, cause: Cause[Operation]) -> Words:
+    odd = cause.interfaces[: phrases.SHOWN]
+    links = " and ".join(f"{each.name} on {each.host}" for each in odd)
+    told = ". ".join(map(phrases.interface, odd))
+    if cause.reason == "retransmits":
+        told = f"Every TCP connection that retransmits goes through {links}"
+    return Words(f"{operation_of(view, cause)} does not finish. {told}.", links=links)
+
+
 def _unrecorded(view: View, cause: Cause[None]) -> Words:
     idle, line = view.states(cause.suspects), within(view.ranks[cause.waiting[0]].stack)
     return Words(
@@ -47,6 +56,9 @@ def _unrecorded(view: View, cause: Cause[None]) -> Words:
 SENTENCES: Sentences = {
     "all_arrived": (_stuck, _NETWORK),
     "finished_by_some": (_stuck, _NETWORK),
+    "link_down": (_network, "check the cable and the switch port of {links}."),
+    "link_errors": (_network, "check the cable and the switch port of {links}."),
+    "retransmits": (_network, "check the route, the firewall and the switch port of {links}."),
     "one_gpu_differs": (_stuck, "start with the GPU that differs."),
     "gpus_stuck": (
         _stuck,

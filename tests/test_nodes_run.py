@@ -1,0 +1,156 @@
+"""`fr-agent run` on every node of a real job, across network namespaces."""
+
+import signal
+
+import psutil
+import pytest
+
+from tests.harness import scenario
+from tests.nccl import machines, trial
+from tests.support import wait_for
+
+four = pytest.mark.parametrize("hosts", [4], indirect=True)
+two = pytest.mark.parametrize("hosts", [2], indirect=True)
+
+
+def critical(outcome):
+    return [each for each in outcome.report["findings"] if each["severity"] == "critical"]
+
+
+def agreed(hosts, runs):
+    """The one critical finding, which every node must have."""
+    outcomes = list(map(hosts.outcome, runs))
+    ((first,), *others) = map(critical, outcomes)
+    same = ("kind", "key", "culprit_ranks", "suspect_ranks", "incident")
+    for (other,) in others:
+        assert [other[key] for key in same] == [first[key] for key in same]
+    assert all(f"CRITICAL {first['kind']}" in outcome.output for outcome in outcomes)
+    assert not any("chttp2" in outcome.output for outcome in outcomes)  # gRPC's own log
+    return first, outcomes
+
+
+def test_a_hang_is_named_and_ended_on_every_node(lab, hosts):
+    runs = [hosts.start_run(node, hosts.torchrun(node, "stalls")) for node in range(3)]
+    finding, outcomes = agreed(hosts, runs)
+    assert (finding["kind"], finding["culprit_ranks"]) == ("missing_rank", [1])
+    assert "Rank 1 (node1)" in finding["summary"] and "fetch_forever" in finding["summary"]
+    assert [(each.code, each.report["coverage"]["reporting"]) for each in outcomes] == [
+        (124, 3)
+    ] * 3
+    assert hosts.incidents() == ["node0"]
+    assert ["# on node0" in each.output for each in outcomes] == [False, True, True]
+    saved = lab.cli("analyze", next(lab.path.glob("node0/incidents/*.gz")))
+    assert "Rank 1 (node1)" in saved.stdout
+
+
+def test_an_error_is_named_on_every_node_under_the_c10d_rendezvous(hosts):
+    c10d = ["--nnodes=3", "--rdzv-backend=c10d", "--rdzv-endpoint=node2:29400", "--rdzv-id=x"]
+    runs = [hosts.start_run(n, hosts.torchrun(n, "raises_with_cause", *c10d)) for n in range(3)]
+    finding, outcomes = agreed(hosts, runs)
+    assert (finding["kind"], finding["culprit_ranks"]) == ("exception", [1])
+    assert [[group["message"] for group in each.origins] for each in outcomes] == [
+        ["cannot load the batch"]
+    ] * 3
+    assert len(hosts.incidents()) == 1
+
+
+def test_a_healthy_job_is_quiet_and_its_straggler_is_named_everywhere(lab, hosts):
+    runs = hosts.srun("straggles")
+    wait_for(lambda: all("WARNING straggler" in run.output for run in runs))
+    lab.touch("stop")
+    outcomes = list(map(hosts.outcome, runs))
+    assert [(each.code, critical(each)) for each in outcomes] == [(0, [])] * 3
+    for outcome in outcomes:
+        found = outcome.report["findings"]
+        assert [f["culprit_ranks"] for f in found if f["kind"] == "straggler"] == [[1]]
+        assert "[c10d]" not in outcome.output  # the store has nothing to say of our calls
+
+
+@pytest.mark.parametrize("lost", [2, 0], ids=["a follower", "the leader, with the store"])
+def test_a_node_whose_link_is_cut_is_named_and_blames_nobody(hosts, lost):
+    runs = hosts.srun("runs_until_stopped")
+    hosts.wait_until_training()
+    hosts.unplug(lost)
+    cut_off = hosts.outcome(runs.pop(lost))
+    finding, outcomes = agreed(hosts, runs)
+    assert (finding["kind"], finding["culprit_ranks"]) == ("node_lost", [lost])
+    assert finding["evidence"]["hosts"] == [f"node{lost}"]
+    assert finding["remedy"] == {"action": "drain", "hosts": [f"node{lost}"]}
+    (its,) = critical(cut_off)
+    assert (its["reason"], its["culprit_ranks"], its["suspect_ranks"]) == ("cut_off", [], [])
+    assert [each.code for each in (cut_off, *outcomes)] == [124] * 3
+
+
+@four
+def test_neither_half_of_a_partition_blames_the_other(hosts):
+    runs = hosts.srun("runs_until_stopped")
+    hosts.wait_until_training()
+    hosts.isolate(2, 3)
+    for side, others in ((runs[:2], [2, 3]), (runs[2:], [0, 1])):
+        finding, outcomes = agreed(hosts, side)
+        assert (finding["reason"], finding["suspect_ranks"]) == ("partition", others)
+        assert (finding["culprit_ranks"], finding["remedy"]) == ([], None)
+        assert [each.code for each in outcomes] == [124] * 2
+
+
+def test_a_node_whose_processes_are_killed_is_named(hosts):
+    runs = hosts.srun("runs_until_stopped")
+    hosts.wait_until_training()
+    killed = runs.pop(1)
+    below = psutil.Process(killed.pid).children(recursive=True)
+    killed.send_signal(signal.SIGKILL)
+    for process in below:
+        process.kill()
+    finding, _ = agreed(hosts, runs)
+    assert (finding["reason"], finding["culprit_ranks"]) == ("processes_gone", [1])
+    assert finding["remedy"] is None
+
+
+def test_a_node_that_never_joins_is_named_while_the_others_wait(hosts):
+    slurm = {"SLURM_JOB_NODELIST": "node[0-2]"}
+    runs = [hosts.start_run(node, hosts.torchrun(node, "stalls"), slurm) for node in (0, 2)]
+    wait_for(lambda: all("Missing: node1." in run.output for run in runs))
+    runs.append(hosts.start_run(1, hosts.torchrun(1, "stalls"), slurm))
+    finding, outcomes = agreed(hosts, runs)
+    assert finding["culprit_ranks"] == [1]
+    assert [len(each.report["findings"]) for each in outcomes] == [1] * 3
+
+
+@two
+def test_run_listens_on_the_network_only_while_a_job_spans_hosts(lab, hosts):
+    def start(nodes, port, *flags):
+        world = {"WORLD_SIZE": "2", "MASTER_PORT": str(port)}
+        return [
+            hosts.start_run(
+                node,
+                scenario("pauses"),
+                world | {"RANK": str(rank)},
+                abort=False,
+                flags=flags,
+                name=f"{port}-{rank}",
+            )
+            for rank, node in enumerate(nodes)
+        ]
+
+    together, apart = start([0, 0], 29500), start([0, 1], 29501, "--meet", "off")
+    wait_for(lambda: all("CRITICAL missing_rank" in run.output for run in together))
+    wait_for(lambda: "this daemon does not see them" in apart[0].output)
+    addresses = hosts.listening(0) + hosts.listening(1)
+    assert len(addresses) == 2 and all("127.0.0.1" in address for address in addresses)
+
+
+@two
+def test_the_nccl_rig_across_two_daemons(lab, hosts, newest_python):
+    env = machines.simulated(newest_python).env | {"STANDIN_DIR": lab.path, "TMPDIR": lab.path}
+
+    def command(node):
+        options = ["--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={node + 1}"]
+        options += ["--master-addr=node0"]
+        launch = hosts.torchrun(
+            node, "missing_eager", *options, python=newest_python, job=trial.JOB
+        )
+        return ["env", *(f"{name}={value}" for name, value in env.items()), *launch]
+
+    finding, _ = agreed(hosts, [hosts.start_run(node, command(node)) for node in range(2)])
+    assert (finding["kind"], finding["culprit_ranks"]) == ("missing_rank", [1])
+    assert finding["waiting_ranks"] == [0, 2] and "next_batch" in finding["summary"]
