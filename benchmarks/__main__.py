@@ -27,6 +27,7 @@ NAMES = (
     "analyze",
     "torchfrtrace",
     "diagnosis",
+    "nodes",
 )
 
 

@@ -34,6 +34,10 @@ class Clock:
         self._most: deque[int] = deque(maxlen=16)
         self.offset_ns = self.error_ns = 0
 
+    @property
+    def is_known(self) -> bool:
+        return bool(self._most)
+
     def note(self, theirs_ns: int, received_ns: int, asked_ns: int | None = None) -> None:
         least = theirs_ns - received_ns
         most = None if asked_ns is None else theirs_ns - asked_ns

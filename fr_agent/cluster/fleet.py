@@ -25,10 +25,11 @@ _MAX_UNREAD_BLOCKS = 16_384
 
 
 class Blocks(NamedTuple):
-    link: Link
+    label: str
     outline: Outline
     groups: Sequence[pb.GroupBlocks]
     sent_ns: int  # on our clock
+    clock_error_ns: int
 
 
 class Fleet:
@@ -56,7 +57,9 @@ class Fleet:
     def take_blocks(
         self, link: Link, outline: Outline, groups: Sequence[pb.GroupBlocks], sent_ns: int
     ) -> None:
-        self.blocks.append(Blocks(link, outline, groups[:MAX_BLOCKS], sent_ns))
+        self.blocks.append(
+            Blocks(link.label, outline, groups[:MAX_BLOCKS], sent_ns, link.clock.error_ns)
+        )
 
     def on_loop(self, work: Callable[[], object]) -> None:
         async def call() -> None:

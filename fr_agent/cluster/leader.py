@@ -15,7 +15,7 @@ from fr_agent.cluster.merge import merge_members
 from fr_agent.cluster.roster import Member
 from fr_agent.diagnose import Diagnosis, Thresholds
 from fr_agent.model import Record, Report, Snapshot
-from fr_agent.wire.packing import pack
+from fr_agent.wire.reports import pack_report
 
 _MAX_RINGS = 8  # fetched for an incident
 
@@ -77,7 +77,7 @@ class Leader:
             replace(each, saved_on=each.saved_on or me.host * bool(each.incident))
             for each in report.findings
         ]
-        packed = pack(replace(report, findings=findings))
+        packed = pack_report(replace(report, findings=findings))
         self._each(lambda link: link.tell(Verdict(packed, covered.get(link.label, 0), sender)))
 
     def resign(self) -> None:

@@ -140,7 +140,9 @@ class Link:
             async with open_channel(self.target) as channel:
                 self._stub = stub = QueryServiceStub(channel)
                 try:
-                    reason = await self._follow(stub)
+                    while (reason := await self._follow(stub)) not in (NO_CONNECTION, TOO_SLOW):
+                        self._set_silence(reason, "open")
+                        await asyncio.sleep(_RETRY_SECONDS * self._reader.interval_seconds)
                 finally:
                     self._stub = None
             self._failures += 1
@@ -149,7 +151,8 @@ class Link:
                 # One late summary from a daemon that still listens is no silence.
                 if port != "open" or self._failures > 1:
                     self._set_silence(reason, port)
-                    await asyncio.sleep(_RETRY_SECONDS * self._reader.interval_seconds)
+                pause = _RETRY_SECONDS * (self._reader.interval_seconds if self.silence else 0.2)
+                await asyncio.sleep(pause)
                 if port in ("open", "unknown"):
                     break
 
@@ -193,7 +196,7 @@ class Link:
             if not count:
                 self._told = None  # it may have been restarted
             self._start_telling()
-            if count % _CLOCK_EVERY == 0 or count == 1:
+            if count % _CLOCK_EVERY == 0 or count == 1 or not self.clock.is_known:
                 await self._get(stub, pb.GetJobsRequest(job=""), reader.slack_seconds + 1)
             if (interval, request.max_blocks) != (reader.interval_seconds, reader.max_blocks):
                 call.cancel()
@@ -212,7 +215,7 @@ class Link:
             unchanged = not job.outline and at < len(self.summaries)
             outline = self.summaries[at].outline if unchanged else _outline(job.outline)
             summaries.append(Summary(outline, job.alarm, job.uneven, job.records_lost))
-            if job.groups:
+            if job.groups and self.clock.is_known:
                 sent_ns = message.unix_ns - self.clock.offset_ns
                 self._reader.take_blocks(self, outline, job.groups, sent_ns)
         self._hear(tuple(summaries), interval)

@@ -143,7 +143,7 @@ class Lookout:
         self.trends.close_older(2 * self._fleet.interval_seconds, now)
         for label in self._uneven:
             self.trends.hint(label, now)
-        if self._links and now - self._looked_at >= self._pause(now, routine_among):
+        if self._links and now - self._looked_at > self._pause(now, routine_among):
             return self._look(now)
         looked_at_anyway = self._polled or (routine_among and self._size <= SMALL_JOB)
         pause = max(_LEAST_PAUSE_SECONDS, len(self._links) / _OUTLINES_PER_SECOND)
@@ -204,6 +204,8 @@ class Lookout:
         self._trend_is_open |= any(KINDS[each.kind].course is Course.TREND for each in findings)
         if diagnosis.settling:
             self._repeats = 0
+        elif any(each.severity == "critical" for each in findings):
+            self._repeats = max(self._repeats, 2)
         if (findings and not snapshot.ended) or diagnosis.settling:
             # Long enough for one more look, however seldom they are.
             lasting = max(_AFTER_FINDING_SECONDS, self._cost * (_ALARMED_PAUSE + 2))

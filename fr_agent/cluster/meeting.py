@@ -32,7 +32,7 @@ from fr_agent.model import Node, Report
 from fr_agent.store.board import Board
 from fr_agent.text import unpack_ranks
 from fr_agent.wire.factored import Expander
-from fr_agent.wire.packing import unpack
+from fr_agent.wire.reports import unpack_report
 from fr_agent.wire.security import JOB_SECRET
 from fr_agent.wire.v1 import query_pb2 as pb
 from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
@@ -43,7 +43,6 @@ _FIRST_NODE_SECONDS = 1.0  # for which the others wait for it before one of them
 _LOWER_LEADER_SECONDS = 3.0  # after its last verdict, for which a higher one's are ignored
 _INTRODUCTIONS = 4  # tries
 _LEAVING_SECONDS = 2.0
-_MAX_REPORT_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -172,7 +171,7 @@ class Meeting:
 
     def take_verdict(self, request: pb.TellRequest) -> None:
         leader, now, before = parse_member(request.leader), time.monotonic(), self.told
-        report = unpack(request.report, Report, _MAX_REPORT_BYTES)
+        report = unpack_report(request.report)
         if leader.number >= self.me.number:
             raise ProtocolError("a node is led only by a lower one")
         self._add([leader])

@@ -31,6 +31,7 @@ class TcpStore:
             self._socket.close()
             raise ConnectionRefusedError
         self._socket.settimeout(_TIMEOUT_SECONDS)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.own_address, self.address = (end[0].removeprefix("::ffff:") for end in (ours, theirs))
         self._send(_VALIDATE, struct.pack("=I", _MAGIC))
 

@@ -53,7 +53,7 @@ class Trends:
         return True
 
     def add(self, blocks: Blocks, now: float) -> None:
-        label, clock_error_ns = blocks.link.label, blocks.link.clock.error_ns
+        label, clock_error_ns = blocks.label, blocks.clock_error_ns
         for group in blocks.groups:
             key = blocks.outline.attempt, group.group, group.device_timed
             base_ns, error_ns = (0, 0) if group.device_timed else (blocks.sent_ns, clock_error_ns)

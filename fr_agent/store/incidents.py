@@ -14,9 +14,10 @@ import zlib
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from fr_agent.errors import AgentError, ConfigError
-from fr_agent.model import Finding, Incident, Report
+from fr_agent.model import Finding, History, Incident, Report
 from fr_agent.store.resumed import Failure, open_failure
 from fr_agent.text import unpack_ranks
 
@@ -24,6 +25,8 @@ FORMAT = 1
 SUFFIX = ".incident.gz"
 MAX_INCIDENT_BYTES = 1 << 30
 _MAX_SUMMARY_BYTES = 1 << 20
+_LARGE_BYTES = 16 << 20
+MAX_HISTORIES = 1024  # ranks whose histories are saved, besides those that a finding names
 _HEAD_END = re.compile(rb',"(?:groups|ranks)":')
 _ID = re.compile(r"[A-Za-z0-9][\w.-]{0,100}")
 
@@ -86,6 +89,21 @@ def _faults(report: Report, started_at: float) -> list[Fault]:
             for host in _drained(finding)
         ]
     return faults[:64]
+
+
+def _trimmed(incident: Incident) -> Incident:
+    """The histories of a very large job are nearly all alike, and only a mismatch needs them."""
+    snapshot, findings = incident.snapshot, incident.report.findings
+    if len(snapshot.ranks) <= MAX_HISTORIES or any(f.kind == "mismatch" for f in findings):
+        return incident
+    named = (
+        n for each in findings for n in (each.culprit_ranks + each.suspect_ranks)[:MAX_HISTORIES]
+    )
+    kept, ranks, nothing = {*sorted(snapshot.ranks)[:MAX_HISTORIES], *named}, {}, History()
+    for number, rank in snapshot.ranks.items():
+        progress = {key: replace(each, history=nothing) for key, each in rank.progress.items()}
+        ranks[number] = rank if number in kept else replace(rank, progress=progress)
+    return replace(incident, snapshot=replace(snapshot, ranks=ranks))
 
 
 def new_id(now: float) -> str:
@@ -194,12 +212,14 @@ class Incidents:
             summary.hosts, summary.gpus = finding.evidence.hosts[:64], finding.evidence.gpus[:64]
         summary.faults = _faults(incident.report, incident.snapshot.started_at)
         summary.open_failure = open_failure(incident, command)
-        lines = b"\n".join([msgspec.json.encode(summary), msgspec.json.encode(incident), b""])
+        lines = bytearray(msgspec.json.encode(summary) + b"\n")
+        msgspec.json.Encoder().encode_into(_trimmed(incident), lines, -1)
+        lines += b"\n"
         path = self.path(incident.id)
         partial = path.with_name(f".{incident.id}.{os.getpid()}.partial")
         try:
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o640), "wb") as file:
-                file.write(gzip.compress(lines, 3))
+                file.write(gzip.compress(lines, 1 if len(lines) > _LARGE_BYTES else 3))
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

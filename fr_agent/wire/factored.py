@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from fr_agent.errors import ProtocolError
-from fr_agent.model import CallSite, History, Progress, Snapshot, Thread
+from fr_agent.model import Call, CallSite, History, Progress, Snapshot, Thread
 from fr_agent.wire.packing import decode
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ class Expander:
 
     def __init__(self) -> None:
         self._known: dict[tuple[bytes, object], Any] = {}
+        self._calls: dict[Call, Call] = {}
 
     def _piece(self, data: bytes, kind: type[T]) -> T:
         if (data, kind) not in self._known:
@@ -64,6 +65,8 @@ class Expander:
             snapshot.sites = dict(self._piece(pieces[factored.sites], _SITES))
             for rank, (threads, *rest) in zip(snapshot.ranks.values(), factored.ranks, strict=True):
                 rank.threads = self._piece(pieces[threads], _THREADS)
+                for record in filter(None, (*rank.pending, rank.last)):
+                    force_setattr(record, "call", self._calls.setdefault(record.call, record.call))
                 for progress, index in zip(rank.progress.values(), rest, strict=True):
                     calls, own = self._piece(pieces[index], History), progress.history
                     if own.created_ns:
