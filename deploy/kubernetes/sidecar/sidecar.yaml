@@ -34,7 +34,7 @@ spec:
             preStop:
               exec: {command: [sleep, "10"]}
           resources: # requests default to these, so a Guaranteed pod stays Guaranteed
-            limits: {cpu: 500m, memory: 512Mi}
+            limits: {cpu: 500m, memory: 1Gi}
           securityContext:
             runAsNonRoot: true
             runAsUser: 9477
