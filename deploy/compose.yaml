@@ -22,7 +22,7 @@ services:
         source: "${AGENT_DIR:?set it to a directory of yours, for the socket and incidents}"
         target: /data
     ports: ["127.0.0.1:9477:9477", "127.0.0.1:9478:9478"]
-    pid: host # optional: shows stopped ranks, exit signals and OOM kills
+    pid: host # optional: shows stopped ranks and exit signals
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]

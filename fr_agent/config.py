@@ -37,6 +37,10 @@ HOOK_VARIABLES = (
     "DEBUG",
     "PRINT",
     "OWNER",
+    "POD_NAMESPACE",
+    "POD_NAME",
+    "POD_UID",
+    "POD_IP",  # only for the manifests' own use
     "PARENT",
 )
 # Kubernetes gives every pod variables like these for each Service whose name starts with fr-agent.
@@ -68,6 +72,11 @@ def _url(value: object) -> str:
     if _text(value) and not re.match(r"https?://[^/]", _text(value), re.I):
         raise ValueError("expected a URL, such as http://jaeger:16686")
     return _text(value)
+
+
+def _urls(value: object) -> str:
+    listed = value if isinstance(value, list) else _text(value).replace(",", " ").split()
+    return " ".join(map(_url, listed))
 
 
 def _address(value: object) -> str:
@@ -129,8 +138,18 @@ def _one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
-def _setting(default: T, parse: Callable[[object], T], metavar: str, text: str) -> T:
-    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": text})
+def _some_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        return ",".join(map(_one_of(*choices), _list(value).replace(",", " ").split()))
+
+    return parse
+
+
+def _setting(
+    default: T, parse: Callable[[object], T], metavar: str, text: str, secret: bool = False
+) -> T:
+    metadata = {"parse": parse, "metavar": metavar, "help": text, "secret": secret}
+    return field(default=default, repr=not secret, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -182,6 +201,34 @@ class Settings:
         1.0, _seconds, "S", "a collective this slow is always traced"
     )
     trace_url: str = _setting("", _url, "URL", "Jaeger's address, for links in verdicts")
+    page_url: str = _setting("", _url, "URL", "the incident pages' address, for links")
+    runbook_url: str = _setting(
+        "", _url, "URL", "the runbook's address, for links; by default /runbook beside /metrics"
+    )
+    webhook_url: str = _setting("", _url, "URL", "where to POST each event as JSON", secret=True)
+    alertmanager_url: str = _setting(
+        "", _urls, "URL", "Alertmanagers in which to keep an alert for each finding", secret=True
+    )
+    on_finding: str = _setting(
+        "", _path, "PROGRAM", "a program to run with each event as JSON on its standard input"
+    )
+    notify_severity: str = _setting(
+        "critical", _one_of("critical", "warning"), "LEVEL", "the least that has events"
+    )
+    act: str = _setting(
+        "",
+        _some_of("drain", "requeue", "event", "condition"),
+        "LIST",
+        "what to do about a confirmed finding with a remedy: drain, requeue, event, condition",
+    )
+    act_dry_run: bool = _setting(False, _switch, "on|off", "only log what --act would do")
+    act_max_nodes: int = _setting(2, _whole, "N", "how many nodes --act may take out in an hour")
+    service_account_dir: str = _setting(
+        "/var/run/secrets/kubernetes.io/serviceaccount",
+        _path,
+        "DIR",
+        "the token and ca.crt for Kubernetes' API",
+    )
     log_format: str = _setting("text", _one_of("text", "json"), "text|json", "how logs are written")
     log_level: str = _setting(
         "info", _one_of("debug", "info", "warning", "error"), "LEVEL", "the least level to log"
@@ -223,7 +270,8 @@ def _parse(name: str, value: object, origin: str, spell: Callable[[str], str] = 
     try:
         return OPTIONS[name].metadata["parse"](value)
     except ValueError as error:
-        raise ConfigError(f"{origin} is {value!r}: {error}") from error
+        shown = "wrong" if OPTIONS[name].metadata["secret"] else repr(value)
+        raise ConfigError(f"{origin} is {shown}: {error}") from error
 
 
 def given(

@@ -31,6 +31,13 @@ class Count(Enum):
     diagnoses = "Rounds of diagnosis completed."
     component_failures = "Failures of a source, an output or the diagnosis."
     component_events_dropped = "Events dropped from an output's full queue."
+    notifications_delivered = "Notifications that a receiver took."
+    notifications_failed = "Notifications that were given up."
+    actions_taken = "Actions that were carried out, or logged in a dry run."
+    actions_refused = "Actions that were not carried out, for a limit or an error."
+
+
+_BY_COMPONENT = ("component_", "notifications_", "actions_")
 
 
 class Health:
@@ -46,8 +53,8 @@ class Health:
             self._counts[count.name, component] += amount
 
     def counts(self) -> dict[str, int]:
-        by_component = (Count.component_failures, Count.component_events_dropped)
-        return {c.name: self._counts[c.name, ""] for c in Count if c not in by_component}
+        names = (count.name for count in Count if not count.name.startswith(_BY_COMPONENT))
+        return {name: self._counts[name, ""] for name in names}
 
     def counts_by_component(self) -> dict[tuple[str, str], int]:
         with self._lock:

@@ -98,8 +98,10 @@ class Child:
         used, self._witness = self._witness, _Witness()
         shared = used.signals()
         used.close()
-        while shared and signal.sigtimedwait(shared, 0):
-            pass  # these reached the command too
+        # Shared ones have reached the command too. Slurm sends SIGTERM twice within a millisecond,
+        # which the command would take for one, unless we spread the two apart.
+        while signal.sigtimedwait({*shared, number}, 0):
+            pass
         # A command such as `timeout` leaves our process group, and so misses what is sent to that.
         if not (number in shared or typed) or os.getpgid(self._pid) != os.getpgrp():
             os.kill(self._pid, number)

@@ -44,6 +44,7 @@ SETUP_RECORDER = "setup"
 SPLIT_RECORDER = "comm_split"
 UNKNOWN_BATCH = -1  # as a Record.batch
 BLOCK = 16  # collectives that a node sums up as one, in query.proto's GroupBlocks
+CONTAINED_XID = 94  # a memory error that ends the job and leaves the GPU fit for the next
 BACKWARD = "backward"  # as a CallSite.op: a DDP model's forward pass, which its reductions follow
 
 
@@ -372,6 +373,7 @@ class Rank(Struct, omit_defaults=True):
     slow_section: str = ""  # the name of the one that it is in, or has only just left
     left_at: float | None = None  # when it destroyed its default group, or began to shut down
     retransmitting: tuple[Connection, ...] = ()
+    pod: str = ""  # NAMESPACE/NAME/UID
 
 
 class Node(Struct, frozen=True):
@@ -537,6 +539,10 @@ class Finding(Struct):
     remedy: Remedy | None = None
     saved_on: str = ""  # the host that has its incident, if that is another
 
+    @property
+    def is_open_and_critical(self) -> bool:
+        return self.severity == "critical" and not self.resolved_at
+
 
 class FindingEvent(Struct, frozen=True):
     """A step in a finding's life. Every finding that is opened is closed once.
@@ -592,6 +598,8 @@ class Incident(Struct, kw_only=True):
     report: Report
     snapshot: Snapshot
     records: dict[int, list[Record]] = {}
+    blocked_from: float = 0.0  # the time for which the job stood still, as far as it is known
+    blocked_until: float = 0.0
 
 
 class JobState(Struct):

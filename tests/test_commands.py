@@ -110,6 +110,7 @@ def test_serve_notifies_systemd_and_logs_json(lab):
 
 def test_serve_keeps_its_socket(lab):
     server = lab.serve()
+    server.process.send_signal(signal.SIGUSR1)  # as Slurm's --signal may send
     assert "another daemon is serving" in lab.cli("serve", "--socket", server.socket).stderr
     assert server.socket.stat().st_mode & 0o777 == 0o660
     assert server.get("/healthz") == "ok\n"
@@ -133,7 +134,9 @@ def test_an_ended_jobs_series_expire(lab):
 
 
 def test_doctor_says_what_it_sees(lab, python):
-    told = lab.cli("doctor", "--python", python).stdout
+    done = lab.cli("doctor", "--check", "--python", python)
+    told = done.stdout
+    assert (done.returncode, lab.cli("doctor", "--check", "--python", "none").returncode) == (0, 1)
     assert re.search(r"ok +gloo +streamed without the GIL", told)
     assert re.search(r"ok +native library", told)
     assert ("nccl2" in told) == (python != sys.executable)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import scenario, script
+from tests.harness import scenario, script, torchrun
 from tests.support import ROOT, program, unavailable, wait_for
 
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "FR_AGENT_JOB": "solo"}
@@ -317,6 +317,20 @@ held = [b"x" * (20 << 20) for _ in range(50)]
     lab.touch("grow")
     assert "killed by SIGKILL, out of memory" in server.critical()["summary"]
     assert rank.wait(60) == -signal.SIGKILL
+
+
+def test_torchrun_tells_of_an_oom_kill_that_the_daemon_cannot_see(small_cgroup, lab):
+    for name in ("memory.limit_in_bytes", "memory.max"):
+        if (small_cgroup / name).exists():
+            (small_cgroup / name).write_text(str(1 << 30))
+    server = lab.serve(prefix=["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"])
+    (lab.path / "grow.py").write_text('held = [b"x" * (50 << 20) for _ in range(50)]')
+    join = ["sh", "-c", f'echo $$ > {small_cgroup}/cgroup.procs && exec "$@"', "sh"]
+    launcher = lab.start(
+        [*join, *torchrun("", 1)[:-2], "grow.py"], {"FR_AGENT_SOCKET": str(server.socket)}
+    )
+    assert launcher.wait(90) == 1
+    wait_for(lambda: "killed by SIGKILL, out of memory" in server.critical()["summary"])
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The files under deploy/. Set UPDATE_GOLDEN=1 to rewrite the PrometheusRule from the rules."""
 
+import json
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import zipfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -14,9 +16,12 @@ import pytest
 import yaml
 
 from fr_agent.config import Settings, given, split_address
+from fr_agent.context import Context
+from fr_agent.export.act import Actions
+from tests.events import gpu_fault
 from tests.servers.kubernetes import api_server
 from tests.servers.prometheus import RULES
-from tests.support import FR_AGENT, ROOT, program
+from tests.support import FR_AGENT, ROOT, program, wait_for
 
 DEPLOY = ROOT / "deploy"
 UNIT = (DEPLOY / "systemd" / "fr-agent.service").read_text()
@@ -28,6 +33,14 @@ LEVELS = {
     "watch": "restricted",
     "daemonset": "privileged",
     "daemonset-job": "privileged",
+}
+FIELDS = {
+    "status.podIP": "fd00::7",
+    "spec.nodeName": "gpu7",
+    "metadata.namespace": "team",
+    "metadata.name": "train-0",
+    "metadata.uid": "u",
+    "metadata.labels['batch.kubernetes.io/job-name']": "train",
 }
 AGENTS = ("sidecar", "daemonset", "watch")
 
@@ -45,7 +58,9 @@ def build(base):
 
 
 def pod(base):
-    (template,) = filter(None, (each["spec"].get("template") for each in build(base).values()))
+    (template,) = filter(
+        None, (each.get("spec", {}).get("template") for each in build(base).values())
+    )
     metadata = {**template.get("metadata", {}), "name": "example"}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
@@ -56,7 +71,13 @@ def container(base, name):
 
 
 def variables(container):
-    return {variable["name"]: variable.get("value") for variable in container["env"]}
+    """As the kubelet fills them in, which expands only those that came earlier."""
+    found = {}
+    for each in container["env"]:
+        path = each.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
+        text = each.get("value") or FIELDS[path]
+        found[each["name"]] = re.sub(r"\$\((\w+)\)", lambda used: found[used[1]], text)
+    return found
 
 
 def settings(base):
@@ -74,6 +95,8 @@ def volume(base, name, directory):
 @pytest.fixture(scope="module")
 def kubernetes(tmp_path_factory):
     with api_server(tmp_path_factory.mktemp("kubernetes")) as server:
+        runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+        assert server.create("", runtime | {"metadata": {"name": "nvidia"}})[0] == 201
         yield server
 
 
@@ -115,8 +138,80 @@ def test_api_server_refuses_a_misspelt_field_and_a_pod_above_its_level(kubernete
 def test_sidecar_cannot_hold_training_up():
     sidecar = container("sidecar", "fr-agent")
     assert sidecar["restartPolicy"] == "Always"
-    assert not sidecar.keys() & {"startupProbe", "readinessProbe"}
+    assert not sidecar.keys() & {"startupProbe", "readinessProbe", "livenessProbe"}
     assert volume("sidecar", "fr-agent", "/etc/fr-agent")[0]["secret"]["optional"]
+
+
+def test_sidecar_outlives_a_daemon_that_fails_and_stops_one_that_runs(lab):
+    env = {"PATH": f"{Path(FR_AGENT).parent}:{os.environ['PATH']}", "FR_AGENT_SOCKET": "socket"}
+    env |= {"FR_AGENT_METRICS_ADDRESS": "off", "FR_AGENT_PAGE_ADDRESS": "off"}
+    env |= {"FR_AGENT_QUERY_ADDRESS": "127.0.0.1:0", "FR_AGENT_TOKEN_FILE": "token"}
+    sidecar = lab.start(container("sidecar", "fr-agent")["command"], env)
+    wait_for(lambda: "cannot read the token file" in sidecar.output)
+    (lab.path / "token").write_text("0123456789abcdef")
+    wait_for(lambda: "serving" in sidecar.output)
+    sidecar.terminate()
+    assert (sidecar.wait(60), "stopping on SIGTERM" in sidecar.output) == (0, True)
+
+
+def test_only_daemons_ask_for_gpus_and_they_know_their_nodes_name():
+    for base, name in [
+        ("watch", "fr-agent"),
+        ("sidecar", "fr-agent-hook"),
+        ("daemonset", "own-directories"),
+    ]:
+        assert variables(container(base, name))["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert settings("sidecar").node == settings("daemonset").node == "gpu7"
+    assert variables(container("sidecar", "trainer"))["FR_AGENT_JOB"] == "team/train"
+
+
+def test_the_nri_component_swaps_the_runtime_class_for_a_device(tmp_path):
+    shutil.copytree(DEPLOY / "kubernetes", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "kustomization.yaml").write_text("resources: [daemonset]\ncomponents: [nri]\n")
+    template = yaml.safe_load(run(program("kustomize"), "build", tmp_path).stdout)["spec"][
+        "template"
+    ]
+    assert "runtimeClassName" in pod("daemonset")["spec"].keys() - template["spec"].keys()
+    assert list(template["metadata"]["annotations"]) == ["nvidia.cdi.k8s.io/container.fr-agent"]
+
+
+def test_actions_make_events_and_node_problems_with_the_shipped_role(
+    kubernetes, tmp_path, monkeypatch
+):
+    kubernetes.create(
+        "", {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "fr-agent"}}
+    )
+    for kind, resource in build("actions").items():
+        status, text = kubernetes.create("" if kind.startswith("Cluster") else "fr-agent", resource)
+        assert status == 201, text
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(kubernetes.port))
+    kubernetes.mount_account("fr-agent", "fr-agent", tmp_path)
+    namespace = kubernetes.namespace("restricted")
+
+    def act(node, culprit, **more):
+        """The exit status and the words of node-problem-detector's check on that node."""
+        state = tmp_path / node
+        state.mkdir(exist_ok=True)
+        own = {"node_name": node, "state_dir": str(state), "service_account_dir": str(tmp_path)}
+        actions = Actions(Context(replace(settings("actions"), act_max_nodes=1, **own, **more)))
+        actions.handle(gpu_fault(culprit, pod=f"{namespace}/{culprit}-pod/uid"))
+        check = [DEPLOY / "kubernetes" / "actions" / "check.sh", state]
+        done = subprocess.run(check, capture_output=True, text=True)
+        return done.returncode, done.stdout.strip()
+
+    def events(namespace):
+        listed = kubernetes.request("GET", f"/apis/events.k8s.io/v1/namespaces/{namespace}/events")
+        return [e for e in json.loads(listed[1])["items"] if e["reportingController"] == "fr-agent"]
+
+    assert (act("a", "a", act_dry_run=True), events(namespace)) == ((0, "no fault"), [])
+    assert act("b", "a") == (0, "no fault")
+    assert act("a", "a") == (1, "gpu_fault, incident saved")
+    (event,) = events(namespace)
+    assert (event["regarding"]["name"], event["reason"]) == ("a-pod", "GpuFault")
+    assert "Xid 79" in event["note"]
+    assert act("b", "b") == (0, "no fault")  # one node an hour
+    assert [event["regarding"]["name"] for event in events("default")] == ["a"]
 
 
 @pytest.mark.parametrize(("job", "agent"), [("sidecar", "sidecar"), ("daemonset-job", "daemonset")])
@@ -143,8 +238,9 @@ def test_agent_settings_agree_with_its_mounts_probes_and_monitor(base):
     assert volume(base, "fr-agent", chosen.state_path)[1]
     assert "secret" in volume(base, "fr-agent", Path(chosen.token_file).parent)[0]
     assert split_address(chosen.page_address)[0] == "127.0.0.1"
-    port = agent["livenessProbe"]["httpGet"]["port"]
-    assert split_address(chosen.metrics_address) == ("0.0.0.0", port)
+    address, port = split_address(chosen.metrics_address)
+    assert address == FIELDS["status.podIP"]
+    assert base == "sidecar" or agent["livenessProbe"]["httpGet"]["port"] == port
     monitor = build("monitoring")["PodMonitor"]["spec"]
     assert {"name": monitor["podMetricsEndpoints"][0]["port"], "containerPort": port} in agent[
         "ports"
@@ -158,7 +254,7 @@ def test_watch_finds_every_daemon_and_not_itself(base):
     name, port = split_address(settings("watch").agents)
     assert name == service["metadata"]["name"]
     selected = service["spec"]["selector"].items() <= pod(base)["metadata"]["labels"].items()
-    assert selected == (settings(base).query_address == f"0.0.0.0:{port}") == (base != "watch")
+    assert selected == (settings(base).query_address == f"[fd00::7]:{port}") == (base != "watch")
 
 
 def test_prometheus_rule_holds_the_shipped_rules():
@@ -197,13 +293,4 @@ def test_image_context_builds_a_wheel_with_the_native_library(tmp_path):
     (library,) = re.findall(r"site-packages/(\S+)", (ROOT / "Dockerfile").read_text())
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         assert library in wheel.namelist()
-
-
-def test_slurm_example_is_valid_shell_with_known_flags():
-    script = DEPLOY / "slurm" / "train.sbatch"
-    run("bash", "-n", script)
-    commands = re.findall(r"(?m)^ *fr-agent (\w+) (.*)", script.read_text().replace("\\\n", ""))
-    assert len(commands) == 2
-    for command, arguments in commands:
-        known = run(FR_AGENT, command, "--help").stdout
-        assert [flag for flag in re.findall(r"--[\w-]+", arguments) if flag not in known] == []
+        assert b"## node_lost" in wheel.read("fr_agent/export/html/runbook.md")

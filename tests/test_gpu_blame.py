@@ -19,7 +19,7 @@ def xid(number, ago, **options):
 
 
 def test_a_fault_that_a_rank_survived_takes_over_nothing_later():
-    world = job().wait([0, 1, 3]).set([2], gpu=xid(94, 110), at=stack("save"), working="it works")
+    world = job().wait([0, 1, 3]).set([2], gpu=xid(48, 110), at=stack("save"), working="it works")
     fault, wait = world.report().findings
     assert (fault.kind, fault.evidence.blocked_seconds, wait.severity) == (
         "gpu_fault",
@@ -30,8 +30,30 @@ def test_a_fault_that_a_rank_survived_takes_over_nothing_later():
     assert [kind for kind, _, _ in world.verdict()] == ["gpu_fault", "exception"]
 
 
-def test_a_contained_error_under_mig_may_be_another_tenants():
-    assert job().set([0], gpu=xid(94, 1, mig=True)).verdict() == []
+def test_an_application_xid_under_mig_may_be_another_tenants():
+    assert job().set([0], gpu=xid(31, 1, mig=True)).verdict() == []
+
+
+@pytest.mark.parametrize(
+    ("codes", "expected"),
+    [
+        ([46, 62, 110, 136, 140, 143, 155, 156, 158], [("critical", "machine")]),
+        ([11, 25, 32, 69, 80], [("warning", "code")]),
+        ([94, 109, 145, 154, 999], []),
+    ],
+)
+def test_xids_are_classed_as_in_nvidias_catalogue(codes, expected):
+    for code in codes:
+        found = job().set([0], gpu=xid(code, 1)).report().findings
+        assert [(finding.severity, finding.blame) for finding in found] == expected
+
+
+def test_an_ecc_error_drains_its_node_unless_it_was_contained():
+    ecc = error("CUDA error: uncorrectable ECC error encountered", "RuntimeError")
+    world = job().set([0], errors=(ecc,))
+    assert world.report().findings[0].remedy.action == "drain"
+    (finding,) = world.set([0], gpu=xid(94, 6)).report().findings
+    assert (finding.culprit_ranks, finding.remedy) == ([0], None)
 
 
 def test_the_earliest_of_several_faults_leads():

@@ -295,6 +295,25 @@ def test_errors_on_every_call_are_no_hardware_fault(nvml, start):
     )
 
 
+def test_unknown_errors_on_one_gpu_alone_mean_that_it_is_lost(nvml, start):
+    monitor = start()
+    nvml.set(1, errors={"*": fake.UNKNOWN})
+    assert [e.category for e in shows(monitor, nvml.uuids[1], status="lost").events] == ["hardware"]
+    assert shows(monitor, nvml.uuids[0], status="ok").events == ()
+
+
+@pytest.mark.parametrize(("action", "category"), [(1, "hardware"), (4, "warning")])
+def test_a_recovery_action_from_before_the_start_counts_while_it_lasts(
+    nvml, start, action, category
+):
+    nvml.set(1, recovery_action=action)
+    monitor = start()
+    (event,) = wait_for(lambda: monitor.gpus()[nvml.uuids[1]].events)
+    assert (event.category, monitor.gpus()[nvml.uuids[0]].events) == (category, ())
+    nvml.set(1, recovery_action=0)
+    shows(monitor, nvml.uuids[1], events=())
+
+
 def test_a_hanging_gpu_is_unresponsive_while_the_others_and_its_xids_are_read(nvml, start):
     monitor = start(stale_seconds=2.0)
     before = samplers()

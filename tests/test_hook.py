@@ -52,10 +52,12 @@ TORCHRUN = {
             ("mine", "0", 1, 4),
         ),
         (
-            {"SLURM_JOB_ID": "7", "SLURM_PROCID": "3", "SLURM_NTASKS": "8"},
+            {"SLURM_JOB_ID": "7", "SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8"},
             "train.py",
             ("7", "0", 3, 8),
         ),
+        ({"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, "in_batch.py", None),
+        ({"FR_AGENT_JOB": "j", "PMI_RANK": "2", "PMI_SIZE": "4"}, "train.py", ("j", "0", 2, 4)),
         (TORCHRUN, "/usr/bin/torchrun train.py", None),
         (TORCHRUN, "-m torch.distributed.run train.py", None),
         (TORCHRUN | {"FR_AGENT_PARENT": "token 1 1/4/0"}, "helper.py", None),
@@ -67,6 +69,17 @@ def test_identity(monkeypatch, variables, argv, expected):
     monkeypatch.setattr(sys, "orig_argv", ["python", *argv.split()])
     who = identity.expected()
     assert (who and (who.job, who.attempt, who.rank, who.world_size)) == expected
+
+
+def test_mpirun_inside_slurm_is_one_job_with_its_own_local_ranks(monkeypatch):
+    def rank(number, **slurm):
+        mpi = {"RANK": number, "SIZE": 16, "LOCAL_RANK": number % 8}
+        variables = {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in mpi.items()}
+        monkeypatch.setattr(os, "environ", variables | {"SLURM_JOB_ID": "7"} | slurm)
+        who = identity.from_environment()
+        return who.job, who.rendezvous, identity.local_rank()
+
+    assert rank(3) == rank(11, SLURM_STEP_ID="0", SLURM_LOCALID="0") == ("7", "", 3)
 
 
 def test_a_users_sitecustomize_still_runs_and_a_non_rank_stays_light(lab):

@@ -91,6 +91,12 @@ def test_half_of_a_job_knows_that_it_is_cut_off_when_its_own_links_are_down():
     assert (finding.reason, "On node0, eth0 is down" in finding.summary) == ("cut_off", True)
 
 
+def test_two_daemons_on_one_host_are_no_majority():
+    snapshot = without(waiting(3), 2)
+    snapshot.ranks[1].host = "node0"
+    assert verdict(snapshot) == [("partition", [], [2])]
+
+
 def test_lost_contact_names_one_node_whose_daemon_has_gone_but_not_two():
     assert verdict(without(failed(), 3, state="up")) == [("processes_gone", [3], [])]
     assert verdict(without(failed(), 2, 3, state="up")) == [("daemon_silent", [], [2, 3])]

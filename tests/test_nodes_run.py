@@ -1,5 +1,6 @@
 """`fr-agent run` on every node of a real job, across network namespaces."""
 
+import json
 import signal
 
 import psutil
@@ -43,15 +44,27 @@ def test_a_hang_is_named_and_ended_on_every_node(lab, hosts):
     assert "Rank 1 (node1)" in saved.stdout
 
 
-def test_an_error_is_named_on_every_node_under_the_c10d_rendezvous(hosts):
+def test_an_error_is_named_on_every_node_under_the_c10d_rendezvous(lab, hosts):
     c10d = ["--nnodes=3", "--rdzv-backend=c10d", "--rdzv-endpoint=node2:29400", "--rdzv-id=x"]
-    runs = [hosts.start_run(n, hosts.torchrun(n, "raises_with_cause", *c10d)) for n in range(3)]
+    (lab.path / "tell").write_text('#!/bin/sh\ncat >>"$SCRATCH/events"\n')
+    (lab.path / "tell").chmod(0o755)
+    env = {"FR_AGENT_ON_FINDING": str(lab.path / "tell")}
+    runs = [
+        hosts.start_run(n, hosts.torchrun(n, "raises_with_cause", *c10d), env) for n in range(3)
+    ]
     finding, outcomes = agreed(hosts, runs)
     assert (finding["kind"], finding["culprit_ranks"]) == ("exception", [1])
     assert [[group["message"] for group in each.origins] for each in outcomes] == [
         ["cannot load the batch"]
     ] * 3
     assert len(hosts.incidents()) == 1
+    told = [json.loads(line)["event"] for line in (lab.path / "events").read_text().splitlines()]
+    assert told == ["opened", "confirmed", "closed"]
+
+
+def test_a_rank_that_srun_started_is_named_before_it_has_joined(hosts):
+    finding, _ = agreed(hosts, hosts.srun("never_joins"))
+    assert (finding["culprit_ranks"], "init_process_group" in finding["summary"]) == ([1], True)
 
 
 def test_a_healthy_job_is_quiet_and_its_straggler_is_named_everywhere(lab, hosts):

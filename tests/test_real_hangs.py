@@ -138,7 +138,11 @@ def paused(lab):
     """A daemon, and a Slurm-style job whose rank 1 waits for the file `resume`."""
     server, port = lab.serve(), str(free_port())
 
-    shared = {"SLURM_JOB_ID": "4711", "SLURM_NTASKS": "2", "FR_AGENT_SOCKET": str(server.socket)}
+    shared = {
+        "SLURM_JOB_ID": "4711",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "FR_AGENT_SOCKET": str(server.socket),
+    }
     code = (
         "import os, runpy, sys; "
         "os.environ.update(RANK=os.environ['SLURM_PROCID'], WORLD_SIZE='2', "

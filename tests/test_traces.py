@@ -21,8 +21,10 @@ from fr_agent.export.traces import Traces, traces_from_environment
 from fr_agent.export.traces import job as job_module
 from fr_agent.export.traces import queue as queue_module
 from fr_agent.export.traces.backend import Backend
-from fr_agent.export.traces.environment import requested_transport
+from fr_agent.export.traces.environment import otlp_timeout_seconds, requested_transport
 from fr_agent.export.traces.ids import collective_trace_id, incident_trace_id
+from fr_agent.export.traces.queue import SpanQueue
+from fr_agent.export.traces.span import Span
 from fr_agent.health import Health
 from fr_agent.model import (
     Call,
@@ -186,6 +188,8 @@ def test_without_variables_there_is_no_exporter_and_no_sdk():
     [
         ({"TRACES_EXPORTER": "otlp"}, "grpc"),
         ({"TRACES_EXPORTER": " Zipkin "}, "zipkin"),
+        ({"TRACES_EXPORTER": "console, otlp"}, "grpc"),
+        ({"TRACES_EXPORTER": "jaeger"}, None),
         ({"EXPORTER_OTLP_ENDPOINT": "collector:4317"}, "grpc"),
         ({"EXPORTER_OTLP_ENDPOINT": "http://collector:4318/"}, "http/protobuf"),
         ({"EXPORTER_OTLP_TRACES_ENDPOINT": "https://collector/v1/traces"}, "http/protobuf"),
@@ -202,7 +206,6 @@ def test_standard_variables_choose_the_transport(variables, transport):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("OTEL_TRACES_EXPORTER", "jaeger"),
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:port"),
         ("OTEL_EXPORTER_OTLP_TIMEOUT", "10s"),
@@ -216,6 +219,24 @@ def test_a_wrong_variable_is_named_with_a_next_step(receiver, environment, name,
     with pytest.raises(ConfigError, match=name) as caught:
         traces_from_environment(Context())
     assert caught.value.advice
+
+
+@pytest.mark.parametrize(("given", "seconds"), [("", 10), ("5", 5), ("10000", 10), ("9e9", 60)])
+def test_a_timeout_may_be_in_seconds_or_milliseconds(given, seconds):
+    assert otlp_timeout_seconds({"OTEL_EXPORTER_OTLP_TIMEOUT": given}) == seconds
+
+
+@both_protocols
+def test_spans_that_the_collector_rejects_count_as_dropped(receiver, environment):
+    environment({})
+    receiver.rejected, health = 2, Health()
+    queue = SpanQueue(Backend(receiver.protocol), health)
+    queue.put(
+        "incident", [Span("a" * 32, f"{n + 1:016x}", "", "x", 1, 2, {}, "") for n in range(5)]
+    )
+    wait_for(lambda: health.counts()["spans_exported"])
+    queue.close()
+    assert (health.counts()["spans_exported"], health.counts()["spans_dropped"]) == (3, 2)
 
 
 def test_the_missing_zipkin_extra_says_what_to_install(jaeger, environment, monkeypatch):

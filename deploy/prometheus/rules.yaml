@@ -1,8 +1,9 @@
-# Recording and alert rules for fr-agent. They need a scrape interval of 30 s or less.
-# `namespace` keeps Kubernetes tenants apart, and is simply absent elsewhere.
+# Recording and alert rules for fr-agent. They need a scrape interval of 30 s or less, and one of
+# 10 s or less to page within 30 s. `namespace` is the daemon's, and is absent outside Kubernetes.
 # The rules are one group, in order, because later ones read what earlier ones record.
 groups:
   - name: fr-agent
+    interval: 5s
     rules:
       - record: training_job_op:fr_agent_collectives:rate5m
         expr: sum by (namespace, training_job, op) (rate(fr_agent_collectives_total[5m]))
@@ -47,37 +48,70 @@ groups:
             unless on (instance, training_job, rank) fr_agent_rank_recording == 0
           )
 
-      # A crash can take its pod, and so its daemon, with it after a single scrape.
+      # A crash can take its pod, and so its daemon, with it after a single scrape. The death of a
+      # job that had stalled is no news. A daemon of the first release has no finding_info.
       - alert: FrAgentFault
         expr: |
-          max by (namespace, training_job, kind) (max_over_time(fr_agent_findings_open{
-            severity="critical", kind!~"missing_rank|stuck_collective"
-          }[5m])) > 0
+          (
+            group by (namespace, training_job, kind, host, owner) (last_over_time(
+              fr_agent_finding_info{kind!~"missing_rank|stuck_collective"}[5m]
+            ))
+            or on (namespace, training_job, kind)
+            max by (namespace, training_job, kind) (max_over_time(fr_agent_findings_open{
+              severity="critical", kind!~"missing_rank|stuck_collective"
+            }[5m])) > 0
+          )
+          unless on (namespace, training_job, kind) (
+            last_over_time(fr_agent_findings_open{kind="rank_died"}[5m])
+            and on (namespace, training_job)
+            max_over_time(ALERTS{alertname="FrAgentStall", alertstate="firing"}[10m])
+          )
         labels:
           severity: critical
         annotations:
-          summary: '{{ $labels.training_job }} has a fault: {{ $labels.kind }}.'
+          summary: >-
+            {{ $labels.training_job }} has a fault: {{ $labels.kind }}.
+            {{- with printf "last_over_time(fr_agent_finding_info{namespace=%q,training_job=%q,kind=%q}[5m])"
+            $labels.namespace $labels.training_job $labels.kind | query }}{{ with (first .).Labels }}
+            {{- with .line }} Line: {{ . }}.{{ end }}{{ with .remedy }} Remedy: {{ . }}.{{ end }}
+            {{- with .incident }} Incident: {{ . }}.{{ end }}{{ end }}{{ end }}
           culprits: >-
             {{ range printf "group by (rank, host) (last_over_time(fr_agent_finding_culprit{namespace=%q,training_job=%q,kind=%q,severity='critical'}[5m]))"
             $labels.namespace $labels.training_job $labels.kind | query | sortByLabel "rank"
             }}rank {{ .Labels.rank }} ({{ .Labels.host }}); {{ else }}none named{{ end }}
-          runbook_url: 'docs/findings.md#{{ $labels.kind }}'
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#{{ $labels.kind }}
 
+      # The daemon has waited for `stall_after` already. A job that has ended is not stalled.
       - alert: FrAgentStall
         expr: |
-          max by (namespace, training_job, kind) (
-            fr_agent_findings_open{severity="critical", kind=~"missing_rank|stuck_collective"}
-          ) > 0
-        for: 2m
+          max by (namespace, training_job, kind, host, owner) (
+            fr_agent_finding_info{kind=~"missing_rank|stuck_collective"}
+          ) == 1
+          or (
+            max by (namespace, training_job, kind) (
+              fr_agent_findings_open{severity="critical", kind=~"missing_rank|stuck_collective"}
+            ) > 0
+            unless on (namespace, training_job, kind) fr_agent_finding_info
+            unless on (namespace, training_job) max by (namespace, training_job) (fr_agent_job_running) == 0
+          )
         labels:
           severity: critical
         annotations:
-          summary: '{{ $labels.training_job }} is stalled: {{ $labels.kind }}.'
+          summary: >-
+            {{ $labels.training_job }} is stalled: {{ $labels.kind }}.
+            {{- with printf "last_over_time(fr_agent_finding_info{namespace=%q,training_job=%q,kind=%q}[5m])"
+            $labels.namespace $labels.training_job $labels.kind | query }}{{ with (first .).Labels }}
+            {{- with .line }} Line: {{ . }}.{{ end }}{{ with .remedy }} Remedy: {{ . }}.{{ end }}
+            {{- with .incident }} Incident: {{ . }}.{{ end }}{{ end }}{{ end }}
           culprits: >-
             {{ range printf "group by (rank, host) (fr_agent_finding_culprit{namespace=%q,training_job=%q,kind=%q,severity='critical'})"
             $labels.namespace $labels.training_job $labels.kind | query | sortByLabel "rank"
             }}rank {{ .Labels.rank }} ({{ .Labels.host }}); {{ else }}none named{{ end }}
-          runbook_url: 'docs/findings.md#{{ $labels.kind }}'
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#{{ $labels.kind }}
 
       # A rank that itself waits is a victim of another, and one that works may be saving a model.
       - alert: FrAgentRankLags
@@ -89,6 +123,8 @@ groups:
           )
           and on (namespace, training_job, rank) fr_agent_rank_waiting == 0
           unless on (namespace, training_job, rank) fr_agent_rank_working == 1
+          unless on (namespace, training_job) fr_agent_findings_open{severity="critical"} > 0
+          unless on (namespace, training_job) max by (namespace, training_job) (fr_agent_job_running) == 0
         for: 2m
         labels:
           severity: critical
@@ -96,7 +132,9 @@ groups:
           summary: >-
             Rank {{ $labels.rank }} of {{ $labels.training_job }} is behind in {{ $labels.group }},
             and waits for nobody.
-          runbook_url: docs/findings.md#rank-lags-its-group
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#rank-lags-its-group
 
       - alert: FrAgentStraggler
         expr: |
@@ -107,7 +145,9 @@ groups:
           severity: warning
         annotations:
           summary: Rank {{ $labels.rank }} of {{ $labels.training_job }} is persistently late.
-          runbook_url: docs/findings.md#straggler
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#straggler
 
       # A daemon is known by its scrape job's name, or else by what it exported in the last hour.
       - alert: FrAgentDaemonDown
@@ -119,7 +159,9 @@ groups:
           severity: warning
         annotations:
           summary: fr-agent at {{ $labels.instance }} cannot be scraped.
-          runbook_url: docs/findings.md#daemon-down
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#daemon-down
 
       - alert: FrAgentDaemonStuck
         expr: increase(fr_agent_diagnoses_total[2m]) == 0
@@ -128,7 +170,9 @@ groups:
           severity: warning
         annotations:
           summary: fr-agent at {{ $labels.instance }} answers, but has stopped diagnosing.
-          runbook_url: docs/findings.md#daemon-down
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#daemon-down
 
       - alert: FrAgentDaemonUnreachable
         expr: max by (namespace, training_job) (fr_agent_agents_unreachable) > 0
@@ -136,8 +180,10 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: fr-agent watch cannot reach every daemon of {{ $labels.training_job }}.
-          runbook_url: docs/findings.md#daemon-down
+          summary: Not every daemon of {{ $labels.training_job }} can be reached.
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#daemon-down
 
       - alert: FrAgentRankWithoutHook
         expr: |
@@ -152,7 +198,9 @@ groups:
           severity: warning
         annotations:
           summary: No daemon hears {{ $value }} of the ranks of {{ $labels.training_job }}.
-          runbook_url: docs/findings.md#rank-without-the-hook
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#rank-without-the-hook
 
       - alert: FrAgentRecorderOff
         expr: |
@@ -163,7 +211,9 @@ groups:
           severity: warning
         annotations:
           summary: Flight Recorder is switched off in {{ $labels.training_job }}.
-          runbook_url: docs/findings.md#flight-recorder-off
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#flight-recorder-off
 
       - alert: FrAgentRecordsLost
         expr: increase(fr_agent_records_lost_total[10m]) + increase(fr_agent_records_shed_total[10m]) > 0
@@ -171,7 +221,9 @@ groups:
           severity: warning
         annotations:
           summary: fr-agent at {{ $labels.instance }} lost records in the last 10 minutes.
-          runbook_url: docs/findings.md#records-lost
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#records-lost
 
       - alert: FrAgentGpuSamplerBlind
         expr: |
@@ -184,4 +236,6 @@ groups:
           severity: warning
         annotations:
           summary: fr-agent at {{ $labels.instance }} cannot read its GPUs.
-          runbook_url: docs/findings.md#gpu-sampler-blind
+          runbook_url: >-
+            {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+            {{- else }}docs/findings.md{{ end }}#gpu-sampler-blind

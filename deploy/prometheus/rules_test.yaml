@@ -88,7 +88,7 @@ tests:
               culprits: "none named"
               runbook_url: "docs/findings.md#link_fault"
 
-  - name: a stall pages after two minutes
+  - name: a stall pages at once
     interval: 30s
     input_series:
       - series: fr_agent_findings_open{instance="n1", training_job="a", kind="missing_rank", severity="critical"}
@@ -98,9 +98,8 @@ tests:
       - series: fr_agent_findings_open{instance="n1", training_job="a", kind="stuck_collective", severity="critical"}
         values: 1x8
     alert_rule_test:
-      - {eval_time: 90s, alertname: FrAgentStall, exp_alerts: []}
       - {eval_time: 2m, alertname: FrAgentFault, exp_alerts: []}
-      - eval_time: 2m
+      - eval_time: 0m
         alertname: FrAgentStall
         exp_alerts:
           - exp_labels: {severity: critical, training_job: a, kind: missing_rank}
@@ -114,7 +113,53 @@ tests:
               culprits: "none named"
               runbook_url: "docs/findings.md#stuck_collective"
 
-  - name: a short stall, or a wait for a working rank, does not page
+  - name: a hang on two nodes pages once, and neither its lag nor its end pages again
+    interval: 30s
+    input_series:
+      - series: fr_agent_finding_info{instance="n0", training_job="a", kind="missing_rank", host="n1", owner="ml", line="load (train.py:7)", remedy="fix_code", incident="i"}
+        values: 1x8 0x8
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="missing_rank", host="n1", owner="ml", line="load (train.py:7)", remedy="fix_code", incident="i"}
+        values: 1x8 0x8
+      - series: fr_agent_findings_open{instance="n0", training_job="a", kind="missing_rank", severity="critical"}
+        values: 1x17
+      - series: fr_agent_findings_open{instance="n0", training_job="a", kind="rank_died", severity="critical"}
+        values: 0x8 1x8
+      - series: fr_agent_runbook_info{instance="n0", url="http://n0:9477/runbook"}
+        values: 1x17
+      - series: fr_agent_rank_issued_position{instance="n0", training_job="a", rank="0", group="dp", key="dp", attempt="0"}
+        values: 31x17
+      - series: fr_agent_rank_finished_position{instance="n0", training_job="a", rank="0", group="dp", key="dp", attempt="0"}
+        values: 30x17
+      - series: fr_agent_rank_issued_position{instance="n1", training_job="a", rank="1", group="dp", key="dp", attempt="0"}
+        values: 30x17
+      - series: fr_agent_rank_current{instance="n1", training_job="a", rank="1"}
+        values: 1x17
+      - series: fr_agent_rank_waiting{instance="n1", training_job="a", rank="1"}
+        values: 0x17
+    alert_rule_test:
+      - eval_time: 0m
+        alertname: FrAgentStall
+        exp_alerts:
+          - exp_labels: {severity: critical, training_job: a, kind: missing_rank, host: n1, owner: ml}
+            exp_annotations:
+              summary: "a is stalled: missing_rank. Line: load (train.py:7). Remedy: fix_code. Incident: i."
+              culprits: "none named"
+              runbook_url: "http://n0:9477/runbook#missing_rank"
+      - {eval_time: 4m, alertname: FrAgentRankLags, exp_alerts: []}
+      - {eval_time: 5m, alertname: FrAgentStall, exp_alerts: []}
+      - {eval_time: 5m, alertname: FrAgentFault, exp_alerts: []}
+
+  - name: a job that has gone is not stalled, on a daemon of the first release too
+    interval: 30s
+    input_series:
+      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="missing_rank", severity="critical"}
+        values: 1x4
+      - series: fr_agent_job_running{instance="n1", training_job="a"}
+        values: 0x4
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FrAgentStall, exp_alerts: []}
+
+  - name: a stall that is over, or a wait for a working rank, does not page
     interval: 30s
     input_series:
       - series: fr_agent_findings_open{instance="n1", training_job="a", kind="missing_rank", severity="critical"}
@@ -389,7 +434,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, training_job: a}
             exp_annotations:
-              summary: "fr-agent watch cannot reach every daemon of a."
+              summary: "Not every daemon of a can be reached."
               runbook_url: "docs/findings.md#daemon-down"
 
   - name: a node without the hook is noticed, and watch does not make up the count

@@ -22,6 +22,10 @@ _ADVICE = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--job", metavar="NAME", help="show only this job")
+    parser.add_argument(
+        "--check", action="store_true", help="exit with 1 if a critical finding is open"
+    )
     shared.add_settings(parser, "socket", *shared.REMOTE, "stall_after", "trace_url")
 
 
@@ -69,10 +73,17 @@ def _as_data(snapshot: Snapshot, report: Report) -> dict[str, object]:
 def main(options: argparse.Namespace) -> int:
     settings = shared.settings(options)
     jobs, silent, gpus = _ask(settings)
+    if options.job is not None:
+        known = ", ".join(sorted({snapshot.job for snapshot, _ in jobs})) or "none"
+        jobs = [job for job in jobs if options.job in (job[0].job, job[0].name)]
+        if not jobs:
+            raise AgentError(f"no job is named {options.job}", f"Jobs that report: {known}.")
+    findings = (finding for _, report in jobs for finding in report.findings)
+    code = int(options.check and any(finding.is_open_and_critical for finding in findings))
     if options.json:
         listed = [_as_data(*job) for job in jobs]
         shared.print_json({"schema": 1, "jobs": listed, "unreachable": silent, "gpus": gpus})
-        return 0
+        return code
     for snapshot, report in jobs:
         print(terminal.whole(report, settings) + terminal.ranks(snapshot, report))
     named = {node.address for _, report in jobs for node in report.coverage.unreachable}
@@ -83,4 +94,4 @@ def main(options: argparse.Namespace) -> int:
         print("No job is reporting. To see one, start it with FR_AGENT_SOCKET set.")
     if gpus:
         print(printable(f"GPUs: {gpus}"))
-    return 0
+    return code

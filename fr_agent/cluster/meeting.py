@@ -40,7 +40,7 @@ from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
 _STEP_SECONDS = 0.05
 _IDLE_SECONDS = 0.25
 _FIRST_NODE_SECONDS = 1.0  # for which the others wait for it before one of them leads
-_LOWER_LEADER_SECONDS = 3.0  # after its last verdict, for which a higher one's are ignored
+_LOWER_LEADER_SECONDS = 3.0  # after its last verdict, for which a higher one's are refused
 _INTRODUCTIONS = 4  # tries
 _LEAVING_SECONDS = 2.0
 
@@ -175,9 +175,11 @@ class Meeting:
         if leader.number >= self.me.number:
             raise ProtocolError("a node is led only by a lower one")
         self._add([leader])
-        if not before or leader.number <= before.leader or now - before.at > _LOWER_LEADER_SECONDS:
-            self.told = Told(report, request.alarm, leader.number, now)
-            self._host.wake()
+        outranked = before and before.leader < leader.number and before.leader not in self._left
+        if before and outranked and now - before.at < _LOWER_LEADER_SECONDS:
+            raise ProtocolError("a lower node has just led")  # so that it is told again
+        self.told = Told(report, request.alarm, leader.number, now)
+        self._host.wake()
 
     # To the other nodes
 

@@ -27,7 +27,7 @@ _FIRST_CANDIDATES = 8
 _MAX_MEMBER_BYTES = 4096
 _MAX_RANKS = 1024  # on one node
 _TRIES = 3  # on a port that answers as no store does
-_RETRY_SECONDS = 0.1, 5.0
+_RETRY_SECONDS = 0.1, 0.5
 _LOOPBACK = "127.0.0.1"
 
 log = logging.getLogger(__name__)

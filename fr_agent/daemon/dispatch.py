@@ -1,5 +1,7 @@
 """Tracks each job's findings, and sends what changes to the outputs."""
 
+import math
+import time
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -23,6 +25,7 @@ from fr_agent.store import incidents
 
 _SUPERSEDED_SECONDS = 60.0  # a failed attempt stays open this long, so that it is scraped and pages
 _SAVE_SECONDS = 1.0  # for which a verdict waits for its incident's id
+_RESAVE_SECONDS = 600.0
 
 
 @dataclass
@@ -58,6 +61,8 @@ class _Tracked:
     superseded: bool = False  # a later attempt has closed its findings, for good
     unsaved: dict[str, tuple[Incident, Receipt]] = field(default_factory=dict)  # latest, by id
     unannounced: set[str] = field(default_factory=set)  # ids of which no version is saved yet
+    resumed: set[str] = field(default_factory=set)  # ids that an earlier daemon announced
+    is_blocked: bool = False  # by its latest incident, as of that one's last save
 
     def told(self, finding: Finding) -> Finding:
         """A copy for the outputs."""
@@ -87,7 +92,15 @@ def _evidence(state: JobState) -> object:
         for f in state.report.findings
         if f.incident
     ]
-    return findings, [(g.type, g.role, g.ranks, g.count) for g in state.report.errors]
+    errors = [(g.type, g.role, g.ranks, g.count) for g in state.report.errors]
+    # The time that it has cost is saved when it ends, and now and then while it lasts.
+    lasting = (f for f in state.report.findings if f.incident and not f.resolved_at)
+    ages = (state.snapshot.taken_at - finding.detected_at for finding in lasting)
+    return (
+        findings,
+        errors,
+        None if state.snapshot.ended else max(ages, default=0) // _RESAVE_SECONDS,
+    )
 
 
 class Dispatcher:
@@ -140,6 +153,16 @@ class Dispatcher:
             job.state = replace(state, leads=part.leads)
             job.refresh()
             self._send(job, events)
+        if not part.leads:
+            self._send(job, job.tracker.confirm(part.snapshot.taken_at, part.snapshot.ended))
+
+    def conclude(self) -> None:
+        """The job is over, so its findings are as certain as they will ever be."""
+        for job in self._jobs.values():
+            self._send(job, job.tracker.confirm(math.inf, ended=True))
+            if job.incident and job.state.leads and job.is_blocked:
+                job.incident = replace(job.incident, blocked_until=time.time())
+                self._save(job, job.incident)
 
     def take(self, key: Hashable, observed: Observed | Deferred) -> None:
         if key in self._jobs and self._jobs[key].superseded:
@@ -182,6 +205,7 @@ class Dispatcher:
 
     def _open_incident(self, job: _Tracked, snapshot: Snapshot, finding: Finding) -> str:
         if self._store and (id := self._store.output.resume(snapshot, finding)):
+            job.resumed.add(id)
             return id
         id = incidents.new_id(snapshot.taken_at)
         job.unannounced |= {id} if self._store else set()
@@ -228,7 +252,9 @@ class Dispatcher:
             expired = self._jobs.pop(key)
             # A launcher's wait is forgotten as soon as the other nodes have come.
             joined = not expired.state.snapshot.ranks and not expired.state.snapshot.ended
-            self._send(expired, expired.tracker.close_all(now if joined else None))
+            events = expired.tracker.close_all(now if joined else None)
+            expired.refresh()
+            self._send(expired, events)
         jobs = [self._jobs[key] for key in keys if key in self._jobs]
         running = {job.state.snapshot.job for job in jobs if not job.state.snapshot.ended}
         for job in jobs:
@@ -249,7 +275,8 @@ class Dispatcher:
         for event in events:
             for worker in self._workers:
                 if job.state.leads or worker.output.on_every_node:
-                    worker.send(Event(event.type, job.told(event.finding), job.state, key=job.key))
+                    told, resumed = job.told(event.finding), event.finding.incident in job.resumed
+                    worker.send(Event(event.type, told, job.state, key=job.key, resumed=resumed))
 
     def _revised_incident(
         self, job: _Tracked, id: str, observed: Observed, diagnosis: Diagnosis
@@ -261,7 +288,10 @@ class Dispatcher:
         report = replace(job.state.report, findings=ours + [f for f in findings if not f.incident])
         diagnosed = {(f.kind, *f.culprit_ranks) for f in diagnosis.report.findings}
         is_over = (ours[0].kind, *ours[0].culprit_ranks) not in diagnosed
-        if job.incident and job.incident.id == id and is_over:
+        known = job.incident if job.incident and job.incident.id == id else None
+        began, until = incidents.blocked_span(ours, observed.snapshot, known)
+        job.is_blocked = not observed.snapshot.ended and not all(f.resolved_at for f in ours)
+        if job.incident and known and is_over:
             # Keep the snapshot that shows the fault.
             job.incident = replace(job.incident, report=report)
         else:
@@ -274,5 +304,6 @@ class Dispatcher:
                 snapshot=observed.snapshot,
                 records=observed.records(),
             )
+        job.incident = replace(job.incident, blocked_from=began, blocked_until=until)
         job.saved_evidence = _evidence(job.state)
         return job.incident

@@ -1,5 +1,6 @@
 """The daemon inside `fr-agent run`, which sums up every attempt in one report."""
 
+import signal
 import threading
 import time
 
@@ -13,14 +14,14 @@ from fr_agent.model import Coverage, Finding, Report
 MAX_REPORTS = 256
 _LAST_MESSAGES_SECONDS = 1.5
 _ROUNDS_SECONDS = 3.0
+_LONGEST_WAIT_SECONDS = 25.0  # Slurm kills a task 30 s after SIGTERM
 _OTHER_NODES_SECONDS = 3.0  # for which a leader stays, to save the next one the work
 
 
 def _warrants_abort(finding: Finding, stall_after: float) -> bool:
     certain = finding.culprit_ranks or finding.kind == "mismatch"
     return (
-        finding.severity == "critical"
-        and not finding.resolved_at
+        finding.is_open_and_critical
         and bool(certain or finding.reason in ("cut_off", "partition"))
         and finding.evidence.blocked_seconds >= stall_after
     )
@@ -49,7 +50,10 @@ class Embedded(Daemon):
         while self._rounds < rounds + 2 and time.monotonic() - began < _ROUNDS_SECONDS:
             self.woken.set()
             time.sleep(0.02)
-        while not self.meetings.owe_nothing(time.monotonic() - began < _OTHER_NODES_SECONDS):
+        while (waited := time.monotonic() - began) < _LONGEST_WAIT_SECONDS:
+            interrupted = signal.sigpending() & {signal.SIGINT, signal.SIGTERM}
+            if interrupted or self.meetings.owe_nothing(waited < _OTHER_NODES_SECONDS):
+                return
             time.sleep(0.02)
 
     def diagnose_jobs(self, last: bool) -> bool:

@@ -1,5 +1,6 @@
 """Which of a daemon's jobs span nodes, and whether their findings are its own or a leader's."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -45,17 +46,17 @@ class _Attendance:
     covered: int | None = None  # the alarm that the job's latest verdict took into account
     waiting_since: float | None = None  # for a verdict that covers `alarm`
     patience: float = _LEADER_SECONDS
+    awaits_store: bool = False  # as the job itself does
 
     def expects_verdict(self, now: float) -> bool:
         meeting = self.meeting
         if meeting.is_alone:
-            refused = meeting.enrolment.store_answers is False
-            return now - self.began < _FORMING_SECONDS and not refused
+            return now - self.began < _FORMING_SECONDS and not self.awaits_store
         return now - (self.waiting_since or now) < self.patience
 
 
 def _has_verdict(report: Report) -> bool:
-    return any(f.severity == "critical" and not f.resolved_at for f in report.findings)
+    return any(f.is_open_and_critical for f in report.findings)
 
 
 def _with_own_rings(look: Look, own: Observed) -> dict[int, list[Record]]:
@@ -102,11 +103,18 @@ class Meetings:
             return Member(min(snapshot.ranks), outline.host, outline.ranks, tls=tls)
         return None
 
+    def _likely_store(self, job: Job, snapshot: Snapshot, tried: bool) -> str:
+        """That port may be another library's, so it is tried only once the ranks seem stuck."""
+        stall_after = snapshot.stall_after or self._settings.stall_after
+        stuck = any(rank.still_seconds >= stall_after for rank in snapshot.ranks.values())
+        return job.likely_store if isinstance(job, Attempt) and (stuck or tried) else ""
+
     def _attend(self, job: Job, snapshot: Snapshot, now: float) -> _Attendance | None:
         settings, known = self._settings, self._attended.get(job)
         may_listen = settings.meet and (self.query_port or self._host.context.command == "run")
         spans = max(len(snapshot.ranks), snapshot.local_world_size) < snapshot.world_size
-        if not (may_listen and spans and job.store):
+        store = job.store or self._likely_store(job, snapshot, bool(known))
+        if not (may_listen and spans and store):
             self._leave(job, for_good=False)
             return None
         over = time.time() - (job.ended_at or time.time()) > _FORMING_SECONDS
@@ -118,8 +126,9 @@ class Meetings:
             first = job.first
             # A job without a name goes by its store's address, which differs between nodes.
             name = "" if first.job == first.rendezvous else first.job
-            prefix = f"/fr-agent/{name}/{first.attempt}/{first.world_size}/"
-            meeting = Meeting(job, self._host, job.store, prefix, me, self._listen)
+            size = job.nodes if isinstance(job, LauncherWait) else first.world_size
+            prefix = f"/fr-agent/{name}/{first.attempt}/{size}/"
+            meeting = Meeting(job, self._host, store, prefix, me, self._listen)
             known = self._attended[job] = _Attendance(meeting, now, me.ranks)
             known.patience += snapshot.world_size / _RANKS_PER_SECOND
         return known
@@ -138,6 +147,10 @@ class Meetings:
         attendance = self._attend(job, own.snapshot, now)
         if attendance is None:
             return own
+        no_store = attendance.meeting.enrolment.store_answers is False
+        attendance.awaits_store = no_store and own.snapshot.joining is not None
+        if attendance.awaits_store:
+            attendance.began = now
         attendance.alarm, news = alarm, self._news(attendance, own)
         if news or attendance.covered == alarm:
             attendance.waiting_since = None
@@ -178,12 +191,21 @@ class Meetings:
     def after_round(self, jobs: Mapping[Hashable, object]) -> None:
         """Tell the nodes that this one leads, and leave the meetings that are over."""
         self._ranks_seen = {key: seen for key, seen in self._ranks_seen.items() if key in jobs}
+        latest = next((key for key in reversed(list(jobs)) if isinstance(key, Attempt)), None)
         for key, attendance in list(self._attended.items()):
             meeting, state = attendance.meeting, self._dispatcher.state(key)
             if state and attendance.look and attendance.covered is not None:
                 meeting.tell(state.report, attendance.look.covered)
             ended_at = key.ended_at if isinstance(key, Attempt | LauncherWait) else None
-            stay = _FORMING_SECONDS * 2 if meeting.is_alone else _AFTER_END_SECONDS
+            # torchrun waits for the other nodes before it exits, and they may yet hang.
+            waits = self._host.context.command == "run" and key is latest
+            stay = (
+                _FORMING_SECONDS * 2
+                if meeting.is_alone
+                else math.inf
+                if waits
+                else _AFTER_END_SECONDS
+            )
             if key not in jobs or time.time() - (ended_at or time.time()) > stay:
                 self._leave(key, for_good=key in jobs)
 

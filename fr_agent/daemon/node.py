@@ -73,8 +73,7 @@ class Daemon(Service):
             stack.callback(source.close)
             self._pollers.append(Poller(source, self.jobs, self.health))
 
-    def conclude(self) -> None:
-        super().conclude()
+    def leave(self) -> None:
         with self.health.contain("meeting", "leaving a job's nodes"):
             self.meetings.close(jobs_end_too=self.command == "run")
 

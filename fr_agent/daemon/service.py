@@ -15,11 +15,15 @@ from fr_agent.context import Command, Context
 from fr_agent.daemon.dispatch import Deferred, Dispatcher, Observed
 from fr_agent.errors import AgentError
 from fr_agent.export import html, systemd
+from fr_agent.export.act import actions
 from fr_agent.export.console import Console
 from fr_agent.export.http import NOT_FOUND, Listener, Reply
 from fr_agent.export.incident_files import IncidentFiles
 from fr_agent.export.job_stderr import job_stderr
 from fr_agent.export.metrics import CONTENT_TYPE, Metrics
+from fr_agent.export.notify.alertmanager import alertmanager
+from fr_agent.export.notify.program import program
+from fr_agent.export.notify.webhook import webhook
 from fr_agent.export.output import Output
 from fr_agent.export.traces import traces_from_environment
 from fr_agent.health import Count
@@ -33,6 +37,10 @@ OUTPUTS: list[Callable[[Context], Output | None]] = [
     job_stderr,
     IncidentFiles,
     traces_from_environment,
+    webhook,
+    alertmanager,
+    program,
+    actions,
 ]
 
 S = TypeVar("S", bound="Service")
@@ -91,10 +99,18 @@ class Service:
 
     def conclude(self) -> None:
         """Make one last diagnosis, and deliver its events. `states` does not change afterwards."""
+        if self._stopping.is_set():
+            return
         self._stopping.set()
         self.woken.set()
         self._loop.join(_STUCK_SECONDS)
+        if self.command == "run" and not self._loop.is_alive():
+            self.dispatcher.conclude()
+        self.leave()
         self.dispatcher.drain()
+
+    def leave(self) -> None:
+        """After the last diagnosis, and before the wait for the outputs."""
 
     def _run(self) -> None:
         watchdog, fed_at, pause, last = systemd.watchdog_seconds(), 0.0, 0.0, False
@@ -140,6 +156,8 @@ class Service:
     def _probe(self, path: str) -> Reply:
         if path == "/metrics":
             return Reply(200, self._metrics.render(), CONTENT_TYPE)
+        if path == "/runbook":
+            return Reply(200, html.render_runbook().encode(), _HTML)
         if path in ("/healthz", "/readyz"):
             stuck = time.monotonic() - self._diagnosed_at > _STUCK_SECONDS
             return Reply(503, b"diagnosis has stopped\n") if stuck else Reply(200, b"ok\n")

@@ -15,7 +15,8 @@ def run_until_stopped(service: type[Service], settings: Settings, what: str) -> 
     stops = {signal.SIGTERM, signal.SIGINT}
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         stops.add(signal.SIGHUP)
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread exists
+    # Slurm's --signal may reach every process of a job. The mask must be set before any thread is.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, signal.SIGUSR1, signal.SIGUSR2})
     with service(settings):
         log.info("%s", what)
         systemd.notify("READY=1")

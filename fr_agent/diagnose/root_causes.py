@@ -18,6 +18,7 @@ from fr_agent.diagnose.rules import (
 )
 from fr_agent.diagnose.state import errors
 from fr_agent.diagnose.view import View
+from fr_agent.model import CONTAINED_XID
 
 Causes = list[Cause[Any]]
 
@@ -82,6 +83,18 @@ def _as_hidden_error(view: View, cause: Cause[Any]) -> Cause[Any]:
         operations=cause.operations,
         blocked_seconds=cause.blocked_seconds,
     )
+
+
+def _unless_contained(view: View, cause: Cause[Any]) -> Cause[Any]:
+    """CUDA calls a contained memory error an ECC error too, but it is no reason to drain a node."""
+    if cause.kind is not exception.KIND or cause.blame != "machine":
+        return cause
+    gpus = [rank.facts.gpu for rank in view.states(cause.culprits)]
+    since = view.snapshot.started_at
+    contained = (
+        g and any(e.xid == CONTAINED_XID and e.at >= since for e in g.events) for g in gpus
+    )
+    return replace(cause, blame="unknown") if gpus and all(contained) else cause
 
 
 def _is_declared_slow(view: View, cause: Cause[Any]) -> bool:
@@ -161,7 +174,7 @@ def _with_application_xids(warning: Cause[gpu_fault.Events], causes: Causes) -> 
 def root_causes(view: View, causes: Causes) -> Causes:
     causes = _without_fallout(view, _under_lost_node(causes))
     causes = _last_resort([_as_hidden_error(view, cause) for cause in causes])
-    causes = [cause for cause in causes if not _is_declared_slow(view, cause)]
+    causes = [_unless_contained(view, c) for c in causes if not _is_declared_slow(view, c)]
     if any(cause.critical and cause.kind is not gpu_fault.KIND for cause in causes):
         causes = [cause for cause in causes if cause.reason != "side_error"]
     for fault in [cause for cause in causes if cause.reason == "hardware_fault"]:

@@ -184,9 +184,7 @@ class Tracker:
                 self._close(tracked, resolved_at=now)
         for finding in current:
             self._take(finding, causes, states, now)
-        self._confirm(
-            now, limits.ENDED_REVISABLE_SECONDS if snapshot.ended else limits.REVISABLE_SECONDS
-        )
+        self._events += self.confirm(now, snapshot.ended)
         self._bound(causes)
         return self._events
 
@@ -266,16 +264,14 @@ class Tracker:
             tracked.confirmed, tracked.changed_at = False, now
             self._events.append(FindingEvent("changed", finding))
 
-    def _confirm(self, now: float, after_seconds: float) -> None:
-        for tracked in self._open:
-            finding = tracked.finding
-            if (
-                _is_critical(finding)
-                and not tracked.confirmed
-                and now - tracked.changed_at >= after_seconds
-            ):
-                tracked.confirmed = True
-                self._events.append(FindingEvent("confirmed", finding))
+    def confirm(self, now: float, ended: bool) -> list[FindingEvent]:
+        """The critical findings that have now stood for long enough."""
+        seconds = limits.ENDED_REVISABLE_SECONDS if ended else limits.REVISABLE_SECONDS
+        critical = (each for each in self._open if _is_critical(each.finding))
+        due = [each for each in critical if not each.confirmed and now - each.changed_at >= seconds]
+        for tracked in due:
+            tracked.confirmed = True
+        return [FindingEvent("confirmed", tracked.finding) for tracked in due]
 
     def _bound(self, causes: set[str]) -> None:
         """Resolved warnings go first, then old verdicts, and never what is still diagnosed."""

@@ -26,6 +26,7 @@ def configure(form: str, level: str, prefix: str = "%(asctime)s %(levelname)s") 
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Json() if form == "json" else _Text(f"{prefix} %(message)s"))
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
+    logging.getLogger("urllib3").setLevel("CRITICAL")  # it logs URLs, which may be secret
     # The SDK logs every retry. Our own warning about lost spans is rare.
     logging.getLogger("opentelemetry.exporter").setLevel(
         "DEBUG" if level == "debug" else "CRITICAL"

@@ -11,7 +11,6 @@ from fr_agent.model import Finding, Incident, JobState, Record, RecordOwner, Sna
 
 EventType = Literal["opened", "changed", "confirmed", "closed", "incident"]
 _RETRY_SECONDS = 5.0
-_DRAIN_SECONDS = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +32,7 @@ class Event(NamedTuple):
     incident: Incident | None = None
     receipt: Receipt | None = None  # for the output that stores incidents
     key: Hashable = None  # under which the daemon has the job
+    resumed: bool = False  # an earlier daemon has announced the finding's incident
 
 
 class Output:
@@ -43,6 +43,7 @@ class Output:
     stores_incidents = False  # no incident's id is announced until this output has handled it
     on_every_node = False  # it gets events also on a node that does not lead the job
     max_queued = 1024
+    drain_seconds = 10.0  # for its queue, once the daemon stops
     dropped_count: Count | None = None  # a further counter for events that are dropped
 
     def handle(self, event: Event) -> None:
@@ -60,6 +61,9 @@ class Output:
 
     def records(self, owner: RecordOwner, records: Sequence[Record]) -> None:
         """Take operations that just ended. This is on an ingestion thread, and must not block."""
+
+    def hurry(self) -> None:
+        """On another thread: the daemon is stopping, so wait for no retry."""
 
     def close(self) -> None:
         """Deliver what the output itself has buffered, within a deadline."""
@@ -103,8 +107,9 @@ class Worker:
 
     def finish(self) -> None:
         """Have it deliver what is queued, without retries, and then stop."""
+        self.output.hurry()
         with self._changed:
-            self._deadline = self._deadline or time.monotonic() + _DRAIN_SECONDS
+            self._deadline = self._deadline or time.monotonic() + self.output.drain_seconds
             self._changed.notify()
 
     def join(self) -> None:

@@ -33,7 +33,7 @@ class RunLog:
     def news(self) -> str:
         """What has been learnt since the job's open verdicts were printed."""
         report = self.report
-        unresolved = [f for f in report.findings if f.severity == "critical" and not f.resolved_at]
+        unresolved = [f for f in report.findings if f.is_open_and_critical]
         if not unresolved and not report.throws:
             return ""
         unsaid = [finding for finding in unresolved if _name(finding) not in self._findings]

@@ -64,7 +64,7 @@ def _finding(finding: Finding, job: str, settings: Settings) -> list[str]:
         lines += _left_out(len(stacks) - _STACKS, "stack")
     lines.append(f"  {finding.advice}")
     if finding.incident:
-        lines.append(f"  Evidence: {_command(finding, settings)}")
+        lines.append(f"  Evidence: {incident_command(finding, settings)}")
     if trace := finding.trace_id:
         lines.append(
             f"  Trace: {trace_link(settings.trace_url, trace) if settings.trace_url else trace}"
@@ -76,7 +76,7 @@ def _left_out(number: int, noun: str) -> list[str]:
     return [f"  Not shown: {count(number, 'more ' + noun)}."] if number > 0 else []
 
 
-def _command(finding: Finding, settings: Settings) -> str:
+def incident_command(finding: Finding, settings: Settings) -> str:
     """The one that shows a finding's incident."""
     folder = settings.state_dir and os.path.abspath(settings.state_dir)
     flag = f" --state-dir {shlex.quote(folder)}" if folder else ""
@@ -161,7 +161,9 @@ def last_words(findings: Sequence[Finding], aborted: bool, settings: Settings) -
     lines += [f"fr-agent: {finding.kind}: {_who(finding)}." for finding in findings[:_STACKS]]
     lines += _left_out(len(findings) - _STACKS, "finding")
     if findings:
-        saved = f", and in: {_command(findings[0], settings)}" if findings[0].incident else "."
+        saved = (
+            f", and in: {incident_command(findings[0], settings)}" if findings[0].incident else "."
+        )
         lines.append(f"  The verdict is above{saved}")
     return _text(lines)
 

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict, deque
 from statistics import fmean
+from typing import Literal
 
 from fr_agent.gpu.messages import Device, Failed, Sample, Xid
 from fr_agent.gpu.xids import xid_event
@@ -11,6 +12,14 @@ from fr_agent.text import count
 
 WINDOW_SAMPLES = 3
 MAX_EVENTS = 8  # of each category, so that a storm of one cannot push out another
+# The driver's own answer, which also covers faults from before the daemon started. After a drain
+# action the work that is running goes on.
+_RECOVERY_ACTIONS: dict[int, tuple[Literal["hardware", "warning"], str]] = {
+    1: ("hardware", "the driver says that it needs a reset"),
+    2: ("hardware", "the driver says that the node needs a reboot"),
+    3: ("warning", "the driver says to drain its peer-to-peer traffic"),
+    4: ("warning", "the driver says to drain it, and then to reset it"),
+}
 
 
 class DeviceState:
@@ -19,6 +28,8 @@ class DeviceState:
         self.xids: Counter[int] = Counter()
         self.watching_xids = True
         self.failure: Failed | None = None
+        self.answered_by_others = 0  # samples of other GPUs since it began to fail
+        self._recovery_action = 0
         self._stale_seconds = stale_seconds
         self._answered = now
         self._samples: deque[Sample] = deque(maxlen=WINDOW_SAMPLES)
@@ -26,7 +37,8 @@ class DeviceState:
         self._events: dict[str, deque[GpuEvent]] = defaultdict(lambda: deque(maxlen=MAX_EVENTS))
 
     def add_sample(self, sample: Sample) -> None:
-        self.failure = None
+        self.failure, self.answered_by_others = None, 0
+        self._recovery_action = sample.recovery_action
         self.watching_xids = sample.watching_xids
         self._answered = sample.began_monotonic
         self._samples.append(sample)
@@ -54,6 +66,8 @@ class DeviceState:
         uuid, name = self.device.uuid, self.device.name
         kept = (event for category in self._events.values() for event in category)
         events = tuple(sorted(kept, key=lambda event: event.at))
+        if action := _RECOVERY_ACTIONS.get(self._recovery_action):
+            events += (GpuEvent(*action, time.time()),)
         if self.failure and self.failure.lost:
             return Gpu(uuid, "lost", name, events=events)
         if now - self._answered > self._stale_seconds:

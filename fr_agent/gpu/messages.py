@@ -65,6 +65,7 @@ class Sample(Struct, frozen=True, tag=True, omit_defaults=True):
     double_bit_errors: int | None = None
     remaps_pending: int | None = None
     remaps_failed: int | None = None
+    recovery_action: int = 0  # an nvmlDeviceGpuRecoveryAction_t
     watching_xids: bool = False
 
 
@@ -74,6 +75,7 @@ class Failed(Struct, frozen=True, tag=True):
     index: int
     lost: bool
     reason: str
+    unknown: bool = False  # NVML_ERROR_UNKNOWN
 
 
 class Xid(Struct, frozen=True, tag=True):

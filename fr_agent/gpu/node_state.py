@@ -1,6 +1,6 @@
 """What the samplers have said about this node's GPUs. Not thread-safe."""
 
-from fr_agent.gpu.device_state import DeviceState
+from fr_agent.gpu.device_state import WINDOW_SAMPLES, DeviceState
 from fr_agent.gpu.mapping import Inventory
 from fr_agent.gpu.messages import Asking, Device, Failed, Listed, Message, Sample, Unavailable, Xid
 from fr_agent.model import Gpu
@@ -106,6 +106,14 @@ class NodeState:
                 if state not in self._slots.values():
                     state.add_failure(Failed(state.device.index, True, "no longer listed"), now)
 
+    def _find_dead(self, now: float) -> None:
+        """A dead GPU often gives NVML_ERROR_UNKNOWN. A container that loses its GPUs, for all."""
+        for state in self._slots.values():
+            if (failure := state.failure) and failure.unknown and not failure.lost:
+                state.answered_by_others += 1
+                if state.answered_by_others > WINDOW_SAMPLES * self.count:
+                    state.add_failure(Failed(failure.index, True, failure.reason), now)
+
     def _answer(self, answer: Sample | Failed, now: float) -> None:
         self._asking.pop(answer.index, None)
         self._answered.add(answer.index)
@@ -113,6 +121,7 @@ class NodeState:
         if isinstance(answer, Sample):
             if state:
                 state.add_sample(answer)
+                self._find_dead(now)
         elif state:
             state.add_failure(answer, now)
         else:

@@ -20,8 +20,10 @@ THROTTLE_REASONS = {
 }
 
 # Ids are numbers because older releases of pynvml lack some of the names.
-NVLINK_FIELDS = {(138, 139): 1024, (202, 204): 1}  # sent and received, and bytes per unit
-ALL_LINKS = 0xFFFFFFFF  # without this scope a field reads link 0 alone
+# By the fields for sent and received: bytes per unit, and their scopes. Only the older two have one
+# scope for all links.
+NVLINK_FIELDS = {(138, 139): (1024, [0xFFFFFFFF]), (202, 204): (1, list(range(18)))}
+RECOVERY_ACTION = 230
 VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal")  # by nvmlValueType_t
 GPM_SM = (2,)  # percent
 GPM_PCIE = (20, 21)  # MiB/s
@@ -49,7 +51,7 @@ class Reader:
         self._index = index
         self._stale_seconds = stale_seconds
         self._error: Exception | None = None
-        self._nvlink: tuple[tuple[int, int], float, float] | None = None  # fields, time, bytes
+        self._nvlink: tuple[tuple[int, int], float, float] | None = None  # what, time, bytes
         self._gpm_buffers: list[Any] = []
         self._gpm_at: float | None = None
         self._gpm_values: dict[int, float] = {}
@@ -101,6 +103,7 @@ class Reader:
             ),
             remaps_pending=None if rows is None else rows[2],
             remaps_failed=None if rows is None else rows[3],
+            recovery_action=int(sum(self._fields([(RECOVERY_ACTION, 0)]))),
             watching_xids=watching_xids,
         )
 
@@ -130,14 +133,19 @@ class Reader:
             mask = self._ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
         return tuple(reason for bit, reason in THROTTLE_REASONS.items() if mask & bit)
 
+    def _fields(self, wanted: list[tuple[int, int]]) -> list[float]:
+        """The values of those that the GPU has, by id and scope."""
+        fields = self._ask(pynvml.nvmlDeviceGetFieldValues, wanted) or ()
+        read = (f for f in fields if not f.nvmlReturn and f.valueType < len(VALUE_MEMBERS))
+        return [getattr(field.value, VALUE_MEMBERS[field.valueType]) for field in read]
+
     def _nvlink_rate(self) -> float | None:
         before, self._nvlink = self._nvlink, None
-        for ids, unit in NVLINK_FIELDS.items():
-            fields = self._ask(pynvml.nvmlDeviceGetFieldValues, [(id_, ALL_LINKS) for id_ in ids])
-            if not fields or any(f.nvmlReturn or f.valueType >= len(VALUE_MEMBERS) for f in fields):
+        for pair, (unit, scopes) in NVLINK_FIELDS.items():
+            values = self._fields([(id_, scope) for scope in scopes for id_ in pair])
+            if len(values) < len(pair):
                 continue
-            now = time.monotonic()
-            total: float = unit * sum(getattr(f.value, VALUE_MEMBERS[f.valueType]) for f in fields)
+            ids, now, total = (pair[0], len(values)), time.monotonic(), unit * sum(values)
             self._nvlink = (ids, now, total)
             if before is None:
                 return None

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import msgspec
@@ -95,7 +96,8 @@ def sample_one(index: int, plan: Plan, delay_seconds: float) -> NoReturn:
             send(reader.sample(watching_xids=xids.watching))
         except pynvml.NVMLError as error:
             device = None  # the handle may not outlive the fault
-            send(Failed(index, error.value in LOST, str(error)))
+            unknown = error.value == pynvml.NVML_ERROR_UNKNOWN
+            send(Failed(index, error.value in LOST, str(error), unknown))
         rounds += 1
         # Rounds that were missed are skipped, not made up for.
         due += plan.interval_seconds * (1 + (time.monotonic() - due) // plan.interval_seconds)
@@ -119,6 +121,10 @@ class XidWatch:
             pynvml.nvmlDeviceRegisterEvents(handle, kind, self._events)
         except pynvml.NVMLError as error:
             self._unsupported = error.value in UNSUPPORTED
+            if error.value == pynvml.NVML_ERROR_UNKNOWN and self._events:  # as nvml.h asks
+                events, self._events = self._events, None
+                with suppress(pynvml.NVMLError):
+                    pynvml.nvmlEventSetFree(events)
             return
         self.watching = True
         spawn(self._watch)

@@ -15,6 +15,7 @@ def _first(*variables: str) -> str:
 
 def common(who: identity.Identity) -> bytes:
     nodes = _first("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")
+    pod = [_first(f"FR_AGENT_POD_{part}") for part in ("NAMESPACE", "NAME", "UID")]
     parts = (
         pb.Hello.job(who.job),
         pb.Hello.attempt(who.attempt),
@@ -29,5 +30,6 @@ def common(who: identity.Identity) -> bytes:
         pb.Hello.prints(identity.prints()),
         pb.Hello.owner(_first("FR_AGENT_OWNER", "SLURM_JOB_USER", "USER", "LOGNAME")),
         pb.Hello.slurm_job(_first("SLURM_JOB_ID")),
+        pb.Hello.pod("/".join(pod) if all(pod) else ""),
     )
     return b"".join(parts)

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    from fr_agent.hook.oom import OomKills
+
 _STOP_SIGNALS = (1, 2, 3, 9, 15)  # SIGHUP, SIGINT, SIGQUIT, SIGKILL and SIGTERM
+_oom_kills: list[OomKills] = []  # once this process is known to be torchrun
 
 
 def _after(owner: Any, name: str, callback: Callable[[Any], None]) -> None:
@@ -33,8 +36,10 @@ def _ended(child: Any) -> None:
     if child.returncode is None or getattr(child, "_fr_agent_noted", False):
         return
     child._fr_agent_noted = True
-    note = pb.ReportRequest.launcher_note(pb.LauncherNote.return_code(child.returncode))
-    spool.append(spool.alias(child.pid), note)
+    note = pb.LauncherNote.return_code(child.returncode)
+    if child.returncode == -9 and any(kills.rose() for kills in _oom_kills):
+        note += pb.LauncherNote.out_of_memory(True)
+    spool.append(spool.alias(child.pid), pb.ReportRequest.launcher_note(note))
     spool.remove(spool.alias(child.pid))
     if token := identity.parent()[0]:
         spool.remove(spool.path(token, child.pid))
@@ -73,6 +78,15 @@ def attach_multiprocessing(module: ModuleType) -> None:
 
 def attach_torchrun(module: ModuleType) -> None:
     wrap(module.SubprocessHandler, "close", lambda handler, *_, **__: _stopping(handler.proc))
+
+    def starting(*_: object, **__: object) -> None:
+        if not _oom_kills:
+            from fr_agent.hook.oom import OomKills
+
+            _oom_kills.append(OomKills())
+            wrap(sys.modules["subprocess"].Popen, "poll", lambda *_: _oom_kills[0].sample())
+
+    wrap(module.SubprocessHandler, "__init__", starting)
 
 
 def attach_rendezvous(module: ModuleType) -> None:

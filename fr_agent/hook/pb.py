@@ -75,6 +75,7 @@ class Hello:
     prints = proto.number(19)
     owner = proto.text(20)
     slurm_job = proto.text(21)
+    pod = proto.text(22)
 
 
 class Group:
@@ -329,3 +330,4 @@ class LauncherNote:
     stopping = proto.number(1)
     return_code = proto.signed(2)
     unix_ns = proto.number(3)
+    out_of_memory = proto.number(4)

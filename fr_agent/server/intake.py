@@ -235,6 +235,7 @@ class Intake:
                     ending.stopping_at = note.unix_ns / 1e9 or now
                 if note.HasField("return_code"):
                     ending.set_return_code(note.return_code)
+                ending.out_of_memory |= note.out_of_memory
 
     @staticmethod
     def _section(process: Process, message: pb.SlowSection) -> None:

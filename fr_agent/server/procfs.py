@@ -30,10 +30,11 @@ def _read(path: str | Path) -> str:
 
 
 def _oom_counter(pid: int) -> Path | None:
+    ours = _read("/proc/self/cgroup").splitlines()
     for line in _read(f"/proc/{pid}/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        # Inside a container, the mount may already be the process's own group.
-        for place in (group.lstrip("/"), ""):
+        # Inside a container, the mount may be the daemon's own group, and counts only for that.
+        for place in [group.lstrip("/"), *[""] * (line in ours)]:
             if "memory" in controllers.split(","):
                 path = Path("/sys/fs/cgroup/memory", place, "memory.oom_control")
             else:

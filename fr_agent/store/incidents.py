@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fr_agent.errors import AgentError, ConfigError
-from fr_agent.model import Finding, History, Incident, Report
+from fr_agent.model import Finding, History, Incident, Report, Snapshot
 from fr_agent.store.resumed import Failure, open_failure
 from fr_agent.text import unpack_ranks
 
@@ -54,6 +54,9 @@ class Summary(msgspec.Struct):
     gpus: list[str] = []
     faults: list[Fault] | None = None  # None from the first release, which did not list them
     open_failure: Failure | None = None
+    key: str = ""  # its first finding's
+    job_started_at: float = 0.0
+    gpu_hours: float | None = None  # that it blocked, with a GPU for each rank; None if not listed
 
 
 class _Start(msgspec.Struct):
@@ -104,6 +107,22 @@ def _trimmed(incident: Incident) -> Incident:
         progress = {key: replace(each, history=nothing) for key, each in rank.progress.items()}
         ranks[number] = rank if number in kept else replace(rank, progress=progress)
     return replace(incident, snapshot=replace(snapshot, ranks=ranks))
+
+
+def blocked_span(
+    findings: list[Finding], snapshot: Snapshot, earlier: Incident | None
+) -> tuple[float, float]:
+    """Until the job moved on or ended, or else until now."""
+    starts = [min(f.detected_at, snapshot.taken_at - f.evidence.blocked_seconds) for f in findings]
+    exits = [rank.exit.at for rank in snapshot.ranks.values() if rank.exit and snapshot.ended]
+    ends = [f.resolved_at or max(exits, default=snapshot.taken_at) for f in findings]
+    began = earlier.blocked_from if earlier and earlier.blocked_from else min(starts + exits)
+    return began, max(began, *ends)
+
+
+def _gpu_hours(report: Report, seconds: float) -> float:
+    longest = max([seconds, *(finding.evidence.blocked_seconds for finding in report.findings)])
+    return report.coverage.world_size * longest / 3600
 
 
 def new_id(now: float) -> str:
@@ -181,17 +200,28 @@ class Incidents:
                 notes.append(str(error))
         return found, notes
 
-    def faults(self, summary: Summary) -> list[Fault]:
-        """Of an incident that does not list them, only the beginning is read."""
-        if summary.faults is not None:
-            return summary.faults
+    def _head(self, summary: Summary) -> _Head | None:
+        """For what an earlier release did not list in the summary. Only the beginning is read."""
         try:
             line = _lines(self.path(summary.id), 2, _MAX_SUMMARY_BYTES)[1]
             end = _HEAD_END.search(line, line.index(b',"snapshot":{'))
-            head = msgspec.json.decode(line[: end.start()] + b"}}" if end else line, type=_Head)
+            return msgspec.json.decode(line[: end.start()] + b"}}" if end else line, type=_Head)
         except (AgentError, ValueError, RecursionError, msgspec.MsgspecError):
-            return []
-        return _faults(head.report, head.snapshot.started_at)
+            return None
+
+    def faults(self, summary: Summary) -> list[Fault]:
+        if summary.faults is not None:
+            return summary.faults
+        head = self._head(summary)
+        return _faults(head.report, head.snapshot.started_at) if head else []
+
+    def completed(self, summary: Summary) -> Summary:
+        """With its faults and its GPU-hours, whichever release saved it."""
+        if summary.gpu_hours is not None:
+            return summary
+        head = self._head(summary)
+        hours = _gpu_hours(head.report, 0.0) if head else 0.0
+        return replace(summary, faults=self.faults(summary), gpu_hours=hours)
 
     def prepare(self) -> None:
         """Make the folder, and raise ConfigError if incidents could not be saved in it."""
@@ -208,9 +238,12 @@ class Incidents:
         self.directory.mkdir(mode=0o750, parents=True, exist_ok=True)
         summary = Summary(FORMAT, incident.id, incident.saved_at, incident.report.job)
         for finding in incident.report.findings[:1]:
-            summary.kind, summary.summary = finding.kind, finding.summary
+            summary.kind, summary.summary, summary.key = finding.kind, finding.summary, finding.key
             summary.hosts, summary.gpus = finding.evidence.hosts[:64], finding.evidence.gpus[:64]
         summary.faults = _faults(incident.report, incident.snapshot.started_at)
+        summary.job_started_at = incident.snapshot.started_at
+        seconds = incident.blocked_until - incident.blocked_from
+        summary.gpu_hours = _gpu_hours(incident.report, seconds)
         summary.open_failure = open_failure(incident, command)
         lines = bytearray(msgspec.json.encode(summary) + b"\n")
         msgspec.json.Encoder().encode_into(_trimmed(incident), lines, -1)

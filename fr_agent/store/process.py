@@ -144,6 +144,7 @@ class Process:
     section: SlowSection = field(default_factory=SlowSection)
     pauses: Pauses = field(default_factory=Pauses)
     exerted_at: float = 0.0
+    likely_store: str = ""
     unsent_records: int = 0
     last_stall: LastStall | None = None
     dropped_unsaved: bool = False  # its job was forgotten before its incident could be saved
@@ -257,6 +258,7 @@ class Process:
             slow_section=self._slow_section(now, stall_after),
             left_at=self.records.left_at or ending.goodbye_at,
             retransmitting=self.retransmitting,
+            pod=self.hello.pod,
         )
         self.records.fill(rank)
         rank.whole &= self.hooked

@@ -43,6 +43,11 @@ class Attempt:
         return min(given, key=lambda address: not address[0].isdigit(), default="")
 
     @property
+    def likely_store(self) -> str:
+        """Where ranks that have imported PyTorch would look for it. It may be something else."""
+        return max((process.likely_store for process in self.processes.values()), default="")
+
+    @property
     def prints(self) -> bool:
         return self.first.prints
 
@@ -168,6 +173,7 @@ class Registry:
             rank_records = RankRecords(late=hello.started_at < self._started_at)
             process = self.processes[hello.token] = Process(hello, rank_records, now, still_at=now)
         elif hello.provisional:
+            process.likely_store = process.likely_store or hello.store
             return process  # a repeat, or the journal's copy of what is already out of date
         elif _claim(hello) != _claim(process.hello):
             self._unassign(process)

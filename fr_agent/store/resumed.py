@@ -76,4 +76,6 @@ def merge(old: Incident, new: Incident) -> Incident:
         fuller if still_shown else old,
         report=replace(fuller.report, findings=[*findings, *unmatched.values()]),
         records=records if still_shown else old.records,
+        blocked_from=old.blocked_from or new.blocked_from,
+        blocked_until=max(old.blocked_until, new.blocked_until),
     )

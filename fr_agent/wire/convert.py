@@ -63,6 +63,7 @@ class Hello:
     prints: bool = False
     owner: str = ""
     slurm_job: str = ""
+    pod: str = ""
     user: int | None = None  # who owns its spool files, or -1; None for what a source reports
 
 
@@ -144,6 +145,7 @@ def hello(message: pb.Hello, now: float) -> Hello:
         prints=message.prints,
         owner=_cut(message.owner, MAX_NAME),
         slurm_job=message.slurm_job if re.fullmatch("[0-9]{1,12}", message.slurm_job) else "",
+        pod=message.pod[: 2 * MAX_NAME],
     )
 
 

@@ -56,6 +56,7 @@ GPU_DEFAULTS = {
     "double_bit_errors": 0,
     "remaps_pending": 0,
     "remaps_failed": 0,
+    "recovery_action": 0,
     "mig": 0,  # how many MIG instances
     "lost": False,
     "hang": None,  # a C function's name, or True for all; calls return once it is cleared

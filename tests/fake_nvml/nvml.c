@@ -207,6 +207,8 @@ int nvmlDeviceGetFieldValues(Device *d, int count, Field *fields) {
         f->type = 3;
         f->value = (start + bytes[gpu]) * share(f->id == 138 || f->id == 202) / (old ? 1024 : 1);
         if (f->scope != UINT32_MAX) f->value /= LINKS;
+        if (new && f->scope >= LINKS) f->status = INVALID;
+        if (f->id == 230) *f = (Field){.id = 230, .type = 1, .value = number(gpu, "recovery_action")};
     }
     return OK;
 }
@@ -238,6 +240,11 @@ static long xid_at(int gpu, int position) {
 int nvmlEventSetCreate(EventSet **set) {
     ENTER(DRIVER);
     *set = calloc(1, sizeof **set);
+    return OK;
+}
+
+int nvmlEventSetFree(EventSet *set) {
+    free(set);
     return OK;
 }
 

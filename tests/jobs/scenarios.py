@@ -486,6 +486,17 @@ def is_told_to_stall(rank):
 
 
 @scenario
+def checkpoints_when_told(rank):
+    told = []
+    signal.signal(signal.SIGTERM, lambda *_: told.append(True))
+    (SCRATCH / f"running{rank}").touch()
+    while not told:
+        time.sleep(0.05)
+    time.sleep(2)  # writing it takes a while
+    (SCRATCH / f"checkpoint{rank}").write_text(str(len(told)))
+
+
+@scenario
 def straggles(rank):
     while not agree_to_stop():
         time.sleep(0.08 if rank == 1 else 0.01)

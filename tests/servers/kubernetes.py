@@ -12,12 +12,12 @@ from tests.support import free_port, program, wait_for
 
 class ApiServer:
     def __init__(self, port, certificate, token):
-        self._port, self._certificate, self._token = port, certificate, token
+        self.port, self._certificate, self._token = port, certificate, token
 
     def request(self, method, path, body=None):
         """The status and text of the answer."""
         context = ssl.create_default_context(cafile=self._certificate)
-        connection = HTTPSConnection("127.0.0.1", self._port, context=context, timeout=30)
+        connection = HTTPSConnection("127.0.0.1", self.port, context=context, timeout=30)
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
         try:
             connection.request(method, path, body and json.dumps(body), headers)
@@ -31,8 +31,16 @@ class ApiServer:
         version = resource["apiVersion"]
         root = f"/apis/{version}" if "/" in version else f"/api/{version}"
         scope = f"/namespaces/{namespace}" if namespace else ""
-        path = f"{root}{scope}/{resource['kind'].lower()}s?fieldValidation=Strict"
+        kind = resource["kind"].lower()
+        path = f"{root}{scope}/{kind}{'e' * kind.endswith('s')}s?fieldValidation=Strict"
         return self.request("POST", path, resource)
+
+    def mount_account(self, namespace, name, folder):
+        """Write the files that a pod of this service account finds."""
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{name}/token"
+        token = json.loads(self.request("POST", path, {"spec": {}})[1])["status"]["token"]
+        (folder / "token").write_text(token)
+        (folder / "ca.crt").write_text(self._certificate.read_text())
 
     def namespace(self, level):
         """A new namespace that enforces a Pod Security level."""

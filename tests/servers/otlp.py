@@ -37,6 +37,7 @@ class OtlpReceiver:
         self.answering = threading.Event()
         self.answering.set()
         self.refusing = False
+        self.rejected = 0  # spans of each request
 
     def __enter__(self):
         port = self._serve_grpc() if self.protocol == "grpc" else self._serve_http()
@@ -77,14 +78,17 @@ class OtlpReceiver:
             ]
         return not refusing
 
+    def _answer(self):
+        return service.ExportTraceServiceResponse(partial_success={"rejected_spans": self.rejected})
+
     def _serve_grpc(self):
-        accept = self._accept
+        accept, answer = self._accept, self._answer
 
         class Servicer(service_grpc.TraceServiceServicer):
             def Export(self, request, context):
                 if not accept(request, context.invocation_metadata()):
                     context.abort(grpc.StatusCode.PERMISSION_DENIED, "not today")
-                return service.ExportTraceServiceResponse()
+                return answer()
 
         self._server = grpc.server(ThreadPoolExecutor(4))
         service_grpc.add_TraceServiceServicer_to_server(Servicer(), self._server)
@@ -93,7 +97,7 @@ class OtlpReceiver:
         return port
 
     def _serve_http(self):
-        accept = self._accept
+        accept, answer = self._accept, self._answer
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
@@ -104,8 +108,9 @@ class OtlpReceiver:
                 else:
                     self.send_response(404)
                 self.send_header("Content-Type", "application/x-protobuf")
-                self.send_header("Content-Length", "0")
+                self.send_header("Content-Length", str(answer().ByteSize()))
                 self.end_headers()
+                self.wfile.write(answer().SerializeToString())
 
             def log_message(self, *_):
                 pass

@@ -15,12 +15,15 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Prometheus:
-    """`with Prometheus(["127.0.0.1:9477"]) as prometheus:` scrapes and evaluates every second.
+    """`with Prometheus(["127.0.0.1:9477"]) as prometheus:` scrapes every second.
 
     Prometheus takes about five seconds to begin scraping: start it early, or `wait_for_scrapes()`.
     """
 
-    def __init__(self, targets):
+    def __init__(self, targets, alertmanager=None):
+        self._alertmanagers = [{"static_configs": [{"targets": [alertmanager]}]}] * bool(
+            alertmanager
+        )
         self.targets = list(targets)
         self.address = f"127.0.0.1:{free_port()}"
 
@@ -31,6 +34,7 @@ class Prometheus:
         config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [str(RULES)],
+            "alerting": {"alertmanagers": self._alertmanagers},
             "scrape_configs": [
                 {"job_name": "fr-agent", "static_configs": [{"targets": self.targets}]}
             ],

@@ -15,10 +15,21 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # Optional: shows stopped ranks, exit signals and OOM kills.
+      # Optional: shows stopped ranks and exit signals.
       hostPID: true
       nodeSelector:
         nvidia.com/gpu.present: "true"
+      # GPU Operator 26.7 changes this label to get the GPUs closed for an upgrade or a MIG change.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: nvidia.com/gpu.deploy.client, operator: In, values: ["true"]}
+              - matchExpressions:
+                  - {key: nvidia.com/gpu.deploy.client, operator: DoesNotExist}
+      # With GPU Operator's NRI plugin there is no such class: add the component `nri`.
+      runtimeClassName: nvidia
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists}
       initContainers:
@@ -26,6 +37,8 @@ spec:
         - name: own-directories
           image: fr-agent:local
           command: [chown, "9477:9477", /run/fr-agent, /var/lib/fr-agent]
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void} # so that it starts beside a dead GPU
           resources:
             limits: {cpu: 100m, memory: 64Mi}
           securityContext:
@@ -42,10 +55,14 @@ spec:
           image: fr-agent:local
           args: [serve]
           env:
-            - {name: FR_AGENT_METRICS_ADDRESS, value: "0.0.0.0:9477"}
+            - name: FR_AGENT_POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: FR_AGENT_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: FR_AGENT_METRICS_ADDRESS, value: "[$(FR_AGENT_POD_IP)]:9477"}
             - {name: FR_AGENT_TOKEN_FILE, value: /etc/fr-agent/token}
             - {name: FR_AGENT_LOG_FORMAT, value: json}
-            - {name: FR_AGENT_QUERY_ADDRESS, value: "0.0.0.0:9479"}
+            - {name: FR_AGENT_QUERY_ADDRESS, value: "[$(FR_AGENT_POD_IP)]:9479"}
           ports:
             - {name: fr-metrics, containerPort: 9477}
             - {name: fr-query, containerPort: 9479}

@@ -13,6 +13,8 @@ spec:
         - name: fr-agent-hook
           image: fr-agent:local
           args: [install-hook, /fr-agent-hook]
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void} # so that it starts beside a dead GPU
           resources:
             limits: {cpu: 500m, memory: 256Mi}
           securityContext:
@@ -31,10 +33,18 @@ spec:
             # This replaces a PYTHONPATH of the image or the job: if there is one, append it.
             - {name: PYTHONPATH, value: /fr-agent-hook}
             - {name: FR_AGENT_SOCKET, value: /run/fr-agent/agent.sock}
-            - name: FR_AGENT_JOB
+            - name: FR_AGENT_POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: FR_AGENT_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: FR_AGENT_POD_UID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+            # For a JobSet, use the label jobset.sigs.k8s.io/jobset-name.
+            - name: TRAINING_JOB_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/job-name']
+            - {name: FR_AGENT_JOB, value: "$(FR_AGENT_POD_NAMESPACE)/$(TRAINING_JOB_NAME)"}
           volumeMounts:
             - {name: fr-agent-hook, mountPath: /fr-agent-hook, readOnly: true}
             # Writable, because ranks leave crash evidence beside the socket.

@@ -8,28 +8,33 @@ spec:
       labels:
         fr-agent: daemon
     spec:
-      # Optional: shows stopped ranks, exit signals and OOM kills.
+      # Optional: shows stopped ranks and exit signals.
       shareProcessNamespace: true
       initContainers:
-        # No startup or readiness probe: either could hold training up.
+        # It has no probe and never exits by itself. A sidecar that is down holds training up, and
+        # under `restartPolicy: OnFailure` its restarts count towards the Job's backoffLimit.
         - name: fr-agent
           image: fr-agent:local
           restartPolicy: Always
-          args: [serve]
+          command:
+            - sh
+            - -c
+            - |
+              trap 'kill $! 2>/dev/null; wait; exit 0' TERM
+              while :; do fr-agent serve & wait $!; sleep 5 & wait $!; done
           env:
-            - {name: FR_AGENT_METRICS_ADDRESS, value: "0.0.0.0:9477"}
+            - name: FR_AGENT_POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: FR_AGENT_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: FR_AGENT_METRICS_ADDRESS, value: "[$(FR_AGENT_POD_IP)]:9477"}
             - {name: FR_AGENT_TOKEN_FILE, value: /etc/fr-agent/token}
             - {name: FR_AGENT_LOG_FORMAT, value: json}
-            - {name: FR_AGENT_QUERY_ADDRESS, value: "0.0.0.0:9479"}
+            - {name: FR_AGENT_QUERY_ADDRESS, value: "[$(FR_AGENT_POD_IP)]:9479"}
             - {name: FR_AGENT_MAX_INCIDENT_MB, value: "128"}
           ports:
             - {name: fr-metrics, containerPort: 9477}
             - {name: fr-query, containerPort: 9479}
-          livenessProbe: # fails when the agent is stuck, never when a job is
-            httpGet: {path: /healthz, port: 9477}
-            initialDelaySeconds: 15
-            timeoutSeconds: 5
-            failureThreshold: 6
           lifecycle: # after a crash, leaves time for a scrape and for watch
             preStop:
               exec: {command: [sleep, "10"]}
@@ -57,5 +62,5 @@ spec:
         - name: fr-agent-tmp
           emptyDir: {}
         - name: fr-agent-token
-          # Without the Secret the daemon fails, but the pod still starts.
+          # Without the Secret the daemon fails until it is there, and the pod still starts.
           secret: {secretName: fr-agent-token, optional: true}

@@ -48,7 +48,12 @@ spec:
           args: [watch]
           env:
             - {name: FR_AGENT_AGENTS, value: "fr-agent-daemons:9479"}
-            - {name: FR_AGENT_METRICS_ADDRESS, value: "0.0.0.0:9477"}
+            - name: FR_AGENT_POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            - {name: FR_AGENT_METRICS_ADDRESS, value: "[$(FR_AGENT_POD_IP)]:9477"}
+            # The address of /runbook, or of docs/findings.md, as people reach it:
+            # - {name: FR_AGENT_RUNBOOK_URL, value: "https://fr-agent.example/runbook"}
             - {name: FR_AGENT_TOKEN_FILE, value: /etc/fr-agent/token}
             - {name: FR_AGENT_LOG_FORMAT, value: json}
           ports:

@@ -42,16 +42,17 @@ def _hosts(view: View) -> set[str]:
 
 
 def _reason(view: View, loss: Loss) -> str:
-    nodes, heard = loss.nodes, view.snapshot.nodes
+    """It counts hosts, since `srun` may put a daemon beside each rank."""
+    nodes, heard = loss.nodes, _hosts(view)
+    silent = len({node.host or node.address for node in nodes})
     if any(_outlived(view, node) for node in nodes[: limits.MAX_CAUSES]):
         return "daemon_silent"
     if nodes[0].host_state != "dark":
-        alone = len({node.host for node in nodes}) == 1
-        return "processes_gone" if loss.lost_contact and alone else "daemon_silent"
+        return "processes_gone" if loss.lost_contact and silent == 1 else "daemon_silent"
     down = {interface.host for interface in view.snapshot.interfaces if interface.state}
-    if len(nodes) > heard or (len(nodes) == heard and down >= _hosts(view)):
+    if silent > len(heard) or (silent == len(heard) and down >= heard):
         return "cut_off"
-    return "partition" if len(nodes) == heard else "node_dark"
+    return "partition" if silent == len(heard) else "node_dark"
 
 
 def _cause(view: View, loss: Loss, operations: list[Operation], hurt: list[int]) -> Cause[Loss]:

@@ -8,7 +8,7 @@ from functools import cache
 from importlib.resources import files
 
 from fr_agent.export.html import graph, grid, machines, stacks, verdict, waits
-from fr_agent.export.html.markup import Content, clip, moment, render, tag
+from fr_agent.export.html.markup import Content, Html, clip, moment, render, tag
 from fr_agent.export.html.roles import Roles
 from fr_agent.model import Incident
 
@@ -74,6 +74,17 @@ def render_index(entries: Sequence[tuple[str, str]]) -> str:
         "Incidents",
         tag("header", tag("p.brand", "fr-agent"), tag("h1", "Incidents")),
         tag("ul.card.index", items) if items else tag("p.muted", "No incident has been saved."),
+    )
+
+
+def render_runbook() -> str:
+    """docs/findings.md, without its links to the other pages."""
+    import markdown  # few daemons are ever asked for it
+
+    text = files("fr_agent.export.html").joinpath("runbook.md").read_text(encoding="utf-8")
+    text = re.sub(r"\[([^]]+)\]\([^)#][^)]*\)", r"\1", text)
+    return _document(
+        "fr-agent runbook", Html(markdown.markdown(text, extensions=["tables", "toc"]))
     )
 
 

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from fr_agent import __version__
 from fr_agent.context import Context
+from fr_agent.export import links
 from fr_agent.export.metrics.gpus import gpu_series
 from fr_agent.export.metrics.jobs import job_series
 from fr_agent.export.metrics.series import Series
@@ -47,6 +48,8 @@ class Metrics(Output, Collector):
     def collect(self) -> Iterator[Metric]:
         series = Series()
         series.gauge("build_info", "The agent's version.", {"version": __version__}, 1)
+        if url := links.runbook(self._context.settings):
+            series.gauge("runbook_info", "Where alerts link to.", {"url": url}, 1)
         for (name, component), number in self._context.health.counts_by_component().items():
             series.counter(name, Count[name].value, {"component": component}, number)
         for name, number in self._context.health.counts().items():

@@ -1,14 +1,17 @@
 """Series for each job: its coverage, its findings and its ranks."""
 
 import heapq
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import product
 from typing import get_args
 
 from fr_agent.diagnose import KINDS
+from fr_agent.export.links import host_of, line_of
 from fr_agent.export.metrics.ranks import rank_series
 from fr_agent.export.metrics.series import MAX_JOBS, MAX_RANKS, Labels, Series, label
+from fr_agent.export.notify.message import inert
 from fr_agent.model import JobState, Severity
 
 MAX_CULPRITS = 32  # per job, kind and severity
@@ -35,13 +38,32 @@ def _precedence(job: JobState) -> tuple[bool, float]:
 
 
 def _critical(job: JobState) -> bool:
-    return any(f.severity == "critical" and f.resolved_at is None for f in job.report.findings)
+    return any(f.is_open_and_critical for f in job.report.findings)
+
+
+def _critical_findings(series: Series, labels: Labels, job: JobState, described: set[str]) -> None:
+    """The first of each kind."""
+    for finding in job.report.findings:
+        if finding.is_open_and_critical and finding.kind not in described:
+            described.add(finding.kind)
+            facts = {
+                "kind": finding.kind,
+                "host": host_of(finding),
+                "owner": job.snapshot.owner,
+                "line": re.sub(r"\(.*/", "(", line_of(finding, job.report)),
+                "remedy": finding.remedy.action if finding.remedy else "",
+                "incident": finding.incident,
+            }
+            which = labels | {name: label(inert(text)) for name, text in facts.items()}
+            text = "An open critical finding: 1 while its attempt runs here, and then 0."
+            series.gauge("finding_info", text, which, not job.snapshot.ended)
 
 
 def _findings(series: Series, labels: Labels, attempts: Sequence[JobState]) -> None:
     opened: Counter[tuple[str, str]] = Counter()
     culprits: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     errors: Counter[str] = Counter()
+    described: set[str] = set()
     for job in attempts:
         for finding in job.report.findings:
             if finding.resolved_at is None:
@@ -52,6 +74,7 @@ def _findings(series: Series, labels: Labels, attempts: Sequence[JobState]) -> N
                     if rank or len(named) == 1 or job.leads:
                         only = named[0] if len(named) == 1 else ""
                         hosts.setdefault(number, rank.host if rank else only)
+        _critical_findings(series, labels, job, described)
         for error in job.report.errors:
             errors[error.role] += 1
     for kind, severity in dict.fromkeys([*product(KINDS, get_args(Severity)), *opened]):
@@ -74,7 +97,7 @@ def _latest_attempt(series: Series, labels: Labels, job: JobState) -> None:
         (
             "agents_unreachable",
             "Daemons that did not answer.",
-            len(job.report.coverage.unreachable),
+            len(snapshot.unreachable or job.report.coverage.unreachable),
         ),
     ]:
         series.gauge(name, text, labels, value)

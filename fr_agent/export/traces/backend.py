@@ -1,8 +1,13 @@
 """Hands spans to an OpenTelemetry exporter."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
 
+import requests
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanLimits
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
@@ -11,7 +16,7 @@ from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 from fr_agent import __version__
 from fr_agent.errors import ConfigError
-from fr_agent.export.traces.environment import Transport
+from fr_agent.export.traces.environment import Transport, otlp_timeout_seconds
 from fr_agent.export.traces.span import MAX_TEXT, Span, Value, clip
 from fr_agent.text import printable
 
@@ -23,9 +28,10 @@ _MIN_LENGTH_NS = 1_000
 
 class Backend:
     def __init__(self, transport: Transport) -> None:
+        self.rejected = 0
         try:
             limit = SpanLimits().max_span_attribute_length
-            self._exporter = _exporter(transport)
+            self._exporter = _exporter(transport, self._note_answer)
         except ConfigError:
             raise
         except Exception as error:  # each exporter has its own errors for a wrong variable
@@ -38,8 +44,12 @@ class Backend:
         if str(self._resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
             self._resource = self._resource.merge(Resource({SERVICE_NAME: "fr-agent"}))
 
+    def _note_answer(self, answer: ExportTraceServiceResponse) -> None:
+        self.rejected = max(answer.partial_success.rejected_spans, 0)
+
     def send(self, spans: Sequence[Span]) -> str:
         """Blocks up to the exporter's timeout. Returns why it failed, or nothing."""
+        self.rejected = 0
         try:
             result = self._exporter.export([self._readable(span) for span in spans])
         except Exception as error:  # the Zipkin exporter lets network errors through
@@ -84,7 +94,34 @@ def _context(trace_id: str, span_id: str) -> SpanContext:
     return SpanContext(int(trace_id, 16), int(span_id, 16), False, TraceFlags(TraceFlags.SAMPLED))
 
 
-def _exporter(transport: Transport) -> SpanExporter:
+def _over_grpc(timeout: float, note: Callable[[ExportTraceServiceResponse], None]) -> SpanExporter:
+    """The SDK drops the collector's answer, and has no public way to get it."""
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+
+    class Exporter(OTLPSpanExporter):
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "_client" and (export := getattr(value, "Export", None)):
+                value.Export = lambda *args, **options: note(export(*args, **options))
+            super().__setattr__(name, value)
+
+    return Exporter(timeout=timeout)
+
+
+def _over_http(timeout: float, note: Callable[[ExportTraceServiceResponse], None]) -> SpanExporter:
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+    def read(response: requests.Response, **_: object) -> None:
+        with suppress(DecodeError):
+            note(ExportTraceServiceResponse.FromString(response.content if response.ok else b""))
+
+    session = requests.Session()
+    session.hooks["response"].append(read)
+    return OTLPSpanExporter(timeout=timeout, session=session)
+
+
+def _exporter(
+    transport: Transport, note: Callable[[ExportTraceServiceResponse], None]
+) -> SpanExporter:
     if transport == "zipkin":
         try:
             from opentelemetry.exporter.zipkin.json import ZipkinExporter
@@ -99,10 +136,5 @@ def _exporter(transport: Transport) -> SpanExporter:
         ours = name.startswith("OTEL_EXPORTER_OTLP_") and not ("METRICS" in name or "LOGS" in name)
         if ours and is_file and path and not os.access(path, os.R_OK):
             raise ConfigError(f"{name} is {path!r}, which cannot be read", "Check the path.")
-    if transport == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-
-        return over_grpc.OTLPSpanExporter()
-    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-
-    return over_http.OTLPSpanExporter()
+    over = _over_grpc if transport == "grpc" else _over_http
+    return over(otlp_timeout_seconds(os.environ), note)

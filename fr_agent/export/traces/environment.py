@@ -1,5 +1,6 @@
 """What the standard OTEL_* variables ask for. Reading them does not import the SDK."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Literal
@@ -9,6 +10,27 @@ from fr_agent.errors import ConfigError
 
 Transport = Literal["grpc", "http/protobuf", "zipkin"]
 _ZIPKIN_ENDPOINT = "OTEL_EXPORTER_ZIPKIN_ENDPOINT"
+_EXPORTERS = ("otlp", "zipkin", "zipkin_json", "none")
+_MILLISECONDS_FROM = 100
+_TIMEOUT_SECONDS, _LONGEST_SECONDS = 10.0, 60.0
+
+log = logging.getLogger(__name__)
+
+
+def _exporter(listed: str) -> str:
+    """The first that we have. As the specification asks, the rest are only logged."""
+    names = [name for part in listed.lower().split(",") if (name := part.strip())]
+    chosen = next((name for name in names if name in _EXPORTERS), "none" if names else "")
+    if ignored := [name for name in names if name != chosen]:
+        log.warning("OTEL_TRACES_EXPORTER: %s is ignored. Use otlp, zipkin or none.", ignored)
+    return chosen
+
+
+def otlp_timeout_seconds(environ: Mapping[str, str]) -> float:
+    """The specification counts it in milliseconds, and Python's SDK in seconds."""
+    given = {name: value for name, value in environ.items() if value.strip()}
+    value = float(given.get(_otlp_variable(given, "TIMEOUT"), _TIMEOUT_SECONDS))
+    return min(value / 1000 if value >= _MILLISECONDS_FROM else value, _LONGEST_SECONDS)
 
 
 def requested_transport(environ: Mapping[str, str]) -> Transport | None:
@@ -16,7 +38,7 @@ def requested_transport(environ: Mapping[str, str]) -> Transport | None:
     given = {name: value.strip() for name, value in environ.items() if value.strip()}
     if given.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return None
-    exporter = given.get("OTEL_TRACES_EXPORTER", "").lower()
+    exporter = _exporter(given.get("OTEL_TRACES_EXPORTER", ""))
     endpoint = _otlp_variable(given, "ENDPOINT")
     if not exporter:
         exporter = "otlp" if endpoint else "zipkin" if _ZIPKIN_ENDPOINT in given else "none"
@@ -26,11 +48,6 @@ def requested_transport(environ: Mapping[str, str]) -> Transport | None:
         _check_endpoint(given, _ZIPKIN_ENDPOINT, "http://localhost:9411/api/v2/spans")
         _check_timeout(given, "OTEL_EXPORTER_ZIPKIN_TIMEOUT")
         return "zipkin"
-    if exporter != "otlp":
-        raise ConfigError(
-            f"OTEL_TRACES_EXPORTER is {given['OTEL_TRACES_EXPORTER']!r}",
-            "Set it to one of otlp, zipkin or none.",
-        )
     _check_timeout(given, _otlp_variable(given, "TIMEOUT"))
     variable = _otlp_variable(given, "PROTOCOL")
     looks_like_http = given.get(endpoint, "").rstrip("/").endswith((":4318", "/v1/traces"))

@@ -28,6 +28,8 @@ WARN_EVERY_SECONDS = 600.0
 
 
 class Collector(Protocol):
+    rejected: int  # spans of the last batch that it took, and did not keep
+
     def send(self, spans: Sequence[Span]) -> str:
         """Returns why it failed, or nothing."""
 
@@ -100,9 +102,9 @@ class SpanQueue:
                     self._bytes[priority] += sum(size for _, size in batch)
                 else:
                     self._unsettled -= len(batch)
-                    self._health.add(
-                        Count.spans_dropped if problem else Count.spans_exported, len(batch)
-                    )
+                    lost = len(batch) if problem else min(self._collector.rejected, len(batch))
+                    self._health.add(Count.spans_dropped, lost)
+                    self._health.add(Count.spans_exported, len(batch) - lost)
             failures = min(failures + 1, 16) if problem else 0
             if problem:
                 self._warn(problem)

@@ -103,7 +103,7 @@ class LaunchResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("token", "job", "attempt", "rendezvous", "rank", "world_size", "host", "pid", "provisional", "parent_token", "launcher", "launch_index", "local_world_size", "started_unix_ns", "network", "stall_after", "store", "node_list", "prints", "owner", "slurm_job")
+    __slots__ = ("token", "job", "attempt", "rendezvous", "rank", "world_size", "host", "pid", "provisional", "parent_token", "launcher", "launch_index", "local_world_size", "started_unix_ns", "network", "stall_after", "store", "node_list", "prints", "owner", "slurm_job", "pod")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -125,6 +125,7 @@ class Hello(_message.Message):
     PRINTS_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     SLURM_JOB_FIELD_NUMBER: _ClassVar[int]
+    POD_FIELD_NUMBER: _ClassVar[int]
     token: str
     job: str
     attempt: str
@@ -146,7 +147,8 @@ class Hello(_message.Message):
     prints: bool
     owner: str
     slurm_job: str
-    def __init__(self, token: _Optional[str] = ..., job: _Optional[str] = ..., attempt: _Optional[str] = ..., rendezvous: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., provisional: bool = ..., parent_token: _Optional[str] = ..., launcher: _Optional[str] = ..., launch_index: _Optional[int] = ..., local_world_size: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., network: _Optional[str] = ..., stall_after: _Optional[str] = ..., store: _Optional[str] = ..., node_list: _Optional[str] = ..., prints: bool = ..., owner: _Optional[str] = ..., slurm_job: _Optional[str] = ...) -> None: ...
+    pod: str
+    def __init__(self, token: _Optional[str] = ..., job: _Optional[str] = ..., attempt: _Optional[str] = ..., rendezvous: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., provisional: bool = ..., parent_token: _Optional[str] = ..., launcher: _Optional[str] = ..., launch_index: _Optional[int] = ..., local_world_size: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., network: _Optional[str] = ..., stall_after: _Optional[str] = ..., store: _Optional[str] = ..., node_list: _Optional[str] = ..., prints: bool = ..., owner: _Optional[str] = ..., slurm_job: _Optional[str] = ..., pod: _Optional[str] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("recorder", "generation", "name", "description", "ranks", "created_unix_ns", "local_id")
@@ -583,11 +585,13 @@ class Signal(_message.Message):
     def __init__(self, number: _Optional[int] = ..., unix_ns: _Optional[int] = ..., from_parent: bool = ..., flushed: bool = ...) -> None: ...
 
 class LauncherNote(_message.Message):
-    __slots__ = ("stopping", "return_code", "unix_ns")
+    __slots__ = ("stopping", "return_code", "unix_ns", "out_of_memory")
     STOPPING_FIELD_NUMBER: _ClassVar[int]
     RETURN_CODE_FIELD_NUMBER: _ClassVar[int]
     UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_MEMORY_FIELD_NUMBER: _ClassVar[int]
     stopping: bool
     return_code: int
     unix_ns: int
-    def __init__(self, stopping: bool = ..., return_code: _Optional[int] = ..., unix_ns: _Optional[int] = ...) -> None: ...
+    out_of_memory: bool
+    def __init__(self, stopping: bool = ..., return_code: _Optional[int] = ..., unix_ns: _Optional[int] = ..., out_of_memory: bool = ...) -> None: ...

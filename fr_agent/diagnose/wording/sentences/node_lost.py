@@ -30,9 +30,10 @@ def _lost(view: View, cause: Cause[Loss]) -> Words:
 
 def _cut_off(view: View, cause: Cause[Loss]) -> Words:
     ours = sorted({rank.host for rank in view.snapshot.ranks.values()})
+    theirs = {node.host or node.address for node in cause.details.nodes}
     down = "".join(f" {phrases.interface(each)}." for each in cause.interfaces[:1])
     return Words(
-        f"The side with {listed(ours)} is cut off from {count(len(cause.details.nodes), 'node')} "
+        f"The side with {listed(ours)} is cut off from {count(len(theirs), 'node')} "
         f"of the job.{down} {_effect(view, cause)}",
         hosts=listed(ours),
     )

@@ -1,0 +1,60 @@
+"""--act: carries out the remedy of a confirmed finding."""
+
+import logging
+from collections.abc import Callable
+
+from fr_agent.context import Context
+from fr_agent.errors import AgentError
+from fr_agent.export.act import kubernetes, slurm
+from fr_agent.export.act.ledger import Ledger
+from fr_agent.export.act.step import Step
+from fr_agent.export.output import Event, Output
+from fr_agent.health import Count
+
+# Each says what it would do, or None if there is nothing to do. It raises AgentError if it cannot.
+ACTIONS: dict[str, Callable[[Event, Context], Step | None]] = {
+    "event": kubernetes.event,
+    "condition": kubernetes.condition,
+    "drain": slurm.drain,
+    "requeue": slurm.requeue,  # last, since it ends the job and any `run` in it
+}
+
+log = logging.getLogger(__name__)
+
+
+class Actions(Output):
+    name = "actions"
+    event_types = ("confirmed",)
+    on_every_node = True  # a node sets its own condition
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._settings = context, context.settings
+        self._chosen = [name for name in ACTIONS if name in self._settings.act.split(",")]
+        self._ledger = Ledger(self._settings.state_path, self._settings.act_dry_run)
+
+    def _take(self, step: Step) -> None:
+        if step.takes_out:
+            out, most = self._ledger.hosts() | step.taken_elsewhere, self._settings.act_max_nodes
+            if len(out - {step.takes_out}) >= most:
+                limit = f"{len(out)} were taken out in the last hour, and --act-max-nodes is {most}"
+                raise AgentError(f"will not {step.text}: {limit}")
+            self._ledger.add(step.takes_out)
+        if self._settings.act_dry_run:
+            log.warning("dry run: would %s.", step.text)
+        else:
+            log.warning("going to %s.", step.text)
+            step.carry_out()
+
+    def handle(self, event: Event) -> None:
+        for name in self._chosen if event.finding.remedy else ():
+            try:
+                if step := ACTIONS[name](event, self._context):
+                    self._take(step)
+                    self._context.health.add(Count.actions_taken, component=name)
+            except (AgentError, OSError) as error:
+                self._context.health.add(Count.actions_refused, component=name)
+                log.error("--act %s: %s", name, error)
+
+
+def actions(context: Context) -> Actions | None:
+    return Actions(context) if context.settings.act else None

@@ -1,0 +1,1 @@
+"""Outputs that tell people and programs of a failure: a webhook, a program and Alertmanager."""

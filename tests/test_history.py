@@ -1,0 +1,60 @@
+"""`incidents` over many failures."""
+
+import json
+
+from msgspec.structs import replace
+
+from fr_agent import cli
+from fr_agent.model import Exit, Incident
+from fr_agent.store.incidents import Incidents, blocked_span
+from tests.builders import NOW, World, stack
+from tests.events import gpu_fault
+
+DAY = 86_400
+
+
+def test_incidents_are_filtered_and_summed_up_with_each_failure_once(tmp_path, capsys):
+    def save(id, day, host, hours, started_at=None):
+        job = gpu_fault(host).job
+        at = 1_790_000_000 + day * DAY  # 2026-09-21
+        incident = Incident(
+            format=1,
+            id=id,
+            saved_at=at,
+            stall_after=10,
+            report=replace(job.report, job=f"job{day}"),
+            snapshot=replace(job.snapshot, started_at=started_at or at),
+            blocked_from=at,
+            blocked_until=at + hours * 3600,
+        )
+        Incidents(tmp_path).save(incident)
+
+    def ask(*flags):
+        assert cli.main(["incidents", "--json", "--state-dir", str(tmp_path), *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    save("a", 0, "gpu1", 1)
+    save("b", 2, "gpu2.example", 2)
+    save("b-by-watch", 2, "gpu2.example", 1.5)
+    save("c", 4, "gpu1", 0.5)
+    assert [each["id"] for each in ask("--host", "gpu1")] == ["c", "a"]
+    assert [each["id"] for each in ask("--job", "job0")] == ["a"]
+    assert len(ask("--host", "gpu2", "--since", "2026-09-22", "--until", "2026-09-24")) == 2
+    assert ask("--since", "1h") == []
+    summary = ask("--summary")
+    assert summary["all"] == {"name": "all", "failures": 3, "machine_faults": 3, "gpu_hours": 7.0}
+    hosts = [(each["name"], each["failures"], each["gpu_hours"]) for each in summary["hosts"]]
+    assert hosts == [("gpu1", 2, 3.0), ("gpu2.example", 1, 4.0)]
+    assert [(each["name"], each["failures"]) for each in summary["gpus"]] == [("GPU-1", 3)]
+    assert cli.main(["incidents", "--since", "last week", "--state-dir", str(tmp_path)]) == 2
+
+
+def test_a_hang_blocks_its_job_until_it_is_resolved_or_the_job_ends():
+    world = World(2).issue([0, 1]).wait([0]).set([1], at=stack("load"))
+    (finding,) = world.report().findings
+    assert blocked_span([finding], world.snapshot(), None) == (NOW - 60, NOW)
+    assert (
+        blocked_span([replace(finding, resolved_at=NOW + 5)], world.snapshot(), None)[1] == NOW + 5
+    )
+    world.set([0, 1], status="ended", exit=Exit(NOW - 7, signal=15))
+    assert blocked_span([finding], world.snapshot(), None) == (NOW - 60, NOW - 7)
