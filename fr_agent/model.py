@@ -319,6 +319,41 @@ class Interface(Struct, frozen=True, omit_defaults=True):
     errors: dict[str, int] = {}  # by how much each of its error counters has risen lately
 
 
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """What a few seconds of samples show of a rank that has no hook."""
+
+    seconds: float
+    advances: bool = False  # its main thread's lines, or their variables, change
+    wakes: bool = False  # that thread keeps waking up, as one that polls or spins does
+    on_gpu: bool = False  # it uses CUDA, so it may wait by spinning, and on any line
+
+
+class LogEvent(Struct, frozen=True, omit_defaults=True):
+    """Something in a log that belongs to no known rank."""
+
+    kind: OrText[
+        Literal[
+            "time limit",
+            "preemption",
+            "cancelled",
+            "node failure",
+            "out of memory",
+            "gpu hardware",
+            "gpu application",
+            "gpu warning",
+            "infiniband",
+            "task ended",
+            "error",
+            "launcher",  # its own error
+            "dumps",  # its text is where PyTorch wrote one
+        ]
+    ]
+    text: str
+    hosts: tuple[str, ...] = ()
+    error: Error | None = None
+    ranks: tuple[int, ...] = ()  # it is from one or more of these
+
+
 StreamState = Literal["transferring", "spinning", "computing", "idle", "lost", "unknown"]
 
 # `silent`: not heard from, cause unknown. `gil`: a thread holds the GIL and does not let go.
@@ -374,6 +409,7 @@ class Rank(Struct, omit_defaults=True):
     left_at: float | None = None  # when it destroyed its default group, or began to shut down
     retransmitting: tuple[Connection, ...] = ()
     pod: str = ""  # NAMESPACE/NAME/UID
+    sampling: Sampling | None = None
 
 
 class Node(Struct, frozen=True):
@@ -403,7 +439,7 @@ class Joining(Struct, frozen=True, omit_defaults=True):
 
 
 class Snapshot(Struct, omit_defaults=True):
-    """One attempt of one job, as seen by one daemon, several, or a set of dump files."""
+    """One attempt of one job, as seen by one daemon, several, a set of files, or `inspect`."""
 
     job: str
     world_size: int
@@ -411,7 +447,7 @@ class Snapshot(Struct, omit_defaults=True):
     attempt: str = "0"
     rendezvous: str = ""  # tells apart jobs that share a name
     started_at: float = 0.0
-    live: bool = True  # false for dump files, which are assumed to show a stall
+    live: bool = True  # false for files and samples, which are assumed to show a stall
     local_world_size: int = 0  # how many ranks the launcher put on these nodes; 0 if not known
     groups: dict[str, Group] = {}
     ranks: dict[int, Rank] = {}
@@ -424,6 +460,8 @@ class Snapshot(Struct, omit_defaults=True):
     interfaces: tuple[Interface, ...] = ()
     owner: str = ""
     slurm_job: str = ""
+    origin: OrText[Literal["records", "stacks", "logs"]] = "records"
+    events: tuple[LogEvent, ...] = ()
 
     @property
     def name(self) -> str:

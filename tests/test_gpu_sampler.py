@@ -202,7 +202,7 @@ def test_xids_are_classified_and_counted(nvml, start):
         ("hardware", "Xid 79 (fallen off the bus)"),
         ("warning", "Xid 63 (row remapping recorded)"),
         ("application", "Xid 31 (memory page fault)"),
-        ("warning", "Xid 150"),
+        ("warning", "Xid 150 (NVLink 5 error)"),
     ]
     assert all(before <= event.at <= time.time() for event in gpu.events)
     assert monitor.xid_counts() == {(uuid, 31): 2, (uuid, 79): 1, (uuid, 63): 1, (uuid, 150): 1}

@@ -1,24 +1,26 @@
 import argparse
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from fr_agent.cli import options as shared
-from fr_agent.export import terminal
-from fr_agent.sources import dump_files, incident_file
+from fr_agent.cli import verdict
+from fr_agent.model import Incident
+from fr_agent.sources import dump_files, incident_file, logs
+from fr_agent.sources.inspection import saved
 
 # Modules with `accepts(path)` and `read(paths, progress)`. The first that accepts a path reads all.
-READERS = [incident_file, dump_files]
+READERS = [saved, incident_file, logs, dump_files]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 0 without a critical finding, 1 with one, and 2 on unusable input."
     parser.add_argument(
         "paths",
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="dump files, folders or archives of them (tar, tar.gz, zip), or a saved incident",
+        help="logs (- is standard input), dump files, folders of either, archives of dumps (tar, "
+        "tar.gz, zip), the folder of `inspect --save`, or a saved incident",
     )
     parser.add_argument(
         "--numbered-from",
@@ -26,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=(0, 1),
         help="the number in the name of rank 0's file, where the dumps do not show it",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the incident page")
+    verdict.add_arguments(parser)
 
 
 def _progress() -> dump_files.Progress:
@@ -42,18 +43,12 @@ def _progress() -> dump_files.Progress:
     return show
 
 
-def main(options: argparse.Namespace) -> int:
-    reader = next(reader for reader in READERS if any(map(reader.accepts, options.paths)))
-    if reader is dump_files:
-        incident = dump_files.read(options.paths, _progress(), options.numbered_from)
-    else:
-        incident = reader.read(options.paths, _progress())
-    if options.json:
-        shared.print_json(incident.report)
-    else:
-        print(terminal.whole(incident.report), end="")
-    if options.html:
-        from fr_agent.export.html import render_incident
+def read(paths: Sequence[Path], numbered_from: int | None = None) -> Incident:
+    reader = next(reader for reader in READERS if any(map(reader.accepts, paths)))
+    numbering = [numbered_from] if reader in (logs, dump_files) else []
+    incident: Incident = reader.read(paths, _progress(), *numbering)
+    return incident
 
-        shared.write_file(options.html, render_incident(incident).encode())
-    return any(finding.severity == "critical" for finding in incident.report.findings)
+
+def main(options: argparse.Namespace) -> int:
+    return verdict.show(read(options.paths, options.numbered_from), options)

@@ -47,7 +47,7 @@ def _without_fallout(view: View, causes: Causes) -> Causes:
 
 def _under_lost_node(causes: Causes) -> Causes:
     """Whatever a broken network can bring about needs no second explanation."""
-    lost = [cause for cause in causes if cause.kind is node_lost.KIND]
+    lost = [cause for cause in causes if isinstance(cause.details, node_lost.Loss)]
     if not lost:
         return causes
     dark = lost[0].details.nodes[0].host_state == "dark"
@@ -112,7 +112,8 @@ def _last_resort(causes: Causes) -> Causes:
     fallbacks = sorted((c for c in causes if c.last_resort), key=lambda cause: not cause.culprits)
     others = [cause for cause in causes if not cause.last_resort]
     stopping = (c for c in others if c.critical or c.kind.course is Course.HANG)
-    explained = any(cause.kind is not gpu_fault.KIND for cause in stopping)
+    # A rank's GPU fault takes the place of its effects later on, and inherits who waits.
+    explained = any(cause.kind is not gpu_fault.KIND or not cause.culprits for cause in stopping)
     return others if explained else others + fallbacks[:1]
 
 

@@ -20,6 +20,13 @@ CPU_SHARE = 0.05
 GIL_CPU_SHARE = 0.2  # threads that wait for the GIL wake up 200 times a second
 IO_BYTES_PER_SECOND = 16_384
 
+# Ranks that are sampled from outside
+CHANGED_SAMPLES = 2  # that must differ from a rank's usual one for it to be advancing
+WAKEUPS_PER_SECOND = 1.0  # of a main thread, above which it polls or makes short waits
+
+# Logs
+SILENT_AMONG = 15  # ranks that time out, beside which the only one that prints nothing is blamed
+
 # Waits
 USUAL_TIMEOUT_SECONDS = 600.0  # for operations that have none
 TIMING_SLACK_SECONDS = 1.0  # by which two of a rank's clocks may differ on when a stall began

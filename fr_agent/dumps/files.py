@@ -4,7 +4,7 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,7 +65,7 @@ class _Candidate(NamedTuple):
     content: _Content
 
 
-def find_dumps(paths: Sequence[Path]) -> Found:
+def find_dumps(paths: Sequence[Path], ignored: Collection[Path] = ()) -> Found:
     """Each rank's dump among these files, folders and archives.
 
     A file that does not start like a dump is still listed if it is named like the dumps, or if
@@ -73,6 +73,7 @@ def find_dumps(paths: Sequence[Path]) -> Found:
     """
     walk = _Walk()
     files = [file for path in dict.fromkeys(paths) for file in walk.files(path)]
+    files = [file for file in files if file not in ignored]
     skipped = walk.skipped
     candidates = _compared(list(_candidates(files, walk.packed, skipped)))
     styles = {each.name.style for each in candidates if each.content == "dump"}
@@ -187,7 +188,7 @@ class _Walk:
                 if member.read:
                     content: _Content = "possible"
                     with suppress(archives.BadMember):
-                        content = _content_of(member.read(HEAD_BYTES))
+                        content = content_of(member.read(HEAD_BYTES))
                     listed[parts] = Packed(archive, place, member.size, content)
         except archives.CutShort as error:
             self.notes.append(f"{_show(archive)}: {error}; any dumps past that point are missing.")
@@ -273,12 +274,12 @@ def _compared(candidates: list[_Candidate]) -> list[_Candidate]:
 
 def _content(path: Path) -> _Content:
     try:
-        return _content_of(_read(path, HEAD_BYTES))
+        return content_of(_read(path, HEAD_BYTES))
     except (OSError, DumpError):
         return "possible"
 
 
-def _content_of(head: bytes) -> _Content:
+def content_of(head: bytes) -> _Content:
     if archives.is_archive(head):
         return "archive"
     try:

@@ -87,7 +87,8 @@ def incident_command(finding: Finding, settings: Settings) -> str:
 def _error(number: int, group: ErrorGroup, verb: str = "") -> list[str]:
     origin = group.role == "origin"
     first, *more = group.message.strip().splitlines() or [""]
-    title = f"#{number}{', the origin' if origin else ''} ({name_ranks(group.ranks)}){verb}"
+    whose = name_ranks(group.ranks) if group.ranks else "rank not known"
+    title = f"#{number}{', the origin' if origin else ''} ({whose}){verb}"
     lines = [f"  {title}: {group.type}{': ' * bool(first)}{first[: 500 if origin else 200]}"]
     if origin:
         lines += _frames([line[:200] for line in more], "      | ", _MESSAGE_LINES)
@@ -115,7 +116,8 @@ def _errors(report: Report, shown: ErrorsShown) -> list[str]:
     if listed := _unshown(groups, shown, thrown=False):
         ranks = {number for group in groups for number in group.ranks}
         kinds = f", of {len(groups)} kinds" if len(groups) > 1 else ""
-        lines += [f"{count(total, 'error')} on {count(len(ranks), 'rank')}{kinds}.", *listed]
+        where = f" on {count(len(ranks), 'rank')}" if all(g.ranks for g in groups) else ""
+        lines += [f"{count(total, 'error')}{where}{kinds}.", *listed]
         lines += _left_out(total - sum(group.count for group in groups[:_ERROR_GROUPS]), "error")
     if listed := _unshown(report.throws, shown, thrown=True):
         lines += [f"C++ exceptions were thrown at {count(len(report.throws), 'place')}.", *listed]
@@ -190,7 +192,7 @@ def _coverage(report: Report) -> list[str]:
     lost = f", {count(coverage.records_lost, 'record')} lost" if coverage.records_lost else ""
     attempt = f", attempt {report.attempt}" if report.attempt != "0" else ""
     seen = f"{coverage.reporting} of {coverage.world_size} ranks seen"
-    lines = [f"Job {report.job}{attempt}: {seen}{lost}."]
+    lines = [f"Job {report.job}{attempt}: {seen}{lost}."] * bool(coverage.world_size)
     for node in coverage.unreachable[:_NODES]:
         its = f", with {name_ranks(node.ranks)}" if node.ranks else ""
         where = f"{node.host} at {node.address}" if node.host else node.address

@@ -8,7 +8,7 @@ import sys
 # Set by a reporting process for its descendants, as `token pid claim`.
 PARENT = "FR_AGENT_PARENT"
 
-_RANK_VARIABLES = (
+RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
@@ -72,7 +72,7 @@ def master_address() -> str:
 
 
 def from_environment() -> Identity | None:
-    for rank_variable, size_variable, local_variable in _RANK_VARIABLES:
+    for rank_variable, size_variable, local_variable in RANK_VARIABLES:
         rank, size = number(rank_variable), number(size_variable)
         if rank is not None and size is not None and rank < size:
             found = Identity(rank, size, master_address(), number(local_variable) or 0)
@@ -94,16 +94,23 @@ def parent() -> tuple[str, int, str]:
     return (parts[0], int(parts[1]), parts[2]) if len(parts) == 3 else ("", 0, "")
 
 
+def is_launcher(command: list[str]) -> bool:
+    """Whether a Python's command line is that of torchrun or its like."""
+    for argument in command[1:]:
+        if os.path.basename(argument.removeprefix("-m")) in _LAUNCHERS:
+            return True
+        if not argument.startswith("-"):
+            break
+    return False
+
+
 def expected() -> Identity | None:
     """The rank that a new process is meant to be, unless it is a launcher or a rank's child."""
     found = from_environment()
     if found is None:
         return None
-    for argument in sys.orig_argv[1:]:
-        if os.path.basename(argument.removeprefix("-m")) in _LAUNCHERS:
-            return None
-        if not argument.startswith("-"):
-            break
+    if is_launcher(sys.orig_argv):
+        return None
     _, pid, inherited = parent()
     return None if inherited == claim() and pid != os.getpid() else found
 

@@ -103,27 +103,29 @@ def _is_polling(frame: FrameType) -> bool:
 
 
 class OpenFiles:
-    """This process's own. Each read waits for the GIL, so a busy job's are read a few at a time."""
+    """Each read waits for the GIL, so a busy job's are read a few at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, pid: int = 0) -> None:
+        self._pid = pid  # 0 for this process
         self._files: dict[int, _Open] = {}  # by descriptor, the least lately read first
 
     def read(self) -> list[_Open]:
         deadline, unread = time.monotonic() + _SCAN_SECONDS, _Open("")
-        numbers = dict.fromkeys(descriptors.numbered_entries("/proc/self/fd")[:MAX_DESCRIPTORS])
+        listed = descriptors.numbered_entries(f"/proc/{self._pid or 'self'}/fd")
+        numbers = dict.fromkeys(listed[:MAX_DESCRIPTORS])
         known = {number: file for number, file in self._files.items() if number in numbers}
         files = {number: unread for number in numbers if number not in known} | known
         for number in sorted(files, key=lambda number: not files[number].locked):
             if not files[number].locked and time.monotonic() > deadline:
                 break
             del files[number]
-            files[number] = _open_file(os.getpid(), number)
+            files[number] = _open_file(self._pid or os.getpid(), number)
         self._files = files
         return [file for file in files.values() if file.inode]
 
 
 class SystemCalls:
-    """One look at this process and its children."""
+    """One look at a process and its children."""
 
     def __init__(self, open_files: OpenFiles) -> None:
         self._files, self._pid, self._open = Files(), os.getpid(), open_files.read()
@@ -183,6 +185,10 @@ class SystemCalls:
         while frame and "/filelock/" in frame.f_code.co_filename:
             if frame.f_code.co_name == "acquire":
                 path = getattr(frame.f_locals.get("self"), "lock_file", None)
-                return self._message("lock", _polled_file(path)) if path else b""
+                return self.lock_on(path) if path else b""
             frame = frame.f_back
         return b""
+
+    def lock_on(self, path: str) -> bytes:
+        """The same for a thread that is known to poll this file's lock."""
+        return self._message("lock", _polled_file(path))

@@ -172,6 +172,36 @@ def load(path: Path) -> Incident:
     return incident
 
 
+def write(path: Path, incident: Incident, command: str = "") -> None:
+    """Atomically, and through to the disk."""
+    summary = Summary(FORMAT, incident.id, incident.saved_at, incident.report.job)
+    for finding in incident.report.findings[:1]:
+        summary.kind, summary.summary, summary.key = finding.kind, finding.summary, finding.key
+        summary.hosts, summary.gpus = finding.evidence.hosts[:64], finding.evidence.gpus[:64]
+    summary.faults = _faults(incident.report, incident.snapshot.started_at)
+    summary.job_started_at = incident.snapshot.started_at
+    seconds = incident.blocked_until - incident.blocked_from
+    summary.gpu_hours = _gpu_hours(incident.report, seconds)
+    summary.open_failure = open_failure(incident, command)
+    lines = bytearray(msgspec.json.encode(summary) + b"\n")
+    msgspec.json.Encoder().encode_into(_trimmed(incident), lines, -1)
+    lines += b"\n"
+    partial = path.with_name(f".{path.name.removesuffix(SUFFIX)}.{os.getpid()}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o640), "wb") as file:
+            file.write(gzip.compress(lines, 1 if len(lines) > _LARGE_BYTES else 3))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)
+
+
 class Incidents:
     def __init__(self, state_dir: Path, max_count: int = 200, max_bytes: int = 512 << 20) -> None:
         self.directory = state_dir / "incidents"
@@ -236,33 +266,8 @@ class Incidents:
     def save(self, incident: Incident, command: str = "") -> Path:
         """Raises OSError, and then leaves every earlier file as it was."""
         self.directory.mkdir(mode=0o750, parents=True, exist_ok=True)
-        summary = Summary(FORMAT, incident.id, incident.saved_at, incident.report.job)
-        for finding in incident.report.findings[:1]:
-            summary.kind, summary.summary, summary.key = finding.kind, finding.summary, finding.key
-            summary.hosts, summary.gpus = finding.evidence.hosts[:64], finding.evidence.gpus[:64]
-        summary.faults = _faults(incident.report, incident.snapshot.started_at)
-        summary.job_started_at = incident.snapshot.started_at
-        seconds = incident.blocked_until - incident.blocked_from
-        summary.gpu_hours = _gpu_hours(incident.report, seconds)
-        summary.open_failure = open_failure(incident, command)
-        lines = bytearray(msgspec.json.encode(summary) + b"\n")
-        msgspec.json.Encoder().encode_into(_trimmed(incident), lines, -1)
-        lines += b"\n"
         path = self.path(incident.id)
-        partial = path.with_name(f".{incident.id}.{os.getpid()}.partial")
-        try:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o640), "wb") as file:
-                file.write(gzip.compress(lines, 1 if len(lines) > _LARGE_BYTES else 3))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-        directory = os.open(self.directory, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+        write(path, incident, command)
         self._prune(keep=path)
         return path
 

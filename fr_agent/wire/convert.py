@@ -171,8 +171,7 @@ def file(message: pb.File) -> File:
     return File(path, message.inode, mount, _cut(message.filesystem, MAX_NAME))
 
 
-def _blocked_in(message: pb.Thread | pb.Worker) -> SystemCall | None:
-    call = message.blocked_in
+def system_call(call: pb.SystemCall) -> SystemCall | None:
     if not call.name:
         return None
     its = file(call.file) if call.HasField("file") else None
@@ -181,14 +180,14 @@ def _blocked_in(message: pb.Thread | pb.Worker) -> SystemCall | None:
 
 def threads(message: pb.Activity) -> tuple[Thread, ...]:
     return tuple(
-        Thread(_cut(t.name, MAX_NAME), frames(t.frames), t.main, _blocked_in(t))
+        Thread(_cut(t.name, MAX_NAME), frames(t.frames), t.main, system_call(t.blocked_in))
         for t in message.threads[:MAX_THREADS]
     )
 
 
 def workers(message: pb.Activity) -> tuple[Thread, ...]:
     return tuple(
-        replace(thread, blocked_in=_blocked_in(worker))
+        replace(thread, blocked_in=system_call(worker.blocked_in))
         for worker in message.workers[:MAX_THREADS]
         for thread in worker_threads(worker.pid, worker.traceback)
     )

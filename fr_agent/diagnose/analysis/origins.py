@@ -25,6 +25,8 @@ def alike(failures: Iterable[Failure]) -> list[list[Failure]]:
 
 def _without_job_wide_signals(job: JobStates, own: list[Failure]) -> list[Failure]:
     """A signal that most of the job gets is someone ending it, not a rank's failure."""
+    if job.snapshot.origin == "logs" and len(own) == 1:
+        return own  # a log need not show the other ranks
     ended = [f.rank for f in own if f.number == DEATH or f.error.source == "trapped"]
     exits = {n: end for n in ended if (end := job.ranks[n].facts.exit) and not end.out_of_memory}
     for signals in (STOP_SIGNALS, (SIGKILL,)):

@@ -15,7 +15,7 @@ KIND = Kind("no_progress", Course.HANG)
 Classes = list[list[RankState]]  # ranks that stand at the same place, the most first
 
 
-def _classes(ranks: list[RankState]) -> Classes:
+def classes_of(ranks: list[RankState]) -> Classes:
     """A rank whose loader's workers are stuck stands where they do."""
     found: dict[object, list[RankState]] = {}
     for rank in ranks:
@@ -47,11 +47,11 @@ def _outliving(view: View, alive: list[RankState], least: float) -> Iterator[Cau
     seconds = min(view.now - max(ends), *(rank.still_seconds for rank in alive))
     if seconds >= least:
         alone = [rank.number for rank in alive] if len(alive) == 1 and view.sees_every_rank else []
-        yield _cause("outlives_peers", _classes(alive), alone, seconds)
+        yield _cause("outlives_peers", classes_of(alive), alone, seconds)
 
 
 def _all_idle(view: View, alive: list[RankState]) -> Cause[Classes]:
-    classes = _classes(alive)
+    classes = classes_of(alive)
     one_differs = len(classes) == 2 and len(classes[0]) > len(classes[1]) == 1
     known = view.sees_every_rank and all(rank.stack for rank in alive)
     odd = [classes[1][0].number] if one_differs and known else []

@@ -106,4 +106,5 @@ def find(view: View) -> Iterator[Cause[Any]]:
     for absence in view.dead_ends.absences:
         if absence.departed:
             yield from _left_early(view, absence)
-    yield from _last_resorts(view)
+    if view.snapshot.origin == "records":
+        yield from _last_resorts(view)

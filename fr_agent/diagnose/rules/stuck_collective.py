@@ -116,4 +116,5 @@ def find(view: View) -> Iterator[Cause[Any]]:
     operations = ends.doubts + [operation for operation in ends.operations if not operation.unknown]
     if operations and not any(map(mismatch.is_unequal, operations)):
         yield _stuck(view, operations)
-    yield from _unrecorded(view)
+    if view.snapshot.origin == "records":
+        yield from _unrecorded(view)

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from fr_agent.diagnose.cause import Cause
-from fr_agent.diagnose.rules import rank_died
+from fr_agent.diagnose.rules import exception, rank_died
 from fr_agent.diagnose.state import errors
 from fr_agent.diagnose.state.failure import DEATH, STOP_SIGNALS, crash_stack, died
 from fr_agent.diagnose.view import View
@@ -73,6 +75,17 @@ def _of_rank(rank: Rank, origins: set[tuple[int, int]], failed: bool) -> Iterato
         yield _Listed(rank, _death(rank, end), (rank.rank, DEATH) in origins, end.by_launcher)
 
 
+def _without_rank(view: View, causes: Sequence[Cause[Any]]) -> Iterator[ErrorGroup]:
+    """The errors that a log does not pin on a rank."""
+    told = [e for cause in causes if cause.kind is exception.KIND for e in cause.details or ()]
+    listed = (
+        _Listed(Rank(-1, ", ".join(event.hosts)), event.error, event in told)
+        for event in view.snapshot.events
+        if event.error
+    )
+    return (replace(_group(alike), ranks=[]) for alike in _alike(listed))
+
+
 def group_errors(view: View, causes: Sequence[Cause[Any]]) -> tuple[list[ErrorGroup], int]:
     """The groups, and how many errors their limit hid."""
     failed = any(cause.critical for cause in causes)
@@ -83,7 +96,8 @@ def group_errors(view: View, causes: Sequence[Cause[Any]]) -> tuple[list[ErrorGr
     ranks = sorted(view.troubled, key=lambda rank: rank.number)
     alike = _alike(each for rank in ranks for each in _of_rank(rank.facts, origins, failed))
     alike.sort(key=lambda g: (not g[0].origin, g[0].by_launcher, len({e.rank.rank for e in g})))
-    groups = [_group(each) for each in alike]
+    groups = [*_without_rank(view, causes), *map(_group, alike)]
+    groups.sort(key=lambda group: group.role != "origin")
     return groups[:_MAX_ERROR_GROUPS], sum(group.count for group in groups[_MAX_ERROR_GROUPS:])
 
 

@@ -103,7 +103,7 @@ def how_it_ended(end: Exit | None, was: str = "was") -> str:
     if end is None:
         return "ended"
     if end.signal:
-        memory = ", out of memory by its cgroup's count" if end.out_of_memory else ""
+        memory = ", out of memory by the kernel's count" if end.out_of_memory else ""
         return f"{was} killed by {signal_name(end.signal)}{memory}"
     if end.code is not None:
         return f"exited with code {end.code}"

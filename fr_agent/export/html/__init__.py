@@ -14,6 +14,7 @@ from fr_agent.model import Incident
 
 # A path on this server. Anything else could carry a scheme such as javascript:, or another host.
 _LOCAL_LINK = re.compile(r"(?!//)[\w/.~%?=&#+@,-]+", re.ASCII)
+_FROM = {"records": "from dump files", "stacks": "from samples of stacks", "logs": "from logs"}
 
 
 @cache
@@ -34,7 +35,7 @@ def render_incident(incident: Incident, trace_url: str = "") -> str:
     facts = [
         f"{coverage.reporting:,} of {coverage.world_size:,} ranks reporting",
         f"attempt {clip(report.attempt, 80)}",
-        moment(snapshot.taken_at) if snapshot.live else "from dump files",
+        moment(snapshot.taken_at) if snapshot.live else _FROM.get(snapshot.origin, ""),
     ]
     header = tag(
         "header",
@@ -48,6 +49,7 @@ def render_incident(incident: Incident, trace_url: str = "") -> str:
     threads = stacks.stacks(snapshot, roles)
     # Where nobody waits in an operation, the stacks are the evidence.
     stacks_first = any(finding.kind == "no_progress" for finding in roles.findings[:1])
+    stacks_first |= snapshot.origin == "stacks"
     return _document(
         f"{clip(report.job, 80)}: incident",
         header,

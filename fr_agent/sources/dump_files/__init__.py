@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.dumps.files import Found, find_dumps
 from fr_agent.errors import DumpError
 from fr_agent.model import Incident, Report
+from fr_agent.sources import offline
 from fr_agent.sources.dump_files import leftovers, numbering
 from fr_agent.sources.dump_files.assemble import assemble
 from fr_agent.sources.dump_files.rank_dump import RankDump
 from fr_agent.sources.dump_files.reading import read_all
-from fr_agent.store import incidents
 from fr_agent.text import count, name_ranks
 
 _MAX_NOTES = 10
@@ -36,9 +35,10 @@ def read(
     paths: Sequence[Path],
     progress: Progress = lambda done, total: None,
     numbered_from: int | None = None,
+    found: Found | None = None,
 ) -> Incident:
     """Raises DumpError when not one dump can be used, or a culprit's rank cannot be told."""
-    found = find_dumps(paths)
+    found = found or find_dumps(paths)
     dumps, problems = _load(found, progress)
     dumps, reasons = leftovers.set_aside(dumps)
     numbers = found.files.keys() - reasons.keys()
@@ -66,19 +66,11 @@ def read(
     if missing := set(range(snapshot.world_size)) - snapshot.ranks.keys():
         notes.append(f"There is no usable dump from {name_ranks(missing)}.")
     snapshot.notes = (*notes, *found.notes)
-    thresholds = Thresholds()
-    report = diagnose(snapshot, now, thresholds).report
+    incident = offline.diagnosed(snapshot)
     # Otherwise a dump is missing either way, and PyTorch's own numbering is believed.
     if first is None and not stated and 1 in numbers:
-        _refuse_to_guess(report, found)
-    return Incident(
-        format=incidents.FORMAT,
-        id="",
-        saved_at=now,
-        stall_after=thresholds.stall_after,
-        report=report,
-        snapshot=snapshot,
-    )
+        _refuse_to_guess(incident.report, found)
+    return incident
 
 
 def _load(found: Found, progress: Progress) -> tuple[list[RankDump], list[str]]:
@@ -98,7 +90,7 @@ def _check_usable(dumps: Sequence[RankDump], why: Sequence[str]) -> None:
     if not dumps:
         advice = (
             "Give a folder, tar, tar.gz or zip that holds one Flight Recorder dump for each rank: "
-            "trace_0, trace_1 and so on."
+            "trace_0, trace_1 and so on. Or give the job's log."
         )
         raise DumpError("\n  ".join(["no usable dump was found.", *why]), advice)
     if not any(dump.rank.last or dump.has_counters for dump in dumps):

@@ -1,0 +1,46 @@
+import argparse
+import sys
+from pathlib import Path
+
+from fr_agent.cli import options as shared
+from fr_agent.cli import verdict
+from fr_agent.errors import ConfigError
+from fr_agent.sources import inspection
+from fr_agent.sources.inspection import saved
+from fr_agent.text import printable
+
+_LONGEST_SECONDS = 3600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "pids",
+        nargs="*",
+        type=int,
+        metavar="PID",
+        help="the job's launcher, or its ranks (default: whichever job runs on this node)",
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=2.5, help="how long to sample (default: 2.5)"
+    )
+    parser.add_argument(
+        "--save",
+        type=Path,
+        metavar="DIR",
+        help="write this node's samples there, for `fr-agent analyze DIR` to join with others'",
+    )
+    verdict.add_arguments(parser)
+    shared.add_settings(parser, "node_name", "gpu")
+
+
+def main(options: argparse.Namespace) -> int:
+    if not 1 <= options.seconds <= _LONGEST_SECONDS:
+        raise ConfigError(
+            f"--seconds must be from 1 to {_LONGEST_SECONDS}, not {options.seconds:g}"
+        )
+    snapshot = inspection.inspect(options.pids, options.seconds, shared.settings(options))
+    incident = saved.diagnosed(snapshot)
+    code = verdict.show(incident, options)
+    if options.save:
+        print(printable(f"Saved {saved.save(options.save, incident)}."), file=sys.stderr)
+    return code

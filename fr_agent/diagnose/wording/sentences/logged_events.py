@@ -1,0 +1,64 @@
+"""The sentences for what a log ties to no rank."""
+
+from fr_agent.diagnose.cause import Cause
+from fr_agent.diagnose.rules.logged_events import Events
+from fr_agent.diagnose.view import View
+from fr_agent.diagnose.wording.phrases import SHOWN, headline, listed, within
+from fr_agent.diagnose.wording.sentences.gpu_fault import BAD_KERNEL
+from fr_agent.diagnose.wording.words import Sentences, Words
+from fr_agent.model import LogEvent
+from fr_agent.text import name_ranks
+
+
+def _on(hosts: tuple[str, ...]) -> str:
+    return f" on {listed(hosts)}" if hosts else ""
+
+
+def _told(view: View, cause: Cause[Events]) -> Words:
+    events = cause.details
+    told = " ".join(f"{event.text}{_on(event.hosts)}." for event in events[:SHOWN])
+    more = f" The log has {len(events) - SHOWN} more such lines." * (len(events) > SHOWN)
+    return Words(told + more, hosts=listed(cause.hosts) or "that node")
+
+
+def _stopped(view: View, cause: Cause[Events]) -> Words:
+    why = "it reached its time limit" if cause.reason == "time_limit" else "it was preempted"
+    return Words(f"{cause.details[0].text}: {why}.")
+
+
+def _whose(event: LogEvent) -> str:
+    if event.kind == "launcher":
+        return "the launcher"
+    return name_ranks(event.ranks) if len(event.ranks) == 1 and event.text else "a process"
+
+
+def _error(view: View, cause: Cause[Events]) -> Words:
+    event = cause.details[0]
+    assert event.error is not None
+    told = f"{_whose(event)}{_on(event.hosts)} failed with {headline(event.error)}"
+    doubt = event.text or "The log does not show which rank that was."
+    return Words(f"{told}{within(event.error.frames)}.{f' {doubt}' * (event.kind == 'error')}")
+
+
+SENTENCES: Sentences = {
+    "logged_hardware_fault": (
+        _told,
+        "if that was while the job ran, drain {hosts}, and restart the job without it.",
+    ),
+    "logged_application_xid": (_told, BAD_KERNEL),
+    "logged_node_failure": (_told, "see `sinfo -R` and slurmctld's log, and restart the job."),
+    "time_limit": (
+        _stopped,
+        "raise the limit, or resume from a checkpoint. If its output had stopped long before, "
+        "it had hung.",
+    ),
+    "preempted": (_stopped, "resume from a checkpoint."),
+    "logged_oom_kill": (_told, "use less memory, or raise the job's limit."),
+    "infiniband_error": (_told, "check that peer, and the links between it and {hosts}."),
+    "error_without_rank": (_error, "start from this error."),
+    "launcher_failed": (
+        _error,
+        "see whether every node started, and can reach the rendezvous address.",
+    ),
+    "ended_without_error": (_told, "this log has no error for that. Give each rank's log too."),
+}

@@ -1,0 +1,252 @@
+"""Finds the ranks among this node's processes, and tells them from launchers and workers."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from fr_agent.errors import AgentError
+from fr_agent.hook import identity
+from fr_agent.sources import py_spy
+from fr_agent.sources.inspection import permission
+from fr_agent.text import count
+
+_LAUNCHING = re.compile(r"/torch/(multiprocessing/spawn|distributed/launcher/api)\.py$")
+_RANK_FLAG = re.compile(r"--(?:global[-_])?rank[= ](\d{1,7})\b")
+_GPU_THREADS = ("pt_nccl", "cuda", "NCCL")
+_JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
+_SHOWN = 8
+
+
+class Process:
+    """What /proc says of one. Whatever cannot be read is empty."""
+
+    def __init__(self, handle: psutil.Process) -> None:
+        self.handle, self.pid = handle, handle.pid
+        self.parent: Process | None = None
+        self.children: list[Process] = []
+
+    def _read(self, name: str) -> bytes:
+        with suppress(OSError):
+            return Path(f"/proc/{self.pid}/{name}").read_bytes()
+        return b""
+
+    @cached_property
+    def command(self) -> list[str]:
+        return os.fsdecode(self._read("cmdline")).split("\0")
+
+    @cached_property
+    def environment(self) -> dict[str, str]:
+        """As it was when the process began."""
+        pairs = (each.partition("=") for each in os.fsdecode(self._read("environ")).split("\0"))
+        return {name: value for name, _, value in pairs}
+
+    @cached_property
+    def _libraries(self) -> set[bytes]:
+        known = (b"python", b"/libtorch_python", b"/libtorch_cuda", b"/libcuda.so")
+        mapped = self._read("maps")
+        return {name for name in known if name in mapped}
+
+    @property
+    def is_python(self) -> bool:
+        return b"python" in self._libraries
+
+    @property
+    def has_torch(self) -> bool:
+        return b"/libtorch_python" in self._libraries
+
+    @cached_property
+    def thread_names(self) -> list[str]:
+        with suppress(OSError):
+            tasks = os.listdir(f"/proc/{self.pid}/task")
+            return [os.fsdecode(self._read(f"task/{task}/comm")) for task in tasks]
+        return []
+
+    @property
+    def on_gpu(self) -> bool:
+        """A CUDA build of PyTorch that communicates through Gloo alone is on the CPU."""
+        if any(name.startswith(_GPU_THREADS) for name in self.thread_names):
+            return True
+        uses_gloo = any("gloo" in name for name in self.thread_names)
+        return b"/libtorch_cuda" in self._libraries and not uses_gloo
+
+    @cached_property
+    def frames(self) -> tuple[py_spy.DumpedFrame, ...]:
+        """Of its main thread. A read can fail while the process runs."""
+        dumps = (py_spy.dump(self.pid, variables=True) for _ in range(3))
+        return next((threads[0].frames for threads in dumps if threads), ())
+
+    def number(self, variable: str) -> int | None:
+        return _number(self.environment.get(variable, ""))
+
+    @cached_property
+    def claim(self) -> tuple[int, int] | None:
+        """The rank and the world size that its environment gives."""
+        for rank_variable, size_variable, _ in identity.RANK_VARIABLES:
+            rank, size = self.number(rank_variable), self.number(size_variable)
+            if rank is not None and size is not None and rank < size:
+                return rank, size
+        return None
+
+    def descendants(self) -> Iterator["Process"]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
+
+@dataclass
+class Member:
+    """A process that is a rank."""
+
+    process: Process
+    rank: int | None  # None until the job's ranks are compared
+    world_size: int = 0
+    launcher: int = 0  # the pid of the process that started it, unless its environment says enough
+    workers: list[Process] = field(default_factory=list)
+
+    @property
+    def job(self) -> tuple[object, ...]:
+        variables = () if self.launcher else _JOB_VARIABLES
+        return self.launcher, *map(self.process.environment.get, variables)
+
+
+def _number(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"\d{1,7}", text, re.ASCII) else None
+
+
+def _tree() -> dict[int, Process]:
+    """Every process but this one."""
+    handles = [each for each in psutil.process_iter(["ppid"]) if each.pid != os.getpid()]
+    found = {handle.pid: Process(handle) for handle in handles}
+    for process in found.values():
+        if parent := found.get(process.handle.info["ppid"]):
+            process.parent = parent
+            parent.children.append(process)
+    return found
+
+
+def _starts_ranks(process: Process) -> bool:
+    """Whether it only launches and waits, as torchrun and torch.multiprocessing.spawn do."""
+    if identity.is_launcher(process.command):
+        return True
+    trainers = [child for child in process.descendants() if child.has_torch]
+    if not trainers or not process.has_torch:
+        return bool(trainers)
+    if process.number("RANK") is not None:
+        return False
+    inner = process.frames[:6]
+    joins = any(f.name == "join" and "/multiprocessing/" in f.filename for f in inner)
+    launches = any(_LAUNCHING.search(f.filename) and f.name != "_wrap" for f in inner)
+    communicates = any("gloo" in n or "nccl" in n for n in process.thread_names)
+    return launches or (joins and not communicates)
+
+
+def _lightning(process: Process) -> list[Member]:
+    """Lightning's first rank on a node starts the others as its children."""
+    own = process.number("LOCAL_RANK")
+    others = [c for c in process.children if c.number("LOCAL_RANK") not in (None, own)]
+    if not others:
+        return []
+    first = (others[0].number("NODE_RANK") or 0) * (len(others) + 1)
+    size = others[0].number("WORLD_SIZE") or 0
+    return [
+        Member(each, first + (each.number("LOCAL_RANK") or 0), size, process.pid)
+        for each in (process, *others)
+    ]
+
+
+def _members(process: Process, launcher: Process | None, given: bool) -> Iterator[Member]:
+    """The ranks at or below a process. `launcher` is the nearest one above it that has PyTorch."""
+    if not process.is_python or _starts_ranks(process):
+        launcher = process if process.has_torch else launcher
+        for child in process.children:
+            yield from _members(child, launcher, given)
+    elif found := _lightning(process):
+        yield from found
+    elif process.claim and not (launcher and launcher.claim == process.claim):
+        yield Member(process, *process.claim)
+    elif launcher and process.has_torch:
+        yield Member(process, None, launcher=launcher.pid)
+    elif process.has_torch and (given or any("pt_" in n for n in process.thread_names)):
+        yield Member(process, None, launcher=process.handle.info["ppid"])
+
+
+def _variable(process: Process, name: str) -> int | None:
+    """In the outermost frame that has it."""
+    variables = (each for frame in reversed(process.frames) for each in frame.locals or ())
+    numbers = (_number(each.repr or "") for each in variables if each.name == name)
+    return next((number for number in numbers if number is not None), None)
+
+
+def _number_them(members: list[Member]) -> list[str]:
+    """For ranks whose environment does not say. Returns a note on how they were numbered."""
+    processes = [member.process for member in members]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda process: process.frames, processes))
+    flags = (_RANK_FLAG.search(" ".join(process.command)) for process in processes)
+    ways: dict[str, Sequence[int | None]] = {
+        "their --rank argument": [int(flag[1]) if flag else None for flag in flags],
+        "their variable global_rank": [_variable(each, "global_rank") for each in processes],
+        "their variable rank": [_variable(each, "rank") for each in processes],
+        "their launcher's index": [_variable(each, "i") for each in processes],
+        "the order of their pids": range(len(processes)),
+    }
+    way, numbers = next(w for w in ways.items() if len(set(w[1]) - {None}) == len(members))
+    for member, number in zip(members, numbers, strict=True):
+        member.rank = number
+    return [f"No variable of the environment gives these ranks, so they are numbered by {way}."]
+
+
+def _one_job(members: list[Member]) -> list[Member]:
+    jobs: dict[object, list[Member]] = {}
+    for member in sorted(members, key=lambda member: member.process.pid):
+        jobs.setdefault(member.job, []).append(member)
+    # A rank may be stuck before it has imported PyTorch, but some rank of its job has.
+    found = [job for job in jobs.values() if any(each.process.has_torch for each in job)]
+    ours = os.environ.get("SLURM_JOB_ID", "none")
+    found = [j for j in found if j[0].process.environment.get("SLURM_JOB_ID") == ours] or found
+    numbers = [member.rank for job in found for member in job if member.rank is not None]
+    if len(found) > 1 or len(set(numbers)) < len(numbers):
+        listed = [
+            f"  {count(len(job), 'rank')}: {' '.join(str(each.process.pid) for each in job)}"
+            for job in found[:_SHOWN]
+        ]
+        advice = "Give the pids of one job's ranks, or the pid of its launcher."
+        raise AgentError("\n".join(["these ranks belong to several jobs:", *listed]), advice)
+    return found[0] if found else []
+
+
+def _tops(tree: dict[int, Process], pids: Sequence[int]) -> list[Process]:
+    if absent := [pid for pid in pids if pid not in tree]:
+        raise AgentError(f"there is no process {absent[0]}")
+    below = {each.pid for pid in pids for each in tree[pid].descendants()}
+    given = [tree[pid] for pid in dict.fromkeys(pids) if pid not in below]
+    return given or [process for process in tree.values() if process.parent is None]
+
+
+def find(pids: Sequence[int]) -> tuple[list[Member], list[str]]:
+    """One job's ranks, among these processes and their descendants or on the whole node."""
+    tops = _tops(_tree(), pids)
+    members = _one_job([member for top in tops for member in _members(top, None, bool(pids))])
+    if not members:
+        every = [each for top in tops for each in (top, *top.descendants())]
+        hidden = (p for p in every if p.pid in pids or identity.is_launcher(p.command))
+        for process in (each for each in hidden if not each.is_python):
+            permission.check(process.pid)
+        raise AgentError(
+            f"no rank of a PyTorch job runs {'among those processes' if pids else 'on this node'}",
+            "Run it on a node of the job, as the job's user or root, and inside its container.",
+        )
+    permission.check(members[0].process.pid)
+    notes = _number_them(members) if members[0].rank is None else []
+    ranks = {member.process.pid for member in members}
+    for member in members:
+        own = [child for child in member.process.children if child.pid not in ranks]
+        member.workers = [each for child in own for each in (child, *child.descendants())]
+    return members, notes

@@ -1,0 +1,91 @@
+"""Reads the logs of a job that had no hook, alone or beside its dumps."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from fr_agent.dumps.files import find_dumps
+from fr_agent.errors import DumpError
+from fr_agent.model import Incident, Rank, Snapshot
+from fr_agent.sources import dump_files, offline
+from fr_agent.sources.logs import crashes, files, launchers, lines, machines, nccl, tracebacks
+from fr_agent.sources.logs.assemble import assemble
+from fr_agent.sources.logs.evidence import Evidence
+from fr_agent.text import count
+
+# Only lines with one of these words are looked at, and the lines that follow a leading one.
+_ALONE = (*launchers.ALONE, *machines.ALONE, *nccl.ALONE)
+_LEADING = (*crashes.LEADING, *launchers.LEADING, *nccl.LEADING, *tracebacks.LEADING)
+
+
+def accepts(path: Path) -> bool:
+    return bool(files.logs_at(path))
+
+
+def _read_log(path: Path, evidence: Evidence) -> None:
+    python, native = tracebacks.Reader(evidence), crashes.Reader(evidence)
+    others = machines.Reader(evidence), launchers.Reader(evidence, python), nccl.Reader(evidence)
+    readers = [reader.read for reader in (*others[:2], native, python, others[2])]
+    place = files.place_in_tree(path)
+    writer = lines.Writer(str(path.parent.parent), place[1]) if place else lines.Writer(str(path))
+    for raw in lines.select(files.text_of(path, evidence.notes), _ALONE, _LEADING):
+        line = lines.parse(raw, writer)
+        # PyTorch's C++ warns as a process ends.
+        if line.text and not any(read(line) for read in readers) and line.text[:2] != "[W":
+            evidence.chatter += 1
+    python.end()
+    native.end()
+    evidence.end_file()
+
+
+def _beside(dumps: Snapshot, logs: Snapshot) -> Snapshot:
+    """The dumps show who waits for whom. The logs add hosts, errors and deaths."""
+    for number, logged in logs.ranks.items():
+        if number < dumps.world_size and (number in dumps.ranks or logged.errors or logged.exit):
+            rank = dumps.ranks.setdefault(number, Rank(number, recording=False))
+            rank.host, rank.pid, rank.gpu = logged.host, logged.pid, logged.gpu
+            rank.errors, rank.exit, rank.threads = logged.errors, logged.exit, logged.threads
+            rank.status = "ended" if rank.exit else rank.status
+    events = tuple(event for event in logs.events if event.kind != "dumps")
+    return replace(dumps, notes=(*dumps.notes, *logs.notes), events=events)
+
+
+def _blames(incident: Incident) -> bool:
+    return any(finding.culprit_ranks for finding in incident.report.findings)
+
+
+def _with_dumps(alone: Incident, read_dumps: Callable[[], Incident]) -> Incident:
+    """Where the dumps do not help, or cannot be used, the logs' own verdict stands."""
+    try:
+        dumps = read_dumps().snapshot
+    except DumpError as error:
+        if not alone.report.findings:
+            raise
+        alone.report.notes.append(f"The dumps were not used: {error}")
+        return alone
+    both = offline.diagnosed(_beside(dumps, alone.snapshot))
+    if _blames(both) or not alone.report.findings or (both.report.findings and not _blames(alone)):
+        return both
+    alone.report.notes.append("The dumps add nothing to what the logs show.")
+    return alone
+
+
+def read(
+    paths: Sequence[Path], progress: dump_files.Progress, numbered_from: int | None = None
+) -> Incident:
+    found = list(dict.fromkeys(log for path in paths for log in files.logs_at(path)))
+    others = [path for path in paths if path not in found]
+    dumps = find_dumps(others, set(found))
+    chosen, notes = files.of_one_attempt(found)
+    evidence = Evidence(notes=[f"Read {count(len(chosen), 'log')}.", *notes])
+    for log in chosen:
+        _read_log(log, evidence)
+    job = "(standard input)" if paths[0] == files.STDIN else paths[0].absolute().name
+    alone = offline.diagnosed(assemble(evidence, job, time.time()))
+    if dumps.files:
+        return _with_dumps(alone, partial(dump_files.read, others, progress, numbered_from, dumps))
+    alone.report.notes += dumps.notes
+    return alone

@@ -1,0 +1,179 @@
+"""Turns what logs say into a snapshot. Whatever could be another rank's doing becomes an event."""
+
+import re
+from collections.abc import Iterator
+from signal import SIGABRT, SIGKILL
+
+from msgspec.structs import replace
+
+from fr_agent.diagnose.state import errors
+from fr_agent.diagnose.state.errors import Nature
+from fr_agent.diagnose.state.failure import STOP_SIGNALS
+from fr_agent.diagnose.thresholds import SILENT_AMONG
+from fr_agent.diagnose.wording import phrases
+from fr_agent.dumps.calls import make_call
+from fr_agent.model import (
+    Error,
+    Exit,
+    Group,
+    History,
+    LogEvent,
+    Progress,
+    Rank,
+    Record,
+    Snapshot,
+    group_key,
+)
+from fr_agent.sources.logs.evidence import Ending, Evidence, RankLog, TimedOut
+from fr_agent.sources.logs.nccl import DEFAULT_GROUP
+from fr_agent.sources.logs.placing import Places
+from fr_agent.store.worker_errors import with_dead_workers
+from fr_agent.text import count, pack_ranks
+
+_RECORDER = "log"
+_DEFAULT_KEY = group_key(_RECORDER, 0, DEFAULT_GROUP)
+# NCCL raises these on whichever rank notices that a link or a peer has failed.
+_OF_THE_NETWORK = re.compile(r"system error|ncclSystemError|ncclInternalError|internal error|NET/")
+
+
+def _signature(operation: TimedOut, op: str) -> str:
+    elements = {"all_gather": operation.elements_out}.get(op, operation.elements_in)
+    if "COALESCED" in operation.op or op in ("send", "recv"):
+        return ""
+    sized = op in ("all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather")
+    return f"{op} of {count(elements, 'element')}" if sized and elements else op
+
+
+def _add_positions(rank: Rank, log: RankLog) -> None:
+    """Only the default group's calls are compared: other groups may share a name."""
+    if log.counters:
+        rank.progress[_DEFAULT_KEY] = log.counters
+    if not log.operations:
+        return
+    operation = log.operations[0]
+    names = [name for name, seq in log.failed_at.items() if seq == operation.seq]
+    call = make_call(operation.op.lower(), (), (), (), ())
+    key = group_key(_RECORDER, 0, names[0]) if names else ""
+    rank.last = Record(0, 0, key, operation.seq, call, "failed", streamed=True)
+    rivals = [each for each in log.operations if each.seq == operation.seq]
+    if names == [DEFAULT_GROUP] and len(rivals) == 1 and operation.seq:
+        history = History([operation.seq], [_signature(operation, call.op)], [0], [0])
+        rank.progress[key] = replace(log.counters or Progress(), history=history)
+
+
+def _is_doubtful(error: Error, log: RankLog) -> bool:
+    """It would count as the rank's own, but a stop or the network may have brought it about."""
+    of_the_network = errors.from_communication(error) and _OF_THE_NETWORK.search(error.message)
+    return errors.is_own(error) and bool(log.late or of_the_network)
+
+
+def _add_errors(rank: Rank, log: RankLog, evidence: Evidence, now: float) -> None:
+    found = with_dead_workers([replace(error, at=now) for error in log.errors])
+    if not found or errors.worker_death(found[0]) in (each.name for each in STOP_SIGNALS):
+        return
+    if _is_doubtful(found[0], log):
+        if not errors.worker_death(found[0]):
+            hosts = (rank.host,) * bool(rank.host)
+            why = "The job was being stopped." if log.late else "A peer or a link may be the cause."
+            evidence.add_event(LogEvent("error", why, hosts, found[0], (rank.rank,)))
+    elif not log.late or errors.nature(found[0]) is Nature.TIMEOUT:
+        rank.errors = tuple(found)
+
+
+def _add_exit(rank: Rank, ending: Ending, evidence: Evidence, now: float) -> None:
+    """An exit code or a SIGABRT may be a victim's, whose message is in another file."""
+    signal, code = (-ending.code, None) if ending.code < 0 else (None, ending.code)
+    end = Exit(now + 1, code, signal, stacks_written=bool(rank.threads))
+    if ending.expected:
+        return
+    if signal and (signal != SIGABRT or rank.threads):
+        rank.status, rank.exit = "ended", end
+    hosts = (rank.host,) * bool(rank.host)
+    told = f"Rank {rank.rank} {phrases.how_it_ended(end)}"
+    evidence.add_event(LogEvent("task ended", told, hosts, ranks=(rank.rank,)))
+
+
+def _on_host(rank: Rank, event: LogEvent) -> bool:
+    names = {host.partition(".")[0] for host in event.hosts}
+    return not names or not rank.host or rank.host.partition(".")[0] in names
+
+
+def _add_kernel_events(ranks: list[Rank], evidence: Evidence, now: float) -> None:
+    """A pid ties a line of the kernel's to a rank."""
+    by_pid: dict[int, list[Rank]] = {}
+    for rank in ranks:
+        by_pid.setdefault(rank.pid, []).append(rank)
+    for pid, event, gpu in evidence.by_pid:
+        matching = [rank for rank in by_pid.get(pid, []) if _on_host(rank, event)]
+        if gpu and len(matching) == 1 and matching[0].gpu is None:
+            matching[0].gpu = replace(gpu, events=(replace(gpu.events[0], at=now),))
+            evidence.events[event.kind].pop(event, None)
+
+
+def _add_oom_kills(ranks: list[Rank], evidence: Evidence) -> None:
+    pids = {event: pid for pid, event, _ in evidence.by_pid}
+    for rank in (rank for rank in ranks if rank.exit or rank.errors):
+        kills = [each for each in evidence.events.get("out of memory", ()) if _on_host(rank, each)]
+        if rank.exit and rank.exit.signal == SIGKILL:
+            killed = any(pids.get(each, rank.pid) == rank.pid for each in kills)
+            rank.exit = replace(rank.exit, out_of_memory=killed)
+        elif kills and rank.errors and errors.worker_death(rank.errors[0]) == SIGKILL.name:
+            rank.errors = (replace(rank.errors[0], message="out of memory"), *rank.errors[1:])
+
+
+def _silence_counts(evidence: Evidence, covered: bool) -> bool:
+    """Whether a rank that printed nothing would have, if it had been waiting like the others."""
+    many = sum(bool(log.operations) for log in evidence.ranks.values()) >= SILENT_AMONG
+    asked = evidence.signalled_dump and evidence.took_process_down
+    return (covered and asked) or (many and evidence.files == 1)
+
+
+def _notes(evidence: Evidence) -> Iterator[str]:
+    if evidence.repeats:
+        yield "The job was restarted. Each rank's first failure is shown."
+    if survived := [each.error for each in evidence.loose if not each.fatal]:
+        last = f"{phrases.headline(survived[-1])}{phrases.within(survived[-1].frames)}"
+        yield f"{count(len(survived), 'traceback')} did not end a process. The last: {last}."
+    for kind in ("cancelled", "gpu warning"):
+        yield from (f"{each.text}." for each in list(evidence.events.get(kind, ()))[:1])
+
+
+def assemble(evidence: Evidence, job: str, now: float) -> Snapshot:
+    places = Places(evidence)
+    places.place_loose_errors()
+    hosts = places.hosts()
+    world = max([-1, *evidence.ranks, *hosts]) + 1
+    uncovered = range(world) if _silence_counts(evidence, False) else ()
+    ranks, counts = {}, _silence_counts(evidence, True)
+    for number in sorted({*evidence.ranks, *hosts, *uncovered}):
+        log, ending = evidence.ranks.get(number, RankLog()), places.endings.get(number)
+        host = hosts.get(number) or (log.writer.host if log.writer else "")
+        rank = ranks[number] = Rank(number, host, ending.pid if ending else 0, recording=False)
+        rank.threads = places.stacks.get(number, ())
+        _add_positions(rank, log)
+        _add_errors(rank, log, evidence, now)
+        if not (log.errors or log.counters):
+            rank.status, rank.current = "silent", counts
+        if ending and not log.errors:
+            _add_exit(rank, ending, evidence, now)
+    _add_kernel_events(list(ranks.values()), evidence, now)
+    _add_oom_kills(list(ranks.values()), evidence)
+    for ending in list(evidence.endings.values())[:1]:
+        if not places.endings and not ending.expected:
+            told = f"Local rank {ending.local_rank} of a node ended with code {ending.code}"
+            evidence.add_event(LogEvent("task ended", told))
+    groups = [
+        Group(_RECORDER, 0, name, desc, pack_ranks(range(world) if name == DEFAULT_GROUP else ()))
+        for name, desc in evidence.groups.items()
+    ]
+    return Snapshot(
+        job,
+        world,
+        now,
+        live=False,
+        groups={group.key: group for group in groups},
+        ranks=ranks,
+        notes=(*evidence.notes, *_notes(evidence)),
+        origin="logs",
+        events=tuple(event for events in evidence.events.values() for event in events),
+    )

@@ -1,0 +1,138 @@
+"""What the lines of all logs have said so far."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fr_agent.model import Error, Gpu, LogEvent, Progress, Thread
+from fr_agent.sources.logs.lines import Line, Writer
+
+MAX_ERRORS = 4  # of one rank
+MAX_EVENTS = 64  # of one kind
+MAX_LOOSE = 16_384  # the latest tracebacks without a rank
+MAX_RANKS = 1 << 17
+_JUST_BEFORE_LINES = 5
+
+
+class TimedOut(NamedTuple):
+    """An operation, as legacy NCCL's watchdog describes it."""
+
+    seq: int  # 0 if not given
+    op: str
+    elements_in: int
+    elements_out: int
+
+
+@dataclass
+class RankLog:
+    writer: Writer | None = None
+    host: str = ""
+    pid: int = 0
+    errors: list[Error] = field(default_factory=list)
+    operations: list[TimedOut] = field(default_factory=list)
+    failed_at: dict[str, int] = field(default_factory=dict)  # a position, by group
+    counters: Progress | None = None  # the default group's
+    late: bool = False  # its first error came after the job was told to stop
+
+    def add(self, error: Error) -> None:
+        if len(self.errors) < MAX_ERRORS and error not in self.errors:
+            self.errors.append(error)
+
+
+@dataclass
+class Ending:
+    """How a launcher says that one of its processes ended."""
+
+    node: str
+    code: int  # below 0 for a signal
+    local_rank: int
+    pid: int = 0
+    rank: int | None = None
+    host: str = ""
+    expected: bool = False  # it was told to stop, or the job had already timed out
+
+
+@dataclass
+class Launcher:
+    """One node's torchrun, or those of all nodes where nothing tells their lines apart."""
+
+    stopped: set[int] = field(default_factory=set)  # pids
+    failures: int = 0
+
+
+@dataclass
+class Loose:
+    """An error or a crash whose lines carry no rank."""
+
+    writer: Writer
+    error: Error
+    uncaught: bool  # it looks like one that no code caught
+    chatter: int  # Evidence.chatter at its end
+    threads: tuple[Thread, ...] = ()  # of a crash
+    rank: int | None = None  # from a prefix that the job's own output has too
+    fatal: bool = False  # something shows that it ended its process
+    late: bool = False
+
+
+@dataclass
+class Evidence:
+    ranks: dict[int, RankLog] = field(default_factory=dict)
+    groups: dict[str, str] = field(default_factory=dict)  # descriptions, by name
+    endings: dict[tuple[str, int, int], Ending] = field(default_factory=dict)
+    launchers: dict[str, Launcher] = field(default_factory=dict)  # by Writer.node
+    loose: deque[Loose] = field(default_factory=lambda: deque(maxlen=MAX_LOOSE))
+    events: dict[str, dict[LogEvent, None]] = field(default_factory=dict)  # by kind
+    by_pid: list[tuple[int, LogEvent, Gpu | None]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    files: int = 0
+    repeats: bool = False  # a rank failed twice, so the job was restarted
+    signalled_dump: bool = False  # NCCL asked every rank for its dump, and each that lives answers
+    took_process_down: bool = False
+    chatter: int = 0  # lines that say nothing of a failure, among those that were looked at
+    # These three start again with each file.
+    undecided: deque[Loose] = field(default_factory=lambda: deque(maxlen=MAX_LOOSE))
+    stopping: bool = False
+    timed_out: bool = False
+
+    def rank(self, number: int, line: Line | None = None) -> RankLog:
+        """Ranks beyond the limit get a record that is not kept."""
+        log = self.ranks.setdefault(number, RankLog()) if number < MAX_RANKS else RankLog()
+        if line and log.writer is None:
+            log.writer = line.writer
+        return log
+
+    def add_error(self, number: int, line: Line, error: Error) -> None:
+        log = self.rank(number, line)
+        log.late = log.late or (self.stopping and not log.errors)
+        log.add(error)
+
+    def add_event(self, event: LogEvent) -> None:
+        known = self.events.setdefault(event.kind, {})
+        if len(known) < MAX_EVENTS:
+            known[event] = None
+
+    def a_process_ended(self) -> None:
+        """The tracebacks just before a launcher or a scheduler says so are what ended it."""
+        while self.undecided:
+            each = self.undecided.pop()
+            each.fatal = each.uncaught or self.chatter - each.chatter <= _JUST_BEFORE_LINES
+
+    def add_loose(self, found: Loose) -> None:
+        self.loose.append(found)
+        if not found.fatal and found.error.source != "thread":
+            self.undecided.append(found)
+
+    def add_ending(self, ending: Ending) -> Ending:
+        """The one that is kept, if a launcher's table repeats it."""
+        self.a_process_ended()
+        ending.expected |= self.stopping or self.timed_out
+        if len(self.endings) >= MAX_RANKS:
+            return ending
+        return self.endings.setdefault((ending.node, ending.local_rank, ending.pid), ending)
+
+    def end_file(self) -> None:
+        """An uncaught error that nothing follows has ended its process too."""
+        for each in self.undecided:
+            each.fatal = each.uncaught and each.chatter == self.chatter
+        self.undecided.clear()
+        self.files, self.stopping, self.timed_out = self.files + 1, False, False

@@ -1,0 +1,104 @@
+"""Picks the lines that matter out of a stream of text, and takes their prefixes off."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+MAX_LINE = 16_384  # characters; a longer one keeps its beginning and its end
+FOLLOWED_LINES = 200
+
+_COLOUR = re.compile(r"\x1b\[[0-?]{0,32}[ -/]?[@-~]|[\0\ufeff]")
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_TIME = (
+    rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[T _]|(?:[A-Z][a-z]{{2}} ){{1,2}} ?\d\d? )?{_CLOCK}"
+    r"(?:Z| UTC| ?[+-]\d\d:?\d\d| \d{4})?|\d{10}(?:\.\d{1,9})?"
+)
+_PREFIXES = re.compile(
+    "(?:"
+    + "|".join(
+        (
+            rf"\[?(?:{_TIME})\]?:?(?: [|-])?[ \t](?:std(?:out|err) [FP] )?",
+            r" {0,7}(?P<task>\d{1,7}): ",  # srun -l
+            r"\[\d{1,9},(?P<mpi>\d{1,7})\]<std(?:out|err)>:",  # mpirun --tag-output
+            r"\[pod/(?P<pod>[^/\] ]{1,253})/[^\] ]{0,253}\] ",  # kubectl logs --prefix
+            r"\((?P<ray>[\w.]{0,80} ?pid=\d{1,9}[^()]{0,80})\) ",
+            r"\[(?!rank\d)[A-Za-z_-]{1,40}(?P<local>\d{1,3})\]:",  # torchrun --tee
+            r"(?P<host>(?:[a-z][a-z0-9.-]{0,200}|[\d.]{6,14})\d): ",  # pdsh
+        )
+    )
+    + "){0,8}"
+)
+# A progress bar may come before it, and torchrun's --tee may repeat it.
+_RANK = re.compile(r"\[rank(\d{1,6})\]:(?:\[rank(\d{1,6})\]:)?")
+
+
+class Writer(NamedTuple):
+    """Who wrote a line, as far as its file and its prefixes tell."""
+
+    node: str  # the same for all that one launcher, or one task of srun, prints
+    local_rank: int | None = None
+    task: int | None = None  # srun's or mpirun's number
+    host: str = ""
+
+
+class Line(NamedTuple):
+    writer: Writer
+    rank: int | None  # as PyTorch's own prefix gives it
+    text: str
+
+
+def parse(raw: str, file: Writer) -> Line:
+    if len(raw) > MAX_LINE:
+        raw = raw[: MAX_LINE // 2] + raw[-MAX_LINE // 2 :]
+    raw = _COLOUR.sub("", raw).rstrip() + " "
+    writer, start = file, 0
+    if (found := _PREFIXES.match(raw)) and (start := found.end()) and found.lastindex:
+        task, host = found["task"] or found["mpi"], found["pod"] or found["host"] or ""
+        writer = Writer(
+            task or host or found["ray"] or file.node,
+            int(found["local"]) if found["local"] else file.local_rank,
+            int(task) if task else None,
+            host,
+        )
+    if tag := _RANK.search(raw, start):
+        return Line(writer, int(tag[2] or tag[1]), raw[tag.end() : -1])
+    return Line(writer, None, raw[start:-1])
+
+
+def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
+    rest = ""
+    for piece in pieces:
+        head, newline, tail = piece.rpartition("\n")
+        if newline:
+            yield f"{rest}{head}\n"
+        rest = tail if newline else rest + tail
+        if len(rest) > MAX_LINE:
+            rest = rest[: MAX_LINE // 2] + rest[-MAX_LINE // 2 :]
+    yield f"{rest}\n"
+
+
+def _starts(text: str, words: Iterable[str]) -> set[int]:
+    """Of the lines that hold one of the words. `str.find` is many times faster than a pattern."""
+    found = set()
+    for word in words:
+        at = text.find(word)
+        while at >= 0:
+            found.add(text.rfind("\n", 0, at) + 1)
+            at = text.find(word, text.find("\n", at))
+    return found
+
+
+def select(pieces: Iterable[str], alone: Sequence[str], leading: Sequence[str]) -> Iterator[str]:
+    """Lines with a word of `alone`, and lines with one of `leading` and those that follow them."""
+    left = 0
+    for text in _whole_lines(pieces):
+        leads, at = _starts(text, leading), 0
+        for start in (*sorted(leads | _starts(text, alone)), len(text)):
+            while left and at < start:
+                end = text.index("\n", at)
+                yield text[at:end]
+                at, left = end + 1, left - 1
+            if start < len(text):
+                at = text.index("\n", start) + 1
+                yield text[start : at - 1]
+                left = FOLLOWED_LINES if start in leads else left

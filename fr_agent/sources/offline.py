@@ -1,0 +1,28 @@
+"""Diagnoses a snapshot that no daemon follows through time."""
+
+from collections.abc import Iterable
+
+from fr_agent.diagnose import Thresholds, diagnose
+from fr_agent.model import Incident, Snapshot
+from fr_agent.store import incidents
+from fr_agent.text import count
+
+MAX_NOTES = 10
+
+
+def bounded(notes: Iterable[str]) -> tuple[str, ...]:
+    distinct = list(dict.fromkeys(notes))
+    more = len(distinct) - MAX_NOTES
+    return *distinct[:MAX_NOTES], *[f"Not shown: {count(more, 'more note')}."] * (more > 0)
+
+
+def diagnosed(snapshot: Snapshot) -> Incident:
+    thresholds = Thresholds()
+    return Incident(
+        format=incidents.FORMAT,
+        id="",
+        saved_at=snapshot.taken_at,
+        stall_after=thresholds.stall_after,
+        report=diagnose(snapshot, snapshot.taken_at, thresholds).report,
+        snapshot=snapshot,
+    )

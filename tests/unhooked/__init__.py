@@ -1,0 +1,1 @@
+"""Real jobs that run without the hook, for `inspect` and for `analyze` of their logs."""
