@@ -26,6 +26,7 @@ NAMES = (
     "intake",
     "analyze",
     "torchfrtrace",
+    "no_hook",
     "diagnosis",
     "nodes",
 )

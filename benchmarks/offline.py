@@ -56,7 +56,7 @@ def _watch(pid: int, peaks: dict[int, float], done: threading.Event) -> None:
             peaks[each] = max(peaks.get(each, 0.0), peak_megabytes(each))
 
 
-def _run(command: Sequence[str]) -> tuple[Cost, str, str]:
+def timed(command: Sequence[str]) -> tuple[Cost, str, str]:
     peaks: dict[int, float] = {}
     done = threading.Event()
     with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
@@ -76,7 +76,7 @@ def _run(command: Sequence[str]) -> tuple[Cost, str, str]:
 
 
 def analyze(folder: Path, culprit: int) -> Cost:
-    cost, out, err = _run([*FR_AGENT, "analyze", "--json", str(folder)])
+    cost, out, err = timed([*FR_AGENT, "analyze", "--json", str(folder)])
     if not out:
         raise BenchmarkError(f"analyze failed: {err[-2000:]}")
     blamed = [finding["culprit_ranks"] for finding in json.loads(out)["findings"]]
@@ -87,7 +87,7 @@ def analyze(folder: Path, culprit: int) -> Cost:
 
 def torchfrtrace(folder: Path, culprit: int) -> tuple[Cost, bool]:
     """Its cost, and whether it lists the culprit as missing from some collective."""
-    cost, _, err = _run([str(Path(sys.executable).with_name("torchfrtrace")), str(folder)])
+    cost, _, err = timed([str(Path(sys.executable).with_name("torchfrtrace")), str(folder)])
     if "missing ranks" not in err:
         raise BenchmarkError(f"torchfrtrace found no stall: {err[-2000:]}")
     return cost, f"missing ranks: {{{culprit}}}" in err

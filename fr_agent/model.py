@@ -348,7 +348,7 @@ class LogEvent(Struct, frozen=True, omit_defaults=True):
             "dumps",  # its text is where PyTorch wrote one
         ]
     ]
-    text: str
+    text: str  # for the error of one known rank, why it may not be that rank's fault
     hosts: tuple[str, ...] = ()
     error: Error | None = None
     ranks: tuple[int, ...] = ()  # it is from one or more of these

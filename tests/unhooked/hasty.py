@@ -4,6 +4,7 @@ import functools
 import os
 import runpy
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -24,4 +25,7 @@ if __name__ == "__main__":
     del sys.argv[:2]
     sys.path[0] = os.path.dirname(sys.argv[0])
     Path(os.environ["SCRATCH"], f"began{os.environ.get('RANK', '')}").touch()
+    # A rank that is slow to import torch would use the timeout up.
+    while len(list(Path(os.environ["SCRATCH"]).glob("began*"))) < int(os.getenv("WORLD_SIZE", "1")):
+        time.sleep(0.02)
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -29,6 +29,10 @@ def _sorted(view: View, queueing: set[int]) -> _Sorted:
     return found
 
 
+def _on_gpu(rank: RankState) -> bool:
+    return rank.facts.sampling is not None and rank.facts.sampling.on_gpu
+
+
 def _polls(rank: RankState) -> bool:
     """A loader wakes up to see whether its workers live."""
     sampling = rank.facts.sampling
@@ -48,7 +52,7 @@ def _at_fault(ranks: _Sorted) -> list[RankState]:
     if len(idle) + len(ranks[Doing.UNCLEAR]) > max(len(waiting) - 1, 1):
         return []
     asleep = [rank for rank in idle if not _polls(rank)]
-    on_gpu = any(rank.facts.sampling and rank.facts.sampling.on_gpu for rank in waiting)
+    on_gpu = any(map(_on_gpu, waiting))
     # On GPUs, waiters look the same whether they wait once for long, or again and again.
     found = asleep or (idle if len(idle) == 1 and not on_gpu else [])
     return found if len(no_progress.classes_of(found)) == 1 and not ranks[Doing.UNCLEAR] else []
@@ -75,6 +79,8 @@ def _undecided(ranks: _Sorted) -> Cause[None] | None:
     waiting, working = ranks[Doing.WAITING], ranks[Doing.WORKING]
     still = ranks[Doing.IDLE] + ranks[Doing.UNCLEAR] + ranks[Doing.FROZEN]
     if not waiting:
+        if working and not any(map(_on_gpu, working)):  # as a slow rank sleeps in each step
+            still = [rank for rank in still if not _polls(rank) or rank in ranks[Doing.FROZEN]]
         idle = Cause(no_progress.KIND, "none_waits", None, critical=False)
         return replace(idle, suspects=_numbers(still) if working else ()) if still else None
     cause = Cause(KIND, "outside_unproven", None, waiting=_numbers(waiting), critical=False)

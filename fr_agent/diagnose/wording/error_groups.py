@@ -79,11 +79,12 @@ def _without_rank(view: View, causes: Sequence[Cause[Any]]) -> Iterator[ErrorGro
     """The errors that a log does not pin on a rank."""
     told = [e for cause in causes if cause.kind is exception.KIND for e in cause.details or ()]
     listed = (
-        _Listed(Rank(-1, ", ".join(event.hosts)), event.error, event in told)
-        for event in view.snapshot.events
-        if event.error
+        _Listed(Rank(e.ranks[0] if e.text else -1, ", ".join(e.hosts)), e.error, e in told)
+        for e in view.snapshot.events
+        if e.error
     )
-    return (replace(_group(alike), ranks=[]) for alike in _alike(listed))
+    for group in map(_group, _alike(listed)):
+        yield replace(group, ranks=[number for number in group.ranks if number >= 0])
 
 
 def group_errors(view: View, causes: Sequence[Cause[Any]]) -> tuple[list[ErrorGroup], int]:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fr_agent.diagnose.state import errors
+from fr_agent.diagnose.wording.phrases import listed
 from fr_agent.dumps.files import find_dumps
 from fr_agent.errors import DumpError
 from fr_agent.model import Incident, Rank, Snapshot
@@ -32,7 +34,7 @@ def _read_log(path: Path, evidence: Evidence) -> None:
     place = files.place_in_tree(path)
     writer = lines.Writer(str(path.parent.parent), place[1]) if place else lines.Writer(str(path))
     for raw in lines.select(files.text_of(path, evidence.notes), _ALONE, _LEADING):
-        line = lines.parse(raw, writer)
+        line, evidence.cut = lines.parse(raw, writer), raw.endswith(lines.CUT)
         # PyTorch's C++ warns as a process ends.
         if line.text and not any(read(line) for read in readers) and line.text[:2] != "[W":
             evidence.chatter += 1
@@ -42,13 +44,15 @@ def _read_log(path: Path, evidence: Evidence) -> None:
 
 
 def _beside(dumps: Snapshot, logs: Snapshot) -> Snapshot:
-    """The dumps show who waits for whom. The logs add hosts, errors and deaths."""
+    """The dumps show who waits for whom. The logs add hosts, and the ranks' own failures."""
     for number, logged in logs.ranks.items():
-        if number < dumps.world_size and (number in dumps.ranks or logged.errors or logged.exit):
+        failed = logged.exit or (logged.errors and errors.is_own(logged.errors[0]))
+        if number in dumps.ranks or (failed and number < dumps.world_size):
             rank = dumps.ranks.setdefault(number, Rank(number, recording=False))
             rank.host, rank.pid, rank.gpu = logged.host, logged.pid, logged.gpu
-            rank.errors, rank.exit, rank.threads = logged.errors, logged.exit, logged.threads
-            rank.status = "ended" if rank.exit else rank.status
+            if failed:
+                rank.errors, rank.exit, rank.threads = logged.errors, logged.exit, logged.threads
+                rank.status = "ended" if rank.exit else rank.status
     events = tuple(event for event in logs.events if event.kind != "dumps")
     return replace(dumps, notes=(*dumps.notes, *logs.notes), events=events)
 
@@ -67,10 +71,16 @@ def _with_dumps(alone: Incident, read_dumps: Callable[[], Incident]) -> Incident
         alone.report.notes.append(f"The dumps were not used: {error}")
         return alone
     both = offline.diagnosed(_beside(dumps, alone.snapshot))
-    if _blames(both) or not alone.report.findings or (both.report.findings and not _blames(alone)):
-        return both
-    alone.report.notes.append("The dumps add nothing to what the logs show.")
-    return alone
+    if alone.report.findings and not _blames(both) and (_blames(alone) or not both.report.findings):
+        alone.report.notes.append("The dumps add nothing to what the logs show.")
+        return alone
+    both.report.errors = alone.report.errors
+    # On nccl2, a rank that never arrives neither prints an error nor writes a dump.
+    silent = {number for finding in alone.report.findings for number in finding.suspect_ranks}
+    for finding in (each for each in both.report.findings if not each.culprit_ranks):
+        unseen = sorted(silent.intersection(finding.evidence.unknown_ranks))
+        finding.suspect_ranks = finding.suspect_ranks or unseen
+    return both
 
 
 def read(
@@ -80,7 +90,8 @@ def read(
     others = [path for path in paths if path not in found]
     dumps = find_dumps(others, set(found))
     chosen, notes = files.of_one_attempt(found)
-    evidence = Evidence(notes=[f"Read {count(len(chosen), 'log')}.", *notes])
+    names = listed([log.name for log in chosen])
+    evidence = Evidence(notes=[f"Read {count(len(chosen), 'log')}: {names}.", *notes])
     for log in chosen:
         _read_log(log, evidence)
     job = "(standard input)" if paths[0] == files.STDIN else paths[0].absolute().name

@@ -32,8 +32,11 @@ from fr_agent.text import count, pack_ranks
 
 _RECORDER = "log"
 _DEFAULT_KEY = group_key(_RECORDER, 0, DEFAULT_GROUP)
-# NCCL raises these on whichever rank notices that a link or a peer has failed.
-_OF_THE_NETWORK = re.compile(r"system error|ncclSystemError|ncclInternalError|internal error|NET/")
+# Other errors of communication are raised on whichever rank notices that a link or a peer failed.
+_OF_ITS_OWN = re.compile(
+    r"^\S*(Value|Type|Assertion|Attribute|Key|Index|Memory|Pickling)Error |CUDA error|"
+    r"Tensors must|invalid (usage|argument)|[Aa]ddress already in use"
+)
 
 
 def _signature(operation: TimedOut, op: str) -> str:
@@ -63,18 +66,28 @@ def _add_positions(rank: Rank, log: RankLog) -> None:
 
 def _is_doubtful(error: Error, log: RankLog) -> bool:
     """It would count as the rank's own, but a stop or the network may have brought it about."""
-    of_the_network = errors.from_communication(error) and _OF_THE_NETWORK.search(error.message)
+    plain = _OF_ITS_OWN.search(f"{error.type} {error.message}")
+    of_the_network = errors.from_communication(error) and not plain
     return errors.is_own(error) and bool(log.late or of_the_network)
 
 
+def _doubt(error: Error, log: RankLog) -> str:
+    if log.late:
+        return "The job was being stopped."
+    if first := next(reversed(error.causes), None):
+        return f"Before that came {phrases.headline(first)}{phrases.within(first.frames)}."
+    return "A peer or a link may be the cause."
+
+
 def _add_errors(rank: Rank, log: RankLog, evidence: Evidence, now: float) -> None:
-    found = with_dead_workers([replace(error, at=now) for error in log.errors])
+    ordered = sorted(log.errors, key=lambda error: error != log.first)
+    found = with_dead_workers([replace(error, at=now) for error in ordered])
     if not found or errors.worker_death(found[0]) in (each.name for each in STOP_SIGNALS):
         return
     if _is_doubtful(found[0], log):
         if not errors.worker_death(found[0]):
             hosts = (rank.host,) * bool(rank.host)
-            why = "The job was being stopped." if log.late else "A peer or a link may be the cause."
+            why = _doubt(found[0], log)
             evidence.add_event(LogEvent("error", why, hosts, found[0], (rank.rank,)))
     elif not log.late or errors.nature(found[0]) is Nature.TIMEOUT:
         rank.errors = tuple(found)

@@ -10,6 +10,7 @@ from fr_agent.wire.stack_text import faulthandler_threads
 LEADING = ("terminate called", "Fatal Python error")
 FATAL_SIGNAL = "fatal signal"  # as the type of a crash's Error
 
+_EXPECTED = ""  # in place of how it crashed, when an earlier line has said why
 _MAX_LINES = 2000  # of faulthandler's
 _TERMINATE = re.compile(r"terminate called after throwing an instance of '(.{1,300})'")
 _WHAT = re.compile(r" *what\(\): +(.*)")
@@ -36,7 +37,9 @@ class Reader:
                 evidence.add_loose(loose)
         elif "Fatal Python error: " in text and len(self._stacks) < MAX_LOOSE:
             self._finish(writer)
-            self._stacks[writer] = [text.partition("Fatal Python error: ")[2][:200]]
+            how = text.partition("Fatal Python error: ")[2][:200]
+            expected = evidence.timed_out or (how == "Aborted" and writer in self._thrown)
+            self._stacks[writer] = [_EXPECTED if expected else how]
         elif writer in self._stacks and line.rank is None and _STACKS.match(text):
             if ", in " in text:  # a traceback's
                 self._finish(writer)
@@ -47,7 +50,8 @@ class Reader:
         return True
 
     def _finish(self, writer: Writer) -> None:
-        if lines := self._stacks.pop(writer, None):
+        lines = self._stacks.pop(writer, None)
+        if lines and lines[0] != _EXPECTED:
             threads = faulthandler_threads("\n".join(lines[1:]))
             error = Error(FATAL_SIGNAL, lines[0], frames=threads[0].frames if threads else ())
             self._evidence.add_loose(Loose(writer, error, True, 0, threads, fatal=True))

@@ -32,6 +32,7 @@ class RankLog:
     operations: list[TimedOut] = field(default_factory=list)
     failed_at: dict[str, int] = field(default_factory=dict)  # a position, by group
     counters: Progress | None = None  # the default group's
+    first: Error | None = None  # one that came before the others, wherever it stands in the log
     late: bool = False  # its first error came after the job was told to stop
 
     def add(self, error: Error) -> None:
@@ -88,6 +89,7 @@ class Evidence:
     repeats: bool = False  # a rank failed twice, so the job was restarted
     signalled_dump: bool = False  # NCCL asked every rank for its dump, and each that lives answers
     took_process_down: bool = False
+    cut: bool = False  # the line that is being read is a file's last, and has no end
     chatter: int = 0  # lines that say nothing of a failure, among those that were looked at
     # These three start again with each file.
     undecided: deque[Loose] = field(default_factory=lambda: deque(maxlen=MAX_LOOSE))
@@ -101,9 +103,10 @@ class Evidence:
             log.writer = line.writer
         return log
 
-    def add_error(self, number: int, line: Line, error: Error) -> None:
+    def add_error(self, number: int, line: Line, error: Error, first: bool) -> None:
         log = self.rank(number, line)
         log.late = log.late or (self.stopping and not log.errors)
+        log.first = error if first else None
         log.add(error)
 
     def add_event(self, event: LogEvent) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 MAX_LINE = 16_384  # characters; a longer one keeps its beginning and its end
 FOLLOWED_LINES = 200
+CUT = "\0"  # ends a last line that has no newline, and so may have lost its end
 
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,32}[ -/]?[@-~]|[\0\ufeff]")
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
@@ -74,7 +75,7 @@ def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
         rest = tail if newline else rest + tail
         if len(rest) > MAX_LINE:
             rest = rest[: MAX_LINE // 2] + rest[-MAX_LINE // 2 :]
-    yield f"{rest}\n"
+    yield f"{rest}{CUT * bool(rest)}\n"
 
 
 def _starts(text: str, words: Iterable[str]) -> set[int]:

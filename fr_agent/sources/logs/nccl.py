@@ -56,10 +56,10 @@ class Reader:
     def _frame(self, line: Line) -> bool:
         log, found = self._stack_of.get(line.writer), _FRAME.fullmatch(line.text)
         if log and log.errors and found:
-            error, index = log.errors[0], int(line.text[1:].partition(" ")[0])
+            error, index = log.errors[-1], int(line.text[1:].partition(" ")[0])
             if index == len(error.frames) < _MAX_FRAMES:
                 frame = Frame(found[1], found[2], int(found[3]))
-                log.errors[0] = replace(error, frames=(*error.frames, frame))
+                log.errors[-1] = replace(error, frames=(*error.frames, frame))
         return bool(found)
 
     def _failure(self, number: int, line: Line) -> None:
@@ -72,9 +72,11 @@ class Reader:
         message = found[found.lastindex or 0][:2000]
         evidence.timed_out |= "time" in message
         # It is quoted again as the process goes down.
-        if all(error.source != "native" for error in evidence.rank(number, line).errors):
-            error = Error(_ERROR_TYPE, message, "native", where=_THREAD)
-            evidence.add_error(number, line, error)
+        if all(error.source != "operation" for error in evidence.rank(number, line).errors):
+            error = Error(_ERROR_TYPE, message, "operation", where=_THREAD)
+            # These two only repeat a timeout whose first line is not in the log.
+            earlier = "time" in message and ("terminated with" in text or "Aborting" in text)
+            evidence.add_error(number, line, error, earlier)
 
     @staticmethod
     def _timed_out(log: RankLog, fields: dict[str, str]) -> None:

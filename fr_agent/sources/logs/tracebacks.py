@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from fr_agent.model import Error, Frame, LogEvent
-from fr_agent.sources.logs.evidence import Ending, Evidence, Loose
+from fr_agent.sources.logs.evidence import MAX_ERRORS, Ending, Evidence, Loose
 from fr_agent.sources.logs.lines import Line, Writer
 from fr_agent.store.worker_errors import with_own_line
 
@@ -25,6 +25,7 @@ _HEADER = re.compile(
 _FRAME = re.compile(r'File "(.*)", line (\d{1,9}), in (.*)')
 _RAISED = re.compile(r"([A-Za-z_][\w.<>]{0,300})(?::(?: (.*))?)?")
 _TYPE = re.compile(r"\w(Error|Exception|Interrupt|Exit|Timeout|Iteration|Warning|Group)\b")
+_ECHO_TYPE = re.compile(r"RuntimeError|Dist\w+Error")
 _LINK = re.compile(r"The above exception was the direct cause|During handling of the above")
 _MORE = re.compile(
     r"nccl[A-Z]\w+: |Last error:|NCCL Last Error|socket\w+: |NET/|CUDA kernel errors"
@@ -61,7 +62,9 @@ class _Block:
     link: str = ""  # how the exception that follows is related to it
     forwarded: bool = False  # its message holds a worker's traceback
     late: bool = False
+    cut: bool = False  # the log ends within the exception's line
     quoted: bool = False  # by a launcher
+    place: int = 0  # among its rank's errors
 
     def error(self) -> Error:
         message = sys.intern("\n".join(self.message).strip())
@@ -129,9 +132,12 @@ class Reader:
         certain = line.rank is not None and before in (" ", "   ")
         block = _Block(line, indent, certain, evidence.chatter, kind.startswith("+"))
         block.late = evidence.stopping
+        block.place = (
+            len(evidence.rank(line.rank, line).errors) if certain and line.rank is not None else 0
+        )
         if kind == "traceback : " and line.writer in self.table_rank:
             block.first = line._replace(rank=self.table_rank[line.writer])
-            block.certain = block.quoted = True
+            block.certain, block.quoted, block.place = True, True, MAX_ERRORS
         elif (local := self._spawned.pop(line.writer, None)) is not None:
             block.first = line._replace(writer=line.writer._replace(local_rank=local))
             block.quoted = True
@@ -151,6 +157,7 @@ class Reader:
             expected or _TYPE.search(raised[1]) or (block.in_frames and "." in raised[1])
         ):
             block.type, block.message = sys.intern(raised[1]), [raised[2] or ""]
+            block.cut = self._evidence.cut
             block.forwarded = text.partition(": ")[2].startswith("Caught ")
         block.in_frames = False
         return bool(block.type)
@@ -190,7 +197,9 @@ class Reader:
 
     def _finish(self, block: _Block) -> None:
         evidence, line = self._evidence, block.first
-        if not block.type:
+        # What is left of a victim's error would read as the rank's own.
+        unreadable = block.cut and (not any(block.message) or _ECHO_TYPE.search(block.type))
+        if not block.type or unreadable:
             return
         error = with_own_line(replace(block.error(), where=""))
         if block.certain and line.rank is not None:
@@ -199,7 +208,7 @@ class Reader:
             evidence.repeats |= raised and not block.quoted
             log.late = log.late or (block.late and not log.errors)
             if not raised:
-                log.add(error)
+                log.errors.insert(block.place, error)
         elif not self._of_a_launcher(block, error):
             outermost = block.frames[0].function if block.frames else ""
             error = replace(error, source="thread") if outermost in _SIDE else error

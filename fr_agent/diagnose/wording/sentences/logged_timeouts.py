@@ -18,6 +18,15 @@ def _operation(view: View, at: Point) -> str:
     return phrases.operation(view, at) if at.group else at.op + f" #{at.seq}" * bool(at.seq)
 
 
+def _places(view: View) -> list[Side]:
+    """The victims by their lines, the most first."""
+    found: dict[str, list[int]] = {}
+    for rank in view.victims:
+        if frames := next((error.frames for error in rank.facts.errors if error.frames), None):
+            found.setdefault(phrases.place(frames), []).append(rank.number)
+    return sorted((Side(r, text) for text, r in found.items()), key=lambda side: -len(side.ranks))
+
+
 def _victims(view: View, cause: Cause[Sides]) -> str:
     if cause.details:
         at, ranks = cause.details[0]
@@ -31,8 +40,9 @@ def _victims(view: View, cause: Cause[Sides]) -> str:
         [rank.number for rank in late or view.victims],
         "timed out" if late else "lost a peer",
     )
-    frames = (e.frames for e in view.ranks[ranks[0]].facts.errors if e.frames)
-    return sentence(f"{name_ranks(ranks)} {how}{within(next(frames, ()))}.")
+    places = _places(view)
+    line = f" in {places[0].text}" if len(places) == 1 else ""
+    return sentence(f"{name_ranks(ranks)} {how}{line}.")
 
 
 def _next_step(view: View) -> str:
@@ -42,7 +52,7 @@ def _next_step(view: View) -> str:
             f"PyTorch wrote dumps to {listed(folders)}, each on its rank's node. Gather them, and "
             f"run `fr-agent analyze LOG {shlex.quote(folders[0])}`"
         )
-    if any(error.source == "native" for rank in view.victims for error in rank.facts.errors):
+    if any(error.source == "operation" for rank in view.victims for error in rank.facts.errors):
         return (
             "PyTorch writes dumps to TORCH_FR_DUMP_TEMP_FILE plus the rank, by default "
             "~/.cache/torch/comm_lib_trace_rank_N on each node. Give them beside this log"
@@ -52,7 +62,7 @@ def _next_step(view: View) -> str:
 
 def _words(view: View, cause: Cause[Sides], told: str) -> Words:
     sides = [Side(ranks, _operation(view, at)) for at, ranks in cause.details]
-    return Words(told, sides, step=_next_step(view))
+    return Words(told, sides or _places(view), step=_next_step(view))
 
 
 def _absent(view: View, cause: Cause[Sides]) -> Words:

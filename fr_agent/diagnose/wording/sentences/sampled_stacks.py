@@ -23,7 +23,7 @@ def _step(rank: RankState) -> str:
 def _outside(view: View, cause: Cause[None]) -> Words:
     ranks = view.states(cause.culprits or cause.suspects)
     named, be = name(view, [rank.number for rank in ranks]), verb(ranks, "is", "are")
-    state = "working" if cause.reason == "others_work" else "not waiting for other ranks"
+    state = "working" if cause.reason == "others_work" else "outside the wait that others are in"
     return Words(
         f"{named} {be} {state}{where(ranks)}. "
         f"{sentence(waits(cause.waiting))}{where(view.states(cause.waiting))}."
@@ -55,7 +55,7 @@ def _none_waits(view: View, cause: Cause[None]) -> Words:
     ranks = view.states(cause.suspects or cause.shown)
     who = name_ranks(cause.suspects) if cause.suspects else "every rank that was seen"
     return Words(
-        f"{who} stood still{where(ranks)}. No rank waits for another, so nobody is blamed.",
+        f"{who} stood still{where(ranks)}. Nobody is blamed: no rank was seen in a wait.",
         step=_step(ranks[0]),
     )
 

@@ -1,0 +1,363 @@
+"""`analyze` on written lines: other releases', Slurm's, NCCL's and the kernel's."""
+
+import html
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fr_agent.cli.analyze import read
+from fr_agent.errors import AgentError
+from fr_agent.export import terminal
+from fr_agent.export.html import render_incident
+from fr_agent.sources.logs import lines
+
+C10D = "/venv/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py"
+
+
+def traceback(error, prefix="", file="train.py", outermost="<module>"):
+    rows = [
+        "Traceback (most recent call last):",
+        f'  File "train.py", line 9, in {outermost}',
+        "    main()",
+        f'  File "{file}", line 3, in step',
+        *error.splitlines(),
+    ]
+    return "".join(f"{prefix}{row}\n" for row in rows)
+
+
+def raised(rank, error="ValueError: bad batch", **options):
+    return traceback(error, f"[rank{rank}]: ", **options)
+
+
+def lost_peer(rank):
+    return raised(rank, "RuntimeError: Connection closed by peer [10.0.0.1]:5", file=C10D)
+
+
+def timeout(rank, seq=21, size=8, group="0(default_pg)", op="ALLREDUCE"):
+    head = f"[rank{rank}]:[E606 09:09:08.170276834 ProcessGroupNCCL.cpp:757] "
+    return (
+        f"{head}[Rank {rank}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={seq}, "
+        f"OpType={op}, NumelIn={size}, NumelOut={size}, Timeout(ms)=600000) ran for 600001 "
+        f"milliseconds before timing out.\n{head}[PG ID 0 PG GUID {group} Rank {rank}]  failure "
+        f"detected by watchdog at work sequence id: {seq} PG status: last enqueued work: {seq}, "
+        f"last completed work: {seq - 1}\n"
+    )
+
+
+def old_timeout(rank):
+    return (
+        f"[E ProcessGroupNCCL.cpp:828] [Rank {rank}] Watchdog caught collective operation timeout: "
+        "WorkNCCL(OpType=ALLREDUCE, Timeout(ms)=1800000) ran for 1800001 milliseconds\n"
+    )
+
+
+def signalled(rank, issued=20, finished=20):
+    return (
+        f"[rank{rank}]:[E606 09:09:09.1 ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID "
+        "0(default_pg) Rank "
+        f"{rank}] Received a dump signal due to a collective timeout from  rank 0 and we will try "
+        f"our best to dump the debug info. Last enqueued NCCL work: {issued}, last completed NCCL "
+        f"work: {finished}.\n"
+    )
+
+
+def table(rank, code, host="gpu1", stopped=(), per_node=8, more=""):
+    local, pid = rank % per_node, 100 + rank
+    closing = "".join(
+        f"W api.py:1] Sending process {100 + n} closing signal SIGTERM\n" for n in stopped
+    )
+    return (
+        f"{closing}E api.py:2] failed (exitcode: {code}) local_rank: {local} (pid: "
+        f"{pid}) of binary: p\n"
+        f"Root Cause (first observed failure):\n[0]:\n  time      : 2026-06-06_09:09:09\n"
+        f"  host      : {host}\n  rank      : {rank} (local_rank: {local})\n"
+        f"  exitcode  : {code} (pid: {pid})\n  error_file: <N/A>\n{more}{'=' * 40}\n"
+    )
+
+
+def label(task, text):
+    return "".join(f"{task:2}: {line}\n" for line in text.splitlines())
+
+
+def cancelled(why):
+    return f"slurmstepd: error: *** STEP 83.1 ON gpu1 CANCELLED AT 2026-05-02T03:58:46{why} ***\n"
+
+
+def xid(number, rest="pid=7, name=python, Ch 01"):
+    return f"Jun  6 09:09:08 gpu2 kernel: [12.5] NVRM: Xid (PCI:0000:9b:00): {number}, {rest}\n"
+
+
+def infiniband(status):
+    return (
+        "gpu3:10:11 [2] net_ib.cc:1 NCCL WARN NET/IB: Got completion from peer 10.0.0.4<5> "
+        f"with {status} hca mlx5_1\n"
+    )
+
+
+DOWN = "[rank0]:[E1] [Rank 0] To avoid data inconsistency, we are taking the entire process down.\n"
+OOM = "slurmstepd: error: Detected 1 oom_kill event in StepId=83.0. Some of the step tasks\n"
+KERNEL_OOM = "[9.1] Memory cgroup out of memory: Killed process 101 (python) total-vm:1kB\n"
+NETWORK_ERROR = raised(2, "torch.distributed.DistBackendError: NCCL error: unhandled system error")
+WORKER = raised(
+    1,
+    "KeyError: Caught KeyError in DataLoader worker process 0.\nOriginal "
+    + traceback("KeyError: 'label'", file="data.py"),
+)
+WORKER_KILLED = "RuntimeError: DataLoader worker (pid 5) is killed by signal: {}. "
+IMPORT = traceback("ModuleNotFoundError: No module named 'apex'")
+RECORDED = "  traceback : " + traceback("OSError: no shard", "  ").lstrip()
+SPAWNED = "\n-- Process 2 terminated with the following error:\n" + traceback("KeyError: 'x'")
+RENDEZVOUS = traceback(
+    "torch.distributed.elastic.rendezvous.api.RendezvousTimeoutError",
+    file="/torch/distributed/run.py",
+)
+NCCL2 = "[rank0]:[E1] [TC][rank=0][name=0] Aborting process on rank 0 due to timeout - timeout\n"
+MANY = [n for n in range(32) if n != 17]
+
+# A log; its first finding's reason, culprits and suspects; and words of that finding.
+CASES = {
+    "root cause is a victim": (
+        label(0, lost_peer(0) + table(0, 1)) + label(1, raised(9) + table(9, 1, "gpu2")),
+        ("raised", [9], []),
+        "Rank 9 (gpu2) raised ValueError: bad batch in step (train.py:3)",
+    ),
+    "own error, then its watchdog": (raised(1) + timeout(0) + timeout(1), ("raised", [1], []), ""),
+    "no newline at the end": (raised(1).rstrip(), ("raised", [1], []), "bad batch"),
+    "garbage, then the timeout is quoted": (
+        raised(0) + NCCL2,
+        ("all_timed_out", [], []),
+        "",
+    ),
+    "worker": (WORKER, ("raised", [1], []), "KeyError: 'label' in step (data.py:3)"),
+    "cuda memory": (
+        raised(3, "torch.OutOfMemoryError: CUDA out of memory."),
+        ("raised", [3], []),
+        "",
+    ),
+    "ecc": (
+        "[rank4]:[E1] [Rank 4] Process group watchdog thread terminated with "
+        "exception: CUDA error: "
+        "uncorrectable ECC error encountered\n" + table(4, -6),
+        ("raised", [4], []),
+        "drain gpu1",
+    ),
+    "no prefix": (IMPORT + table(1, 1), ("raised", [1], []), "apex"),
+    "no prefix, from many": (IMPORT * 2 + table(1, 1), ("error_without_rank", [], [1]), "apex"),
+    "no prefix, line by line": (
+        "".join(line * 2 for line in IMPORT.splitlines(True)) + table(0, 1) + table(1, 1),
+        ("raised", [0, 1], []),
+        "apex",
+    ),
+    "no prefix, beside a victim's": (
+        IMPORT + traceback("RuntimeError: Connection reset", file=C10D) + table(1, 1),
+        ("error_without_rank", [], [1]),
+        "apex",
+    ),
+    "no launcher": (IMPORT, ("error_without_rank", [], []), "apex"),
+    "tee without a prefix": (
+        traceback("KeyError: 1", "[default3]:") + table(8, 1, stopped=[11]),
+        ("raised", [11], []),
+        "",
+    ),
+    "recorded": (table(2, 1, more=RECORDED), ("raised", [2], []), "OSError: no shard in step"),
+    "spawned": (SPAWNED, ("raised", [2], []), "KeyError"),
+    "rendezvous": (RENDEZVOUS, ("launcher_failed", [], []), "RendezvousTimeoutError"),
+    "bare abort": (table(2, -6), ("ended_without_error", [], [2]), "SIGABRT"),
+    "bare exit code": (table(2, 3), ("ended_without_error", [], [2]), "code 3"),
+    "absent": (timeout(0) + timeout(2) + signalled(1), ("absent_by_the_log", [1], []), "after #20"),
+    "absent, and one is yet to time out": (
+        timeout(0) + signalled(1) + signalled(2, 21),
+        ("absent_by_the_log", [1], []),
+        "",
+    ),
+    "absent from a subgroup": (
+        timeout(0, group="5(tp)") + timeout(2) + signalled(1),
+        ("absent_by_the_log", [1], []),
+        "tp (group 5)",
+    ),
+    "with its line": (
+        timeout(0)
+        + "[rank0]:[E1] Stack trace of the failed collective: \n#0 step from /t.py:4\n"
+        + signalled(1),
+        ("absent_by_the_log", [1], []),
+        "at step (t.py:4)",
+    ),
+    "two are idle": (
+        timeout(0) + timeout(3) + signalled(1) + signalled(2),
+        ("not_in_the_log", [], [1, 2]),
+        "",
+    ),
+    "the idle one has finished it": (
+        timeout(0) + timeout(2) + signalled(1, 21, 21),
+        ("not_in_the_log", [], [1]),
+        "",
+    ),
+    "silent when asked": (
+        timeout(0) + timeout(2) + signalled(0, 21) + DOWN + table(0, -6, stopped=[1, 2]),
+        ("absent_by_the_log", [1], []),
+        "Rank 1 (gpu1)",
+    ),
+    "silent, perhaps killed first": (timeout(0) + timeout(2), ("not_in_the_log", [], [1]), ""),
+    "silent among many": ("".join(map(old_timeout, MANY)), ("absent_by_the_log", [17], []), ""),
+    "behind": (timeout(0) + timeout(1, 20) + timeout(2), ("behind_by_the_log", [], [1]), "#20"),
+    "sizes differ": (timeout(0) + timeout(1, size=9) + timeout(2), ("calls_differ", [1], []), ""),
+    "sizes differ in groups of one name": (
+        timeout(0, group="5") + timeout(1, size=9, group="5") + timeout(2, group="5"),
+        ("all_timed_out", [], []),
+        "",
+    ),
+    "killed after the timeout": (timeout(0) + table(1, -9), ("not_in_the_log", [], [1]), ""),
+    "nccl2": (
+        NCCL2 + "[rank0]:[I1] Finished writing Flight Recorder debug info to /scratch/fr/trace_0\n",
+        ("all_timed_out", [], []),
+        "dumps to /scratch/fr",
+    ),
+    "oom": (lost_peer(0) + table(1, -9) + OOM, ("out_of_memory", [1], []), ""),
+    "oom by pid": (table(1, -9) + KERNEL_OOM, ("out_of_memory", [1], []), ""),
+    "oom of another process": (table(2, -9) + KERNEL_OOM, ("killed", [2], []), ""),
+    "oom of a worker": (
+        raised(1, WORKER_KILLED.format("Killed")) + OOM,
+        ("worker_died", [1], []),
+        "smaller workers",
+    ),
+    "oom of a task": (
+        "srun: error: gpu[3-4]: tasks 2-3: Out Of Memory\n" + lost_peer(0),
+        ("logged_oom_kill", [], []),
+        "on gpu3, gpu4",
+    ),
+    "time limit": (
+        cancelled(" DUE TO TIME LIMIT")
+        + lost_peer(0)
+        + raised(1, WORKER_KILLED.format("Terminated"))
+        + table(2, -9),
+        ("time_limit", [], []),
+        "step 83.1",
+    ),
+    "preemption": (cancelled(" DUE TO PREEMPTION"), ("preempted", [], []), ""),
+    "error after a stop": (cancelled("") + raised(1), ("error_without_rank", [], [1]), "stopped"),
+    "node failure": (
+        NETWORK_ERROR
+        + "srun: error: Node failure on gpu9\n"
+        + cancelled(" DUE TO NODE FAILURE, SEE"),
+        ("logged_node_failure", [], []),
+        "on gpu9",
+    ),
+    "xid": (xid(79) + timeout(0), ("logged_hardware_fault", [], []), "drain gpu2"),
+    "xid of a rank": (
+        xid(48, "pid=103, x")
+        + raised(3, "RuntimeError: CUDA error: unknown error")
+        + table(3, 1, "gpu2.example"),
+        ("hardware_fault", [3], []),
+        "Xid 48",
+    ),
+    "xid of another host's pid": (
+        xid(48, "pid=103, x") + table(3, 1),
+        ("logged_hardware_fault", [], []),
+        "",
+    ),
+    "xid of a kernel": (xid(31), ("logged_application_xid", [], []), "CUDA_LAUNCH_BLOCKING"),
+    "nvlink": (xid(149, "NETIR_LINK_EVT  Fatal   XC0"), ("logged_hardware_fault", [], []), ""),
+    "off the bus": (
+        "[1.2] NVRM: GPU 0000:29:00.0: GPU has fallen off the bus.\n",
+        ("logged_hardware_fault", [], []),
+        "0000:29:00",
+    ),
+    **{
+        f"infiniband {status}": (
+            infiniband(status) + NETWORK_ERROR + lost_peer(0),
+            ("infiniband_error", [], []),
+            "from 10.0.0.4 through mlx5_1 (status 12, retries exceeded) on gpu3",
+        )
+        for status in ("error 12,", "status=12", "status=IBV_WC_RETRY_EXC_ERR(12)")
+    },
+    "infiniband after a death": (raised(1) + infiniband("error 12,"), ("raised", [1], []), ""),
+    "network error": (NETWORK_ERROR, ("error_without_rank", [], [2]), "A peer or a link"),
+}
+WELL = {
+    "empty": "",
+    "metrics": "step 1 error 0.3 timeout=600\n[rank0]: Traceback is on\nNCCL "
+    "INFO NET/IB : Using mlx5\n",
+    "handled": traceback("OSError: busy", outermost="fetch") + "retrying\n",
+    "handled at the top": traceback("OSError: busy") + "done\n",
+    "handled under tee": traceback("OSError: busy", "[rank0]:", outermost="fetch"),
+    "a thread's": traceback("OSError: busy", outermost="_bootstrap_inner"),
+    "scancel": cancelled("") + lost_peer(1) + "srun: error: gpu1: task 0: Terminated\n",
+    "interrupted": raised(0, "KeyboardInterrupt"),
+    "harmless xids": xid(63) + xid(45) + xid(149, "NETIR_LINK_EVT  Nonfatal XC0"),
+    "a flush": infiniband("error 5,"),
+    "a port comes up": "gpu3:1:2 [0] NCCL WARN NET/IB : mlx5_0:1 Got async event : port active\n",
+}
+
+
+def analyze(folder, text):
+    (folder / "job.log").write_text(text, errors="replace")
+    return read([folder / "job.log"])
+
+
+@pytest.mark.parametrize(("text", "wanted", "words"), CASES.values(), ids=CASES)
+def test_verdict(tmp_path, text, wanted, words):
+    incident = analyze(tmp_path, text)
+    (finding,) = incident.report.findings
+    assert (finding.reason, finding.culprit_ranks, finding.suspect_ranks) == wanted
+    assert words in f"{finding.summary} {finding.advice}"
+    assert html.escape(finding.summary[-12:]) in render_incident(incident)
+
+
+@pytest.mark.parametrize("text", WELL.values(), ids=WELL)
+def test_a_log_without_a_failure_is_no_finding(tmp_path, text):
+    assert analyze(tmp_path, text).report.findings == []
+
+
+def test_a_handled_error_long_before_is_not_what_ended_a_rank(tmp_path):
+    text = traceback("OSError: busy", outermost="fetch") + "step\n" * 500 + table(1, 1)
+    report = analyze(tmp_path, text).report
+    assert [finding.reason for finding in report.findings] == ["ended_without_error"]
+    assert "OSError: busy" in report.notes[-1]
+
+
+def test_the_logs_of_several_pods_and_dmesg_in_a_folder(tmp_path):
+    (tmp_path / "pod-0.txt").write_text(timeout(0) + timeout(1) + table(0, -6, "pod-0", [1], 2))
+    (tmp_path / "pod-1.txt").write_text(timeout(2) + signalled(3) + table(2, -6, "pod-1", [3], 2))
+    (tmp_path / "dmesg").write_text(xid(63))
+    (tmp_path / "train.py").write_text(raised(0))
+    report = read([tmp_path]).report
+    assert [(f.culprit_ranks, f.evidence.hosts) for f in report.findings] == [([3], ["pod-1"])]
+    assert report.notes[0] == "Read 3 logs: dmesg, pod-0.txt, pod-1.txt."
+
+
+def test_only_one_attempt_of_one_job_is_read(tmp_path):
+    for attempt, rank in ((2, 1), (10, 0)):
+        (folder := tmp_path / "run" / f"attempt_{attempt}" / str(rank)).mkdir(parents=True)
+        (folder / "stderr.log").write_text(raised(rank))
+    assert read([tmp_path]).report.findings[0].culprit_ranks == [1]
+    for job in (7, 8):
+        (tmp_path / f"slurm-{job}.out").write_text("")
+    with pytest.raises(AgentError, match="several Slurm jobs"):
+        read([tmp_path])
+
+
+@given(st.lists(st.sampled_from(["\n", "a", "key", "go", "ke", "y"])), st.integers(1, 9))
+def test_the_lines_that_are_picked_do_not_depend_on_where_the_pieces_end(parts, size):
+    text = "".join(parts)
+    pieces = [text[at : at + size] for at in range(0, len(text), size)]
+    every = text.split("\n")
+    first = next((n for n, line in enumerate(every) if "go" in line), len(every))
+    every[-1] += lines.CUT * bool(every[-1])
+    wanted = [line for n, line in enumerate(every) if n >= first or "key" in line]
+    assert list(lines.select(pieces, ["key"], ["go"])) == wanted
+
+
+EVERY_LINE = sorted({line for text, *_ in CASES.values() for line in text.splitlines(True)})
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(EVERY_LINE), st.sampled_from([None, None, None, 40])), max_size=40
+    )
+)
+def test_any_mix_of_lines_gives_a_report(tmp_path_factory, parts):
+    incident = analyze(tmp_path_factory.getbasetemp(), "".join(line[:cut] for line, cut in parts))
+    assert "Read 1 log" in terminal.whole(incident.report)
+    blamed = {rank for finding in incident.report.findings for rank in finding.culprit_ranks}
+    assert blamed <= incident.snapshot.ranks.keys()
