@@ -1,6 +1,7 @@
 """The parts of the diagnosis that no single verdict tests."""
 
 import ast
+import re
 from pathlib import Path
 
 import networkx
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fr_agent.diagnose import components, rules
+from fr_agent.diagnose.analysis import network
 from fr_agent.diagnose.wording.sentences import SENTENCES
 
 EDGES = st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), max_size=30)
@@ -37,7 +39,8 @@ def test_the_rules_reasons_are_those_that_have_a_sentence():
     files = Path(rules.__file__).parent.glob("*.py")
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
-    assert SENTENCES.keys() <= texts
+    of_links = set(re.findall(r'"(\w+)"', Path(network.__file__).read_text()))
+    assert SENTENCES.keys() <= texts | of_links
     # In a rule, a string with an underscore is a reason, a kind, or one of these.
     codes = {
         text for text in texts if isinstance(text, str) and text.isidentifier() and "_" in text

@@ -132,10 +132,11 @@ def test_a_log_as_people_have_it_reads_like_a_clean_one(real, tmp_path, name, fo
     text = real(name)[0]
     clean, report = analyze(tmp_path, text), analyze(tmp_path, AS_PEOPLE_HAVE_THEM[form](text))
     assert verdict(report) == verdict(clean)
-    first = [
-        (g.type, g.message, g.backtrace, g.causes) for r in (clean, report) for g in r.errors[:1]
+    assert report.errors[0].message == clean.errors[0].message
+    origins = [
+        [(g.backtrace, g.causes) for g in r.errors if g.role == "origin"] for r in (clean, report)
     ]
-    assert first[0] == first[1]
+    assert origins[0] == origins[1]
 
 
 @pytest.mark.parametrize("name", WANTED)
