@@ -69,8 +69,9 @@ def _text(value: object) -> str:
 
 
 def _url(value: object) -> str:
-    if _text(value) and not re.match(r"https?://[^/]", _text(value), re.I):
-        raise ValueError("expected a URL, such as http://jaeger:16686")
+    server = r"https?://([^/?#]*@)?(\[[^]/]+\]|[^/?#:@]+)(:\d{0,5})?([/?#]|$)"
+    if _text(value) and not re.match(server, _text(value), re.I):
+        raise ValueError("expected a URL, such as http://jaeger:16686. In a password, / is %2F")
     return _text(value)
 
 

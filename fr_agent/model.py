@@ -45,6 +45,7 @@ SPLIT_RECORDER = "comm_split"
 UNKNOWN_BATCH = -1  # as a Record.batch
 BLOCK = 16  # collectives that a node sums up as one, in query.proto's GroupBlocks
 CONTAINED_XID = 94  # a memory error that ends the job and leaves the GPU fit for the next
+LINK_XIDS = (74, *range(144, 151))  # NVLink errors, which a failed GPU gives its healthy peers too
 BACKWARD = "backward"  # as a CallSite.op: a DDP model's forward pass, which its reductions follow
 
 

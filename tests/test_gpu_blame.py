@@ -56,6 +56,21 @@ def test_an_ecc_error_drains_its_node_unless_it_was_contained():
     assert (finding.culprit_ranks, finding.remedy) == ([0], None)
 
 
+@pytest.mark.parametrize(
+    "message", ["CUDA error: uncorrectable NVLink error", "not a float: 'fallen off the bus'"]
+)
+def test_an_error_that_a_healthy_node_can_raise_drains_nothing(message):
+    (finding,) = job().set([0], errors=(error(message, "RuntimeError"),)).report().findings
+    assert finding.blame != "machine"
+
+
+@pytest.mark.parametrize(("first", "second", "hosts"), [(74, 79, ["node3"]), (74, 74, None)])
+def test_a_peer_that_complains_of_its_link_first_is_not_drained(first, second, hosts):
+    world = job().wait(range(4)).set([0], gpu=xid(first, 60)).set([3], gpu=xid(second, 59))
+    (finding,) = world.report().findings
+    assert (finding.remedy and finding.remedy.hosts) == hosts
+
+
 def test_the_earliest_of_several_faults_leads():
     world = job().wait(range(4)).set([0], gpu=xid(74, 59)).set([3], gpu=xid(79, 60))
     (finding,) = world.report().findings

@@ -14,6 +14,7 @@ from fr_agent.daemon.dispatch import Deferred, Dispatcher, Observed
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.errors import ConfigError
 from fr_agent.export.notify import post
+from fr_agent.export.notify.alertmanager import alertmanager
 from fr_agent.export.notify.program import program
 from fr_agent.export.notify.webhook import Webhook
 from fr_agent.model import Exit
@@ -115,10 +116,46 @@ def test_deliveries_are_retried_and_bounded_and_log_no_secret(caplog, statuses, 
     assert "cannot notify 127.0.0.1:" in caplog.text and "s3cret" not in caplog.text
 
 
-def test_a_wrong_url_is_refused_without_being_shown():
+@pytest.mark.parametrize("url", ["htps://host/s3cret", "http://user:s3cret/x@host/hook"])
+def test_a_wrong_url_is_refused_without_being_shown(url):
     with pytest.raises(ConfigError, match="expected a URL") as raised:
-        given({"webhook_url": "htps://host/s3cret"}, {})
+        given({"webhook_url": url}, {})
     assert "s3cret" not in str(raised.value)
+
+
+def test_nothing_is_sent_after_closed(receiver):
+    webhook = Webhook(Context(Settings(webhook_url=receiver.url), "run"))
+    webhook.handle(gpu_fault("node7")._replace(type="opened"))
+    webhook.close()
+    webhook.handle(gpu_fault("node7"))
+    assert receiver.events == ["opened", "closed"]
+
+
+def alerts_to(*receivers):
+    return alertmanager(Context(Settings(alertmanager_url=" ".join(r.url for r in receivers))))
+
+
+def test_a_refused_alert_is_sent_again_at_the_end_beside_an_alertmanager_that_hangs(receiver):
+    receiver.answering.clear()
+    with Receiver(503) as other:
+        output = alerts_to(receiver, other)
+        output.publish([gpu_fault("node7").job])
+        wait_for(lambda: other.tries)
+        output.close()
+        assert [alert["labels"]["host"] for (alert,) in wait_for(lambda: other.bodies)] == ["node7"]
+
+
+def test_the_death_of_a_hung_job_is_no_second_alert(receiver):
+    output = alerts_to(receiver)
+    dispatcher = Dispatcher(Context(Settings()), [])
+    see(dispatcher, hang())
+    see(dispatcher, hang(), 11)
+    see(dispatcher, hang().set([2], status="ended", exit=Exit(NOW + 12, signal=9)), 15)
+    assert len(dispatcher.state("job").report.findings) == 2
+    output.publish([dispatcher.state("job")])
+    ((alert,),) = wait_for(lambda: receiver.bodies)
+    assert alert["labels"]["kind"] == "missing_rank"
+    output.close()
 
 
 def test_a_program_that_is_missing_fails_or_hangs_is_reported(tmp_path, monkeypatch):

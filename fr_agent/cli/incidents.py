@@ -53,7 +53,8 @@ def _chosen(summaries: list[Summary], options: argparse.Namespace) -> list[Summa
     return [
         each
         for each in summaries
-        if since <= each.saved_at <= until
+        if since <= each.saved_at
+        and min(each.began_at or math.inf, each.saved_at) <= until
         and options.job in (None, each.job, re.sub(r"~\d+$", "", each.job))
         and options.host in (None, *each.hosts, *(host.partition(".")[0] for host in each.hosts))
     ]
@@ -103,7 +104,8 @@ def main(options: argparse.Namespace) -> int:
     if not path.exists():
         advice = "List them with `fr-agent incidents`, with the daemon's --state-dir."
         which = "" if options.id in ("last", None) else f" {options.id}"
-        raise AgentError(f"there is no incident{which} in {saved.directory}", advice)
+        such = "such " * bool(every and not which)
+        raise AgentError(f"there is no {such}incident{which} in {saved.directory}", advice)
     incident = load(path)
     if options.html:
         shared.write_file(options.html, render_incident(incident, settings.trace_url).encode())

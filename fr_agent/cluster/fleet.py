@@ -1,6 +1,7 @@
 """The daemons that one reader follows, and calls to many of them at once."""
 
 import asyncio
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -75,7 +76,12 @@ class Fleet:
             kept = {k: link for k, link in self.links.items() if link.target == targets.get(k)}
             for label in self.links.keys() - kept.keys():
                 self.links[label].close()
-            self.links = {k: kept.get(k) or Link(k, target, self) for k, target in targets.items()}
+            # Thousands of first calls at once would take a quarter more memory than all else.
+            delays = (number / _CALLS_PER_SECOND for number in itertools.count())
+            self.links = {
+                k: kept.get(k) or Link(k, target, self, next(delays))
+                for k, target in targets.items()
+            }
             self.notice()
 
         self.on_loop(relink)

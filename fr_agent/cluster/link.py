@@ -96,7 +96,7 @@ def _outline(data: bytes) -> Outline:
 
 
 class Link:
-    def __init__(self, label: str, target: Target, reader: Reader) -> None:
+    def __init__(self, label: str, target: Target, reader: Reader, delay: float = 0.0) -> None:
         self.label, self.target, self._reader = label, target, reader
         self.clock = Clock()
         self.summaries: tuple[Summary, ...] = ()
@@ -112,7 +112,7 @@ class Link:
         self._verdict: Verdict | None = None
         self._told: Verdict | None = None
         self._telling: asyncio.Task[None] | None = None
-        self._following = asyncio.ensure_future(self._keep_following())
+        self._following = asyncio.ensure_future(self._keep_following(delay))
 
     def close(self) -> None:
         self._following.cancel()
@@ -135,7 +135,8 @@ class Link:
 
     # Summaries
 
-    async def _keep_following(self) -> None:
+    async def _keep_following(self, delay: float) -> None:
+        await asyncio.sleep(delay)
         while True:
             async with open_channel(self.target) as channel:
                 self._stub = stub = QueryServiceStub(channel)

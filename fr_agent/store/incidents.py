@@ -57,6 +57,7 @@ class Summary(msgspec.Struct):
     key: str = ""  # its first finding's
     job_started_at: float = 0.0
     gpu_hours: float | None = None  # that it blocked, with a GPU for each rank; None if not listed
+    began_at: float = 0.0  # 0 if not listed
 
 
 class _Start(msgspec.Struct):
@@ -179,7 +180,7 @@ def write(path: Path, incident: Incident, command: str = "") -> None:
         summary.kind, summary.summary, summary.key = finding.kind, finding.summary, finding.key
         summary.hosts, summary.gpus = finding.evidence.hosts[:64], finding.evidence.gpus[:64]
     summary.faults = _faults(incident.report, incident.snapshot.started_at)
-    summary.job_started_at = incident.snapshot.started_at
+    summary.job_started_at, summary.began_at = incident.snapshot.started_at, incident.blocked_from
     seconds = incident.blocked_until - incident.blocked_from
     summary.gpu_hours = _gpu_hours(incident.report, seconds)
     summary.open_failure = open_failure(incident, command)

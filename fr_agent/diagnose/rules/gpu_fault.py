@@ -5,21 +5,26 @@ from collections.abc import Iterator
 from fr_agent.diagnose.cause import Cause, Course, Kind
 from fr_agent.diagnose.state.activity import gpu_event
 from fr_agent.diagnose.view import View
-from fr_agent.model import GpuEvent
+from fr_agent.model import LINK_XIDS, GpuEvent
 
 KIND = Kind("gpu_fault", Course.EVENT)
-Events = dict[int, GpuEvent]  # by rank, the earliest first
+Events = dict[int, GpuEvent]  # by rank, the likeliest origin first
 
 
 def _events(view: View, category: str) -> Events:
-    """The earliest leads: a GPU that fails gives its NVLink peers errors of their own."""
     snapshot = view.snapshot
     found = {
         number: event
         for number, rank in snapshot.ranks.items()
         if rank.gpu and (event := gpu_event(rank, category, snapshot.started_at, snapshot.taken_at))
     }
-    return dict(sorted(found.items(), key=lambda item: (item[1].at, item[0])))
+    return dict(sorted(found.items(), key=lambda e: (e[1].xid in LINK_XIDS, e[1].at, e[0])))
+
+
+def hosts_at_fault(view: View, events: Events) -> list[str]:
+    """Without those whose GPUs only complain of a link to one that has failed."""
+    own = [number for number, event in events.items() if event.xid not in LINK_XIDS]
+    return sorted({rank.facts.host for rank in view.states(own or events)})
 
 
 def find(view: View) -> Iterator[Cause[Events]]:

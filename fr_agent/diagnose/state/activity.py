@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.state import stacks
-from fr_agent.model import Gpu, GpuEvent, Rank, StreamState
+from fr_agent.model import LINK_XIDS, Gpu, GpuEvent, Rank, StreamState
 
 _CLEANUP_XID = 45  # follows any kill or other fault
 
@@ -43,12 +43,15 @@ def stream_state(rank: Rank) -> StreamState:
 
 
 def gpu_event(rank: Rank, category: str, started_at: float, now: float) -> GpuEvent | None:
-    """The first event of a category that is close enough in time to concern this rank."""
+    """The first event of a category that is close enough in time to concern this rank.
+
+    A fault of the GPU itself comes before one of its links.
+    """
     if rank.gpu is None:
         return None
     until = rank.exit.at if rank.exit else now
     since = max(started_at, until - rank.still_seconds - limits.XID_BEFORE_SECONDS)
-    for event in rank.gpu.events:
+    for event in sorted(rank.gpu.events, key=lambda event: event.xid in LINK_XIDS):
         timely = since <= event.at <= until + limits.XID_AFTER_SECONDS
         if timely and event.category == category and event.xid != _CLEANUP_XID:
             return event

@@ -24,7 +24,10 @@ SIDE_SOURCES = ("thread", "child")
 # As the hook writes an error's chain: the `where` of a context, and the entry for what it left out.
 _CONTEXT, _OMITTED = "while handling", "["
 _STOPS = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
-_HARDWARE = ("uncorrectable ECC", "fallen off the bus", "NVLink error")
+# As CUDA and NCCL word them. An NVLink error is left out, since a failed GPU's peers get it too.
+_HARDWARE = re.compile(
+    r"(CUDA error|Cuda failure|CUDA_ERROR)[^\n]{0,80}(uncorrectable ECC|fallen off the bus)"
+)
 _COMMUNICATION = re.compile(r"gloo|nccl|c10d|tcpstore|\bDist\w*Error|RendezvousE", re.I)
 _SIZES = re.compile(r"preamble\.length|data size doesn't match|message truncated", re.I)
 _TIMEOUT = re.compile(r"timed? ?out|watchdog got stuck|failed to pass monitoredBarrier", re.I)
@@ -92,7 +95,7 @@ def is_store_timeout(error: Error) -> bool:
 
 
 def is_hardware(error: Error) -> bool:
-    return any(text in error.message for text in _HARDWARE)
+    return bool(_HARDWARE.search(error.message))
 
 
 def may_be_hardware(error: Error) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fr_agent.diagnose.analysis.wait_graph import Operation
 from fr_agent.diagnose.cause import Cause, Course, Point
+from fr_agent.diagnose.rules.gpu_fault import hosts_at_fault
 from fr_agent.diagnose.view import View
 from fr_agent.diagnose.wording import phrases
 from fr_agent.diagnose.wording.sentences import SENTENCES
@@ -50,8 +51,8 @@ def _key(view: View, cause: Cause[Any]) -> str:
 def _remedy(view: View, cause: Cause[Any], hosts: list[str]) -> Remedy | None:
     if cause.tie or not cause.culprits or not cause.critical:
         return None
-    if cause.reason == "hardware_fault":  # the later faults may be its NVLink peers' complaints
-        hosts = [view.snapshot.ranks[next(iter(cause.details))].host]
+    if cause.reason == "hardware_fault":
+        hosts = hosts_at_fault(view, cause.details)
     if cause.blame == "machine" and len(hosts) == 1 and hosts[0]:
         return Remedy("drain", hosts)
     return Remedy("fix_code") if cause.blame == "code" else None

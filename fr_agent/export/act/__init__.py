@@ -30,20 +30,37 @@ class Actions(Output):
     def __init__(self, context: Context) -> None:
         self._context, self._settings = context, context.settings
         self._chosen = [name for name in ACTIONS if name in self._settings.act.split(",")]
-        self._ledger = Ledger(self._settings.state_path, self._settings.act_dry_run)
+        self._nodes, self._steps = (
+            Ledger(self._settings.state_path, suffix, self._settings.act_dry_run)
+            for suffix in (".node", ".step")
+        )
+
+    def _check(self, step: Step) -> None:
+        out, most = self._nodes.names() | step.taken_elsewhere, self._settings.act_max_nodes
+        if len(out - {step.takes_out}) >= most:
+            limit = f"{len(out)} were taken out in the last hour, and --act-max-nodes is {most}"
+            raise AgentError(f"will not {step.text}: {limit}")
+        if step.once in self._steps.names():
+            raise AgentError(f"will not {step.text}: that was tried in the last hour")
 
     def _take(self, step: Step) -> None:
+        """It is noted first, since a requeue may end this daemon."""
+        is_new = bool(step.takes_out) and step.takes_out not in self._nodes.names()
         if step.takes_out:
-            out, most = self._ledger.hosts() | step.taken_elsewhere, self._settings.act_max_nodes
-            if len(out - {step.takes_out}) >= most:
-                limit = f"{len(out)} were taken out in the last hour, and --act-max-nodes is {most}"
-                raise AgentError(f"will not {step.text}: {limit}")
-            self._ledger.add(step.takes_out)
+            self._check(step)
+            self._nodes.add(step.takes_out)
+        if step.once:
+            self._steps.add(step.once)
         if self._settings.act_dry_run:
             log.warning("dry run: would %s.", step.text)
-        else:
-            log.warning("going to %s.", step.text)
+            return
+        log.warning("going to %s.", step.text)
+        try:
             step.carry_out()
+        except AgentError:
+            if is_new:
+                self._nodes.remove(step.takes_out)
+            raise
 
     def handle(self, event: Event) -> None:
         for name in self._chosen if event.finding.remedy else ():

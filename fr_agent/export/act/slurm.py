@@ -40,14 +40,14 @@ def _job(event: Event, host: str) -> tuple[str, str, str]:
     """Its id, state and excluded nodes. The host's name came from the job, and must be its own."""
     if not (job := event.job.snapshot.slurm_job).isdecimal():
         raise AgentError(f"job {event.job.report.job} is not Slurm's")
-    listed = _ask("squeue", "-h", "--states=all", f"--jobs={job}", "--format=%A|%T|%N|%x")
+    listed = _ask("squeue", "-h", "--states=all", f"--jobs={job}", "--format=%A|%T|%N|%x|%i")
     for row in (line.split("|") for line in listed.splitlines()):
         if (
-            len(row) == 4
+            len(row) == 5
             and row[0] == job
             and (row[1] == "PENDING" or host in host_lists.hosts(row[2]))
         ):
-            return job, row[1], row[3]
+            return row[4], row[1], row[3]  # an array's bare id would stand for all its tasks
     raise AgentError(f"{host} is not among Slurm's nodes of job {job}. Set --node-name there.")
 
 
@@ -91,4 +91,4 @@ def requeue(event: Event, context: Context) -> Step | None:
         nodes = ",".join([*host_lists.hosts(excluded), host])
         _ask("scontrol", "update", f"JobId={job}", f"ExcNodeList={nodes}")
 
-    return Step(f"requeue job {job} without {host}", carry_out, host)
+    return Step(f"requeue job {job} without {host}", carry_out, host, once=f"requeue {job} {host}")

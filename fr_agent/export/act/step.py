@@ -13,6 +13,7 @@ class Step(NamedTuple):
     carry_out: Callable[[], None]
     takes_out: str = ""  # a node
     taken_elsewhere: frozenset[str] = frozenset()  # in the last hour, as the scheduler remembers
+    once: str = ""  # a step of this name is not repeated within the hour
 
 
 def host_to_drain(finding: Finding) -> str:

@@ -36,6 +36,7 @@ class Notifier(Output):
         self._is_run = context.command == "run"
         self._failures: dict[Hashable, _Failure] = {}
         self.stopping = threading.Event()
+        self._closed = False
 
     def send(self, event: str, body: bytes) -> bool | None:
         """Whether it was delivered. None if this receiver does not want it."""
@@ -57,6 +58,8 @@ class Notifier(Output):
         return next((f for f in found if not f.resolved_at and f.key != gone), None)
 
     def handle(self, event: Event) -> None:
+        if self._closed:  # it would come after `closed`
+            return
         known, first, leads = (
             self._failures.get(event.key),
             self._first_open(event),
@@ -93,7 +96,10 @@ class Notifier(Output):
             self._tell("closed", failure)
 
     def close(self) -> None:
-        """A job does not outlive its `run`."""
-        for failure in list(self._failures.values()) if self._is_run else ():
-            if failure.ours:
-                self._tell("closed", failure)
+        """A job does not outlive its `run`. A receiver may take any time to answer."""
+        self._closed = True
+        ours = [failure for failure in list(self._failures.values()) if failure.ours]
+        for failure in ours if self._is_run else ():
+            thread = threading.Thread(target=self._tell, args=("closed", failure), daemon=True)
+            thread.start()
+            thread.join(self.drain_seconds)
