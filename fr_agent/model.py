@@ -343,6 +343,7 @@ class LogEvent(Struct, frozen=True, omit_defaults=True):
             "gpu application",
             "gpu warning",
             "infiniband",
+            "port event",  # of InfiniBand, which a job may outlive
             "task ended",
             "error",
             "launcher",  # its own error

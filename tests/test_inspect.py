@@ -10,7 +10,7 @@ import pytest
 
 from fr_agent.sources.inspection import permission
 from tests import fake_nvml
-from tests.harness import scenario, script
+from tests.harness import scenario, script, torchrun
 from tests.nccl import machines
 from tests.support import ROOT, free_port, program, unavailable, wait_for
 from tests.test_users import ALICE, as_user
@@ -67,8 +67,10 @@ def test_a_job_on_two_nodes_is_well_then_hangs_and_ends_unharmed(lab):
     assert [(rank.wait(60), rank.output) for rank in ranks] == [(0, "")] * 3
 
 
-def test_torchruns_ranks_are_found_and_a_loader_workers_line_is_named(lab):
-    launcher = trial.start(lab, jobs.GLOO["worker_hangs"])
+def test_ranks_below_a_wrapper_are_found_and_a_loader_workers_line_is_named(lab):
+    wrapper = script("import subprocess, sys, torch; subprocess.run(sys.argv[1:])")
+    launcher = lab.start([*wrapper, *torchrun("worker_hangs")])
+    wait_for(lambda: len(list(lab.path.glob("imported-*"))) == 3)
     finding = until_blamed(lab, launcher.pid)
     assert (finding["culprit_ranks"], finding["waiting_ranks"]) == ([1], [0, 2])
     assert "waiting for a loader worker in fetch_forever" in finding["summary"]

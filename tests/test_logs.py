@@ -1,6 +1,10 @@
 """`analyze` on written lines: other releases', Slurm's, NCCL's and the kernel's."""
 
 import html
+import lzma
+import os
+import pickle
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -11,6 +15,7 @@ from fr_agent.errors import AgentError
 from fr_agent.export import terminal
 from fr_agent.export.html import render_incident
 from fr_agent.sources.logs import lines
+from simulator import large
 
 C10D = "/venv/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py"
 
@@ -112,8 +117,14 @@ RENDEZVOUS = traceback(
     "torch.distributed.elastic.rendezvous.api.RendezvousTimeoutError",
     file="/torch/distributed/run.py",
 )
+PORT = "gpu3:1:2 [0] NCCL WARN NET/IB : mlx5_0:1 Got async event : {}\n"
 NCCL2 = "[rank0]:[E1] [TC][rank=0][name=0] Aborting process on rank 0 due to timeout - timeout\n"
-MANY = [n for n in range(32) if n != 17]
+MANY = "".join(old_timeout(n) for n in range(32) if n != 17)
+STEPS = "step\n" * 500
+TABLES = (
+    table(1, -9, per_node=2).splitlines(True),
+    table(2, -15, "gpu2", per_node=2).splitlines(True),
+)
 
 # A log; its first finding's reason, culprits and suspects; and words of that finding.
 CASES = {
@@ -156,12 +167,59 @@ CASES = {
     ),
     "no launcher": (IMPORT, ("error_without_rank", [], []), "apex"),
     "tee without a prefix": (
-        traceback("KeyError: 1", "[default3]:") + table(8, 1, stopped=[11]),
+        traceback("KeyError: 1", "[default3]:") + table(11, 1),
         ("raised", [11], []),
         "",
     ),
     "recorded": (table(2, 1, more=RECORDED), ("raised", [2], []), "OSError: no shard in step"),
     "spawned": (SPAWNED, ("raised", [2], []), "KeyError"),
+    "spawned on two nodes": (SPAWNED * 2, ("error_without_rank", [], []), "KeyError"),
+    "handled, long before a hang": (
+        traceback("ImportError: no wandb", "[default0]:") + STEPS + timeout(0) + table(0, -6),
+        ("all_timed_out", [], []),
+        "",
+    ),
+    "handled without a prefix": (
+        IMPORT + STEPS + timeout(0) + table(0, -6),
+        ("all_timed_out", [], []),
+        "",
+    ),
+    "tables interleave": (
+        TABLES[0][0] + "".join(b + a for a, b in zip(*(t[1:] for t in TABLES), strict=True)),
+        ("killed", [1], []),
+        "",
+    ),
+    "after a requeue": (
+        cancelled(" DUE TO JOB REQUEUE") + STEPS + table(1, -9),
+        ("killed", [1], []),
+        "",
+    ),
+    "hydra": (
+        traceback("KeyError: 1", outermost="main")
+        + "Set the environment variable HYDRA_FULL_ERROR=1\n",
+        ("error_without_rank", [], []),
+        "KeyError",
+    ),
+    "lightning": (
+        "[rank: 1] Child process with PID 7 terminated with code -9. Forcefully terminating\n",
+        ("killed", [1], []),
+        "",
+    ),
+    "mpirun": (
+        "mpirun noticed that process rank 3 with PID 7 on node gpu2 exited on signal 11 (Segm\n",
+        ("crashed", [3], []),
+        "(gpu2)",
+    ),
+    "deepspeed": (
+        "[ERROR] ['python'] exits with return code = -9\n",
+        ("ended_without_error", [], []),
+        "-9",
+    ),
+    "port error": (
+        PORT.format("port error") + timeout(0),
+        ("infiniband_error", [], []),
+        "mlx5_0:1",
+    ),
     "rendezvous": (RENDEZVOUS, ("launcher_failed", [], []), "RendezvousTimeoutError"),
     "bare abort": (table(2, -6), ("ended_without_error", [], [2]), "SIGABRT"),
     "bare exit code": (table(2, 3), ("ended_without_error", [], [2]), "code 3"),
@@ -199,7 +257,13 @@ CASES = {
         "Rank 1 (gpu1)",
     ),
     "silent, perhaps killed first": (timeout(0) + timeout(2), ("not_in_the_log", [], [1]), ""),
-    "silent among many": ("".join(map(old_timeout, MANY)), ("absent_by_the_log", [17], []), ""),
+    "silent among many": (MANY + DOWN, ("absent_by_the_log", [17], []), ""),
+    "silent where the log is cut": (MANY, ("not_in_the_log", [], [17]), ""),
+    "idle below a rank that is never seen": (
+        "".join(map(timeout, range(6))) + signalled(6),
+        ("not_in_the_log", [], [6]),
+        "",
+    ),
     "behind": (timeout(0) + timeout(1, 20) + timeout(2), ("behind_by_the_log", [], [1]), "#20"),
     "sizes differ": (timeout(0) + timeout(1, size=9) + timeout(2), ("calls_differ", [1], []), ""),
     "sizes differ in groups of one name": (
@@ -286,7 +350,7 @@ WELL = {
     "interrupted": raised(0, "KeyboardInterrupt"),
     "harmless xids": xid(63) + xid(45) + xid(149, "NETIR_LINK_EVT  Nonfatal XC0"),
     "a flush": infiniband("error 5,"),
-    "a port comes up": "gpu3:1:2 [0] NCCL WARN NET/IB : mlx5_0:1 Got async event : port active\n",
+    "a port flaps": PORT.format("port error") + PORT.format("port active"),
 }
 
 
@@ -326,6 +390,28 @@ def test_the_logs_of_several_pods_and_dmesg_in_a_folder(tmp_path):
     assert report.notes[0] == "Read 3 logs: dmesg, pod-0.txt, pod-1.txt."
 
 
+@pytest.mark.parametrize("data", [b"", pickle.dumps({"pg_status": {}}), lzma.compress(b"step")])
+def test_a_pipe_that_holds_no_log_is_refused(data):
+    reading, writing = os.pipe()
+    os.write(writing, data), os.close(writing)
+    with open(reading), pytest.raises(AgentError, match=r"is empty|is not a log"):
+        read([Path(f"/dev/fd/{reading}")])
+
+
+def test_another_runs_log_in_a_folder_of_dumps_is_set_aside(tmp_path):
+    job = large(16, 20)
+    for rank in range(16):
+        (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(job.dump(rank)))
+    alone = read([tmp_path]).report.findings
+    (tmp_path / "slurm-1.out").write_text(raised(0))
+    os.utime(tmp_path / "slurm-1.out", (0, 0))
+    for _ in ("it is old", "there are two"):
+        report = read([tmp_path]).report
+        assert [each.summary for each in report.findings] == [each.summary for each in alone] != []
+        assert "Not used: slurm-1.out" in report.notes[-1]
+        (tmp_path / "slurm-2.out").write_text(raised(0))
+
+
 def test_only_one_attempt_of_one_job_is_read(tmp_path):
     for attempt, rank in ((2, 1), (10, 0)):
         (folder := tmp_path / "run" / f"attempt_{attempt}" / str(rank)).mkdir(parents=True)
@@ -345,7 +431,7 @@ def test_the_lines_that_are_picked_do_not_depend_on_where_the_pieces_end(parts, 
     first = next((n for n, line in enumerate(every) if "go" in line), len(every))
     every[-1] += lines.CUT * bool(every[-1])
     wanted = [line for n, line in enumerate(every) if n >= first or "key" in line]
-    assert list(lines.select(pieces, ["key"], ["go"])) == wanted
+    assert list(lines.select(pieces, {"key": 0, "go": 1000})) == wanted
 
 
 EVERY_LINE = sorted({line for text, *_ in CASES.values() for line in text.splitlines(True)})

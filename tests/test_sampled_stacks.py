@@ -70,6 +70,12 @@ CASES = {
     ),
     "serves": ([at(SLEEP), at(BROADCAST), at(BROADCAST)], "outside_unproven", [], [0]),
     "waits in the store": ([at(STORE), WAITS, WAITS], "outside_unproven", [], [0]),
+    "waits on a socket": (
+        [at(SLEEP, call=SystemCall("read", File("socket:[7]"))), WAITS, WAITS],
+        "outside_unproven",
+        [],
+        [0],
+    ),
     "waits in a thread": ([at(QUEUE, side=[REDUCE]), WAITS, WAITS], "outside_unproven", [], [0]),
     "unreadable": ([at(()), WAITS, WAITS], "outside_unproven", [], [0]),
     "spins elsewhere": ([at(QUEUE), HIDDEN_SPIN, HIDDEN_SPIN], "outside_the_wait", [0], []),

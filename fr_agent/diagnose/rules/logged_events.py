@@ -67,7 +67,10 @@ def find(view: View) -> Iterator[Cause[Events]]:
         by_kind.setdefault(event.kind, []).append(event)
     found = [_cause(view, _ALWAYS[kind], by_kind[kind]) for kind in _ALWAYS if kind in by_kind]
     yield from found
-    first = next((kind for kind in _OTHERWISE if kind in by_kind), None)
+    if "port event" in by_kind and (view.victims or "error" in by_kind):
+        by_kind.setdefault("infiniband", []).extend(by_kind["port event"])
+    kinds = [kind for kind in _OTHERWISE if kind in by_kind]
+    first = min(kinds, key=lambda kind: all(map(_is_echo, by_kind[kind])), default=None)
     if first is None or view.origins.failures:
         return
     cause = _cause(view, _OTHERWISE[first], by_kind[first])

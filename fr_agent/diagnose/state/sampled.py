@@ -31,6 +31,12 @@ def _in_a_wait(rank: Rank, sampling: Sampling) -> Doing:
     return Doing.WORKING if sampling.wakes or computes else Doing.WAITING
 
 
+def _blocked_on(rank: Rank) -> str:
+    thread = blocked.in_system_call(rank)
+    file = thread.blocked_in.file if thread and thread.blocked_in else None
+    return file.path if file else ""
+
+
 def _outside_waits(rank: Rank, sampling: Sampling) -> Doing:
     stack = stacks.main_frames(rank)
     on_its_own = stacks.waits_for_its_own(stack) or stacks.in_loader(stack)
@@ -42,13 +48,10 @@ def _outside_waits(rank: Rank, sampling: Sampling) -> Doing:
         waiting = any(stacks.in_c10d(each) or stacks.awaits_work(each[0]) for each in theirs)
         return Doing.UNCLEAR if waiting and not stacks.in_loader(stack) else Doing.IDLE
     may_wait = stacks.may_communicate(stack) and not stacks.is_unrelated(stack[0])
+    # PyTorch's store is called from the user's own line, and blocks on a socket or polls a file.
+    on_a_socket = _blocked_on(rank).startswith("socket:") and not stacks.waits_for_another(stack)
+    may_wait |= on_a_socket or "store." in stack[0].source
     return Doing.UNCLEAR if may_wait or stacks.has_finished(stack) else Doing.IDLE
-
-
-def _is_blocked_on_a_file(rank: Rank) -> bool:
-    thread = blocked.in_system_call(rank)
-    file = thread.blocked_in.file if thread and thread.blocked_in else None
-    return file is not None and file.path.startswith("/") and not file.path.startswith("/dev/nv")
 
 
 def doing(rank: Rank) -> Doing:
@@ -59,7 +62,8 @@ def doing(rank: Rank) -> Doing:
         return Doing.UNKNOWN
     if sampling.advances or rank.status == "gil":
         return Doing.WORKING
-    if not rank.exerting and _is_blocked_on_a_file(rank):
+    path = _blocked_on(rank)
+    if not rank.exerting and path.startswith("/") and not path.startswith("/dev/nvidia"):
         return Doing.IDLE
     syncs = sampling.on_gpu and stacks.in_device_sync(stack)
     if syncs or stacks.in_c10d(stack) or stacks.awaits_work(stack[0]):

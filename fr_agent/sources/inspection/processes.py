@@ -144,7 +144,8 @@ def _starts_ranks(process: Process) -> bool:
     joins = any(f.name == "join" and "/multiprocessing/" in f.filename for f in inner)
     launches = any(_LAUNCHING.search(f.filename) and f.name != "_wrap" for f in inner)
     communicates = any("gloo" in n or "nccl" in n for n in process.thread_names)
-    return launches or (joins and not communicates)
+    gives_ranks = any(each.number("RANK") is not None for each in trainers)
+    return launches or ((joins or gives_ranks) and not communicates)
 
 
 def _lightning(process: Process) -> list[Member]:

@@ -38,7 +38,7 @@ def diagnosed(snapshot: Snapshot) -> Incident:
             "`srun --overlap fr-agent inspect --save DIR`, then `fr-agent analyze DIR`."
         )
     if not incident.report.findings and not unread:
-        notes.append("The job looks healthy: every rank that was seen is working.")
+        notes.append("The job looks healthy: every rank that was seen moves on, or computes.")
     incident.report.notes += notes
     return incident
 

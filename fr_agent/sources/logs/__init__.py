@@ -9,18 +9,23 @@ from msgspec.structs import replace
 
 from fr_agent.diagnose.state import errors
 from fr_agent.diagnose.wording.phrases import listed
-from fr_agent.dumps.files import find_dumps
+from fr_agent.dumps.files import Found, find_dumps
 from fr_agent.errors import DumpError
 from fr_agent.model import Incident, Rank, Snapshot
 from fr_agent.sources import dump_files, offline
 from fr_agent.sources.logs import crashes, files, launchers, lines, machines, nccl, tracebacks
 from fr_agent.sources.logs.assemble import assemble
-from fr_agent.sources.logs.evidence import Evidence
+from fr_agent.sources.logs.evidence import STOP_LINES, Evidence
 from fr_agent.text import count
 
-# Only lines with one of these words are looked at, and the lines that follow a leading one.
-_ALONE = (*launchers.ALONE, *machines.ALONE, *nccl.ALONE)
-_LEADING = (*crashes.LEADING, *launchers.LEADING, *nccl.LEADING, *tracebacks.LEADING)
+# Only lines with one of these words are looked at, and that many lines after each.
+_WORDS = {
+    **dict.fromkeys((*launchers.ALONE, *machines.ALONE, *nccl.ALONE), 0),
+    **dict.fromkeys((*crashes.LEADING, *launchers.LEADING, *nccl.LEADING, *tracebacks.LEADING), 40),
+    **dict.fromkeys(launchers.STOPS, 2 * STOP_LINES),
+}
+_OF_AN_EXIT = ("[W", "frame #", "Exception raised from")  # PyTorch's C++ prints these as it ends
+_APART_SECONDS = 86_400
 
 
 def accepts(path: Path) -> bool:
@@ -33,11 +38,13 @@ def _read_log(path: Path, evidence: Evidence) -> None:
     readers = [reader.read for reader in (*others[:2], native, python, others[2])]
     place = files.place_in_tree(path)
     writer = lines.Writer(str(path.parent.parent), place[1]) if place else lines.Writer(str(path))
-    for raw in lines.select(files.text_of(path, evidence.notes), _ALONE, _LEADING):
+    if place:
+        tree = evidence.launcher(writer.node)
+        tree.size = max(tree.size, place[1] + 1)
+    for raw in lines.select(files.text_of(path, evidence.notes), _WORDS):
         line, evidence.cut = lines.parse(raw, writer), raw.endswith(lines.CUT)
-        # PyTorch's C++ warns as a process ends.
-        if line.text and not any(read(line) for read in readers) and line.text[:2] != "[W":
-            evidence.chatter += 1
+        if line.text and not any(read(line) for read in readers):
+            evidence.chatter += not line.text.startswith(_OF_AN_EXIT)
     python.end()
     native.end()
     evidence.end_file()
@@ -83,13 +90,27 @@ def _with_dumps(alone: Incident, read_dumps: Callable[[], Incident]) -> Incident
     return both
 
 
+def _unrelated(logs: list[Path], dumps: Found) -> set[Path]:
+    """Among logs that only lie in a folder with dumps, those that may be another run's."""
+    if len(files.slurm_jobs(logs)) > 1:
+        return set(logs)
+    times = [path.stat().st_mtime for path in dumps.files.values() if path.exists()]
+    return {log for log in logs if times and abs(log.stat().st_mtime - max(times)) > _APART_SECONDS}
+
+
 def read(
     paths: Sequence[Path], progress: dump_files.Progress, numbered_from: int | None = None
 ) -> Incident:
     found = list(dict.fromkeys(log for path in paths for log in files.logs_at(path)))
     others = [path for path in paths if path not in found]
     dumps = find_dumps(others, set(found))
-    chosen, notes = files.of_one_attempt(found)
+    read_dumps = partial(dump_files.read, others, progress, numbered_from, dumps)
+    aside = _unrelated([log for log in found if log not in paths], dumps) if dumps.files else set()
+    if names := listed(sorted(log.name for log in aside)):
+        dumps.notes.append(f"Not used: {names}: of another day, or of several jobs. Name one.")
+    chosen, notes = files.of_one_attempt([log for log in found if log not in aside])
+    if not chosen:
+        return read_dumps()
     names = listed([log.name for log in chosen])
     evidence = Evidence(notes=[f"Read {count(len(chosen), 'log')}: {names}.", *notes])
     for log in chosen:
@@ -97,6 +118,8 @@ def read(
     job = "(standard input)" if paths[0] == files.STDIN else paths[0].absolute().name
     alone = offline.diagnosed(assemble(evidence, job, time.time()))
     if dumps.files:
-        return _with_dumps(alone, partial(dump_files.read, others, progress, numbered_from, dumps))
+        return _with_dumps(alone, read_dumps)
+    if not alone.report.findings and all(p.suffix == ".txt" and p not in paths for p in chosen):
+        return read_dumps()  # these need not be logs at all, so it says that nothing was found
     alone.report.notes += dumps.notes
     return alone

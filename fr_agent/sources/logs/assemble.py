@@ -31,6 +31,7 @@ from fr_agent.store.worker_errors import with_dead_workers
 from fr_agent.text import count, pack_ranks
 
 _RECORDER = "log"
+_SMALL_JOB = 3  # ranks
 _DEFAULT_KEY = group_key(_RECORDER, 0, DEFAULT_GROUP)
 # Other errors of communication are raised on whichever rank notices that a link or a peer failed.
 _OF_ITS_OWN = re.compile(
@@ -93,13 +94,16 @@ def _add_errors(rank: Rank, log: RankLog, evidence: Evidence, now: float) -> Non
         rank.errors = tuple(found)
 
 
+def _exit(ending: Ending, now: float) -> Exit:
+    return Exit(now + 1, None, -ending.code) if ending.code < 0 else Exit(now + 1, ending.code)
+
+
 def _add_exit(rank: Rank, ending: Ending, evidence: Evidence, now: float) -> None:
     """An exit code or a SIGABRT may be a victim's, whose message is in another file."""
-    signal, code = (-ending.code, None) if ending.code < 0 else (None, ending.code)
-    end = Exit(now + 1, code, signal, stacks_written=bool(rank.threads))
+    end = replace(_exit(ending, now), stacks_written=bool(rank.threads))
     if ending.expected:
         return
-    if signal and (signal != SIGABRT or rank.threads):
+    if end.signal and (end.signal != SIGABRT or rank.threads):
         rank.status, rank.exit = "ended", end
     hosts = (rank.host,) * bool(rank.host)
     told = f"Rank {rank.rank} {phrases.how_it_ended(end)}"
@@ -138,16 +142,19 @@ def _silence_counts(evidence: Evidence, covered: bool) -> bool:
     """Whether a rank that printed nothing would have, if it had been waiting like the others."""
     many = sum(bool(log.operations) for log in evidence.ranks.values()) >= SILENT_AMONG
     asked = evidence.signalled_dump and evidence.took_process_down
-    return (covered and asked) or (many and evidence.files == 1)
+    went_on = evidence.took_process_down or bool(evidence.endings)
+    return (covered and asked) or (many and went_on and evidence.files == 1)
 
 
-def _notes(evidence: Evidence) -> Iterator[str]:
+def _notes(evidence: Evidence, places: Places) -> Iterator[str]:
+    if places.assumed:
+        yield "The log numbers processes within their node. They are taken for the job's ranks."
     if evidence.repeats:
         yield "The job was restarted. Each rank's first failure is shown."
     if survived := [each.error for each in evidence.loose if not each.fatal]:
         last = f"{phrases.headline(survived[-1])}{phrases.within(survived[-1].frames)}"
-        yield f"{count(len(survived), 'traceback')} did not end a process. The last: {last}."
-    for kind in ("cancelled", "gpu warning"):
+        yield f"No exit follows from {count(len(survived), 'traceback')}. The last: {last}."
+    for kind in ("cancelled", "gpu warning", "port event"):
         yield from (f"{each.text}." for each in list(evidence.events.get(kind, ()))[:1])
 
 
@@ -161,20 +168,25 @@ def assemble(evidence: Evidence, job: str, now: float) -> Snapshot:
     for number in sorted({*evidence.ranks, *hosts, *uncovered}):
         log, ending = evidence.ranks.get(number, RankLog()), places.endings.get(number)
         host = hosts.get(number) or (log.writer.host if log.writer else "")
-        rank = ranks[number] = Rank(number, host, ending.pid if ending else 0, recording=False)
+        rank = ranks[number] = Rank(
+            number, host, max(ending.pid, 0) if ending else 0, recording=False
+        )
         rank.threads = places.stacks.get(number, ())
         _add_positions(rank, log)
         _add_errors(rank, log, evidence, now)
         if not (log.errors or log.counters):
             rank.status, rank.current = "silent", counts
+        # An odd number of ranks suggests a higher one that has printed nothing.
+        rank.current &= world - 1 in hosts or world % 2 == 0 or world <= _SMALL_JOB
         if ending and not log.errors:
             _add_exit(rank, ending, evidence, now)
     _add_kernel_events(list(ranks.values()), evidence, now)
     _add_oom_kills(list(ranks.values()), evidence)
-    for ending in list(evidence.endings.values())[:1]:
-        if not places.endings and not ending.expected:
-            told = f"Local rank {ending.local_rank} of a node ended with code {ending.code}"
-            evidence.add_event(LogEvent("task ended", told))
+    for ending in (each for each in places.unplaced if not each.expected):
+        told = (
+            f"Process {ending.local_rank} of some node {phrases.how_it_ended(_exit(ending, now))}"
+        )
+        evidence.add_event(LogEvent("task ended", told))
     groups = [
         Group(_RECORDER, 0, name, desc, pack_ranks(range(world) if name == DEFAULT_GROUP else ()))
         for name, desc in evidence.groups.items()
@@ -186,7 +198,7 @@ def assemble(evidence: Evidence, job: str, now: float) -> Snapshot:
         live=False,
         groups={group.key: group for group in groups},
         ranks=ranks,
-        notes=(*evidence.notes, *_notes(evidence)),
+        notes=(*evidence.notes, *_notes(evidence, places)),
         origin="logs",
         events=tuple(event for events in evidence.events.values() for event in events),
     )

@@ -11,6 +11,7 @@ MAX_ERRORS = 4  # of one rank
 MAX_EVENTS = 64  # of one kind
 MAX_LOOSE = 16_384  # the latest tracebacks without a rank
 MAX_RANKS = 1 << 17
+STOP_LINES = 200  # of other output, after which a job that was told to stop has begun again
 _JUST_BEFORE_LINES = 5
 
 
@@ -59,6 +60,7 @@ class Launcher:
 
     stopped: set[int] = field(default_factory=set)  # pids
     failures: int = 0
+    size: int = 0  # of its --log-dir tree
 
 
 @dataclass
@@ -71,7 +73,8 @@ class Loose:
     chatter: int  # Evidence.chatter at its end
     threads: tuple[Thread, ...] = ()  # of a crash
     rank: int | None = None  # from a prefix that the job's own output has too
-    fatal: bool = False  # something shows that it ended its process
+    fatal: bool = False  # it may have ended its process
+    near: bool = True  # to the line that tells of an exit, or to the end of its file
     late: bool = False
 
 
@@ -93,8 +96,15 @@ class Evidence:
     chatter: int = 0  # lines that say nothing of a failure, among those that were looked at
     # These three start again with each file.
     undecided: deque[Loose] = field(default_factory=lambda: deque(maxlen=MAX_LOOSE))
-    stopping: bool = False
+    stopped_at: int | None = None  # `chatter` when the job was last told to stop
     timed_out: bool = False
+
+    @property
+    def stopping(self) -> bool:
+        return self.stopped_at is not None and self.chatter - self.stopped_at < STOP_LINES
+
+    def launcher(self, node: str) -> Launcher:
+        return self.launchers.setdefault(node, Launcher())
 
     def rank(self, number: int, line: Line | None = None) -> RankLog:
         """Ranks beyond the limit get a record that is not kept."""
@@ -118,7 +128,8 @@ class Evidence:
         """The tracebacks just before a launcher or a scheduler says so are what ended it."""
         while self.undecided:
             each = self.undecided.pop()
-            each.fatal = each.uncaught or self.chatter - each.chatter <= _JUST_BEFORE_LINES
+            each.near = self.chatter - each.chatter <= _JUST_BEFORE_LINES
+            each.fatal = each.uncaught or each.near
 
     def add_loose(self, found: Loose) -> None:
         self.loose.append(found)
@@ -133,9 +144,16 @@ class Evidence:
             return ending
         return self.endings.setdefault((ending.node, ending.local_rank, ending.pid), ending)
 
+    def add_failure(self, ending: Ending) -> None:
+        """The exit for which a launcher ends its other processes."""
+        launcher = self.launcher(ending.node)
+        launcher.failures += 1
+        ending.pid = ending.pid or -launcher.failures  # tells apart those that give none
+        self.add_ending(ending)
+
     def end_file(self) -> None:
         """An uncaught error that nothing follows has ended its process too."""
         for each in self.undecided:
             each.fatal = each.uncaught and each.chatter == self.chatter
         self.undecided.clear()
-        self.files, self.stopping, self.timed_out = self.files + 1, False, False
+        self.files, self.stopped_at, self.timed_out = self.files + 1, None, False

@@ -61,10 +61,13 @@ def place_in_tree(path: Path) -> tuple[int, int] | None:
     return (int(attempt[1]), int(local)) if attempt and local.isdecimal() else None
 
 
+def slurm_jobs(logs: Sequence[Path]) -> list[str]:
+    return sorted({found[1] for log in logs if (found := _SLURM_NAME.match(log.name))})
+
+
 def of_one_attempt(logs: Sequence[Path]) -> tuple[list[Path], list[str]]:
     """Without those of later attempts, and a note if there were any."""
-    jobs = sorted({found[1] for log in logs if (found := _SLURM_NAME.match(log.name))})
-    if len(jobs) > 1:
+    if len(jobs := slurm_jobs(logs)) > 1:
         raise AgentError(
             f"these are the logs of several Slurm jobs, such as {jobs[0]} and {jobs[1]}",
             "Give the files of one job.",
@@ -76,9 +79,20 @@ def of_one_attempt(logs: Sequence[Path]) -> tuple[list[Path], list[str]]:
     return kept, [note] * (len(kept) < len(logs))
 
 
+def _check_pipe(path: Path, head: bytes) -> None:
+    name = "standard input" if path == STDIN else path
+    if not head:
+        raise AgentError(f"{name} is empty")
+    if "\0" in as_text(head) or dump_files.content_of(head) in ("dump", "archive"):
+        advice = "Only a log, plain or gzipped, is read from a pipe. Give dumps by their path."
+        raise AgentError(f"{name} is not a log", advice)
+
+
 def _bytes(path: Path) -> Iterator[bytes]:
     with open(sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN) as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
+        if path == STDIN or not path.is_file():
+            _check_pipe(path, file.peek(HEAD_BYTES)[:HEAD_BYTES])
         while chunk := file.read1(_CHUNK_BYTES):
             yield chunk
 

@@ -1,11 +1,10 @@
 """Picks the lines that matter out of a stream of text, and takes their prefixes off."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 MAX_LINE = 16_384  # characters; a longer one keeps its beginning and its end
-FOLLOWED_LINES = 200
 CUT = "\0"  # ends a last line that has no newline, and so may have lost its end
 
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,32}[ -/]?[@-~]|[\0\ufeff]")
@@ -51,7 +50,7 @@ class Line(NamedTuple):
 def parse(raw: str, file: Writer) -> Line:
     if len(raw) > MAX_LINE:
         raw = raw[: MAX_LINE // 2] + raw[-MAX_LINE // 2 :]
-    raw = _COLOUR.sub("", raw).rstrip() + " "
+    raw = _COLOUR.sub("", raw).replace("\xa0", " ").rstrip() + " "
     writer, start = file, 0
     if (found := _PREFIXES.match(raw)) and (start := found.end()) and found.lastindex:
         task, host = found["task"] or found["mpi"], found["pod"] or found["host"] or ""
@@ -78,23 +77,24 @@ def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
     yield f"{rest}{CUT * bool(rest)}\n"
 
 
-def _starts(text: str, words: Iterable[str]) -> set[int]:
+def _starts(text: str, words: Mapping[str, int]) -> dict[int, int]:
     """Of the lines that hold one of the words. `str.find` is many times faster than a pattern."""
-    found = set()
-    for word in words:
+    found: dict[int, int] = {}
+    for word, following in words.items():
         at = text.find(word)
         while at >= 0:
-            found.add(text.rfind("\n", 0, at) + 1)
+            start = text.rfind("\n", 0, at) + 1
+            found[start] = max(found.get(start, 0), following)
             at = text.find(word, text.find("\n", at))
     return found
 
 
-def select(pieces: Iterable[str], alone: Sequence[str], leading: Sequence[str]) -> Iterator[str]:
-    """Lines with a word of `alone`, and lines with one of `leading` and those that follow them."""
+def select(pieces: Iterable[str], words: Mapping[str, int]) -> Iterator[str]:
+    """The lines that hold one of the words, each with as many after it as its word is given."""
     left = 0
     for text in _whole_lines(pieces):
-        leads, at = _starts(text, leading), 0
-        for start in (*sorted(leads | _starts(text, alone)), len(text)):
+        starts, at = _starts(text, words), 0
+        for start in (*sorted(starts), len(text)):
             while left and at < start:
                 end = text.index("\n", at)
                 yield text[at:end]
@@ -102,4 +102,4 @@ def select(pieces: Iterable[str], alone: Sequence[str], leading: Sequence[str]) 
             if start < len(text):
                 at = text.index("\n", start) + 1
                 yield text[start : at - 1]
-                left = FOLLOWED_LINES if start in leads else left
+                left = max(left - 1, starts[start])

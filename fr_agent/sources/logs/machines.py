@@ -23,7 +23,7 @@ _HCA = re.compile(r" hca (\w{1,40})")
 _ASYNC = re.compile(
     r"NET/IB ?: (\S{1,60}) (?:Got async (?:error )?event ?|async fatal event)(.{0,200})"
 )
-_HARMLESS = re.compile(r"port active|client rereg|LID change|GID table|P_Key|SM change", re.I)
+_HARMFUL = re.compile(r"error|fatal|catastrophic", re.I)
 
 
 def _host(pattern: re.Pattern[str], line: Line) -> tuple[str, ...]:
@@ -76,8 +76,11 @@ class Reader:
         if completion and completion[2] == _RETRIES_EXCEEDED:
             hca = f" through {found[1]}" if (found := _HCA.search(line.text)) else ""
             told = f"NCCL got no answer from {completion[1]}{hca} (status 12, retries exceeded)"
-        elif port and not _HARMLESS.search(port[2]):
+        elif port and _HARMFUL.search(port[0].replace("error event", "")):
             told = f"NCCL reports of {port[1]}: {port[2].strip(': ') or 'a fatal event'}"
         else:
             return
-        self._evidence.add_event(LogEvent("infiniband", told, _host(_NCCL_HOST, line)))
+        hosts = _host(_NCCL_HOST, line)
+        self._evidence.add_event(
+            LogEvent("infiniband" if completion else "port event", told, hosts)
+        )

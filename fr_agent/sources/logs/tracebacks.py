@@ -40,7 +40,7 @@ _LAUNCHER = re.compile(
 _ONLY_REPORTS = ("ChildFailedError", "ProcessRaisedException", "CalledProcessError")
 _STOPS = ("SignalException", "KeyboardInterrupt")
 _PROGRAM = ("<module>", "_run_module_as_main")
-_SIDE = ("_bootstrap", "_bootstrap_inner", "__del__")
+_SIDE = ("_bootstrap", "_bootstrap_inner", "__del__", "_run_finalizers")
 _Key = tuple[Writer, int | None]
 
 
@@ -141,7 +141,7 @@ class Reader:
         elif (local := self._spawned.pop(line.writer, None)) is not None:
             block.first = line._replace(writer=line.writer._replace(local_rank=local))
             block.quoted = True
-            evidence.add_ending(Ending(line.writer.node, 1, local))
+            evidence.add_failure(Ending(line.writer.node, 1, local))
         return block
 
     def _body(self, block: _Block, text: str) -> bool:
@@ -220,7 +220,7 @@ class Reader:
         evidence, writer, name = self._evidence, block.first.writer, error.type.rpartition(".")[2]
         if name == "ProcessExitedException" and (found := _SPAWN_EXIT.match(error.message)):
             code = -signal.Signals.__members__.get(found[2], 0) if found[2] else int(found[3])
-            evidence.add_ending(Ending(writer.node, code, int(found[1])))
+            evidence.add_failure(Ending(writer.node, code, int(found[1])))
             return True
         launching = any(_LAUNCHER.search(frame.file) for frame in block.frames)
         if launching and name not in (*_ONLY_REPORTS, *_STOPS) and not block.late:
