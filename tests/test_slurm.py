@@ -59,6 +59,8 @@ def test_a_time_limit_lets_the_trainer_checkpoint(lab, slurm):
     wait_for(lambda: slurm.field(job, "State") == "TIMEOUT")
     assert [(lab.path / f"checkpoint{rank}").read_text() for rank in range(2)] == ["1", "1"]
     assert "fr-agent:" not in slurm.output(job)
+    report = json.loads(lab.cli("analyze", "--json", slurm.home / f"slurm-{job}.out").stdout)
+    assert [finding["reason"] for finding in report["findings"]] == ["time_limit"]
 
 
 @pytest.mark.parametrize("action", ["drain", "requeue"])
@@ -106,3 +108,14 @@ Actions(Context(Settings(act="drain", state_dir="state", **{settings!r}))).handl
     assert slurm.nodes()["gpu1"] == "alloc"
     assert "going to drain gpu1" in act("gpu1")
     assert slurm.nodes()["gpu1"] == "drng"
+
+
+def test_a_job_without_the_hook_is_inspected_on_every_node(lab, slurm):
+    place = "RANK=$SLURM_PROCID WORLD_SIZE=2 MASTER_ADDR=10.77.0.1 MASTER_PORT=29500"
+    command = f"srun -l sh -c '{place} {sys.executable} {SCENARIOS} stalls_in_sight'"
+    job = slurm("sbatch", "--parsable", "--nodes=2", f"--wrap={command}")
+    lab.wait_for_files("issued")
+    every_node = ["srun", "--overlap", "--jobid", job, "--nodes=2", "--ntasks-per-node=1"]
+    slurm(*every_node, "fr-agent", "inspect", "--save", lab.path / "saved")
+    done = lab.cli("analyze", lab.path / "saved")
+    assert "Rank 1 (gpu1) is outside the wait that others are in; it is in fetch_" in done.stdout

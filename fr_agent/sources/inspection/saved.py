@@ -35,7 +35,7 @@ def diagnosed(snapshot: Snapshot) -> Incident:
     if unseen := set(range(snapshot.world_size)) - snapshot.ranks.keys():
         notes.append(
             f"{sentence(name_ranks(unseen))}: ended, or on other nodes. To see every node, run "
-            "`srun --overlap fr-agent inspect --save DIR`, then `fr-agent analyze DIR`."
+            "`srun --overlap --nodes N fr-agent inspect --save DIR`, then `fr-agent analyze DIR`."
         )
     if not incident.report.findings and not unread:
         notes.append("The job looks healthy: every rank that was seen moves on, or computes.")
