@@ -1,7 +1,10 @@
 """A blocking backend's ranks, with work that they have only posted or left to another thread."""
 
+from msgspec.structs import replace
+
+from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.model import Frame, Thread
-from tests.builders import World
+from tests.builders import NOW, World
 
 TORCH = "/site-packages/torch"
 
@@ -78,3 +81,12 @@ def test_a_checkpoint_thread_that_works_may_yet_end_a_cycle():
     saving = (*world.ranks[1].threads, Thread("saver", on_line("file.write(shard)")))
     world.set([1], threads=saving, working="it reads or writes data", exerting=True)
     assert world.verdict() == [("missing_rank", "warning", [1])]
+
+
+def test_dumps_cannot_tell_a_posted_receive_from_a_deadlock():
+    world = World(3, True).issue(range(3))
+    world.group("side", range(3))
+    world.wait([1], "recv", peer=0, group="side").wait([0, 2])
+    snapshot = replace(world.snapshot(), live=False)
+    (finding,) = diagnose(snapshot, NOW, Thresholds()).report.findings
+    assert (finding.kind, finding.culprit_ranks, finding.suspect_ranks) == ("deadlock", [], [0, 1])

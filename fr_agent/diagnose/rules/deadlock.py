@@ -9,16 +9,23 @@ from fr_agent.diagnose.view import View
 KIND = Kind("deadlock", Course.HANG)
 
 
+def _may_be_posted(view: View, cycle: Cycle) -> bool:
+    """Without stacks, a rank that posted a transfer and got stuck elsewhere looks the same."""
+    mixed = len({operation.wait.is_transfer for operation, _ in cycle.sides}) == 2
+    return cycle.tie and mixed and not view.snapshot.live
+
+
 def of_cycle(view: View, kind: Kind, reason: str, cycle: Cycle) -> Cause[Cycle]:
     waiting, operations = view.graph.upstream(cycle.minority)
+    proven = cycle.order_known and not _may_be_posted(view, cycle)
     return Cause(
         kind,
         reason,
         cycle,
-        culprits=cycle.minority if cycle.order_known else (),
-        suspects=() if cycle.order_known else cycle.ranks,
+        culprits=cycle.minority if proven else (),
+        suspects=() if proven else cycle.ranks,
         waiting=sorted(waiting),
-        blame="code" if cycle.order_known else "unknown",
+        blame="code" if proven else "unknown",
         tie=cycle.tie,
         at=Point.of(min(cycle.sides, key=lambda side: side[0].is_lock)[0]),
         operations=operations,

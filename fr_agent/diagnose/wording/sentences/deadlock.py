@@ -23,6 +23,7 @@ def cycle(view: View, cause: Cause[Cycle]) -> Words:
             f"{waits(ranks)} {phrases.inside(view, Point.of(operation))}"
             for operation, ranks in cause.details.sides[: SHOWN + 1]
         )
+        told += ". The transfer may only be posted, by a rank that is stuck" * bool(cause.suspects)
         return Words(f"Ranks wait for each other, and no rank is the odd one out: {told}.", sides)
     line = within(view.ranks[cause.culprits[0]].stack, "at")
     return Words(
