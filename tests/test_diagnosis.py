@@ -65,6 +65,24 @@ def test_records_that_cannot_be_true_together_blame_nobody():
     assert world.verdict() == missing(severity="warning")
 
 
+DESTROYING = (Frame("main", "train.py", 9, "dist.destroy_process_group()"),)
+
+
+def test_a_record_that_destroying_its_group_left_pending_hides_no_missing_rank():
+    world = World(3).issue([1]).wait([0, 2]).wait([0, 2]).set([0, 2], at=DESTROYING)
+    (finding,) = world.report().findings
+    assert (finding.kind, finding.culprit_ranks) == ("missing_rank", [1])
+    assert "never reached all_reduce #2 " in finding.summary
+
+
+@pytest.mark.parametrize(("pending", "at"), [(1, DESTROYING), (2, IN_C10D)])
+def test_otherwise_a_record_that_a_peer_has_finished_is_a_stuck_collective(pending, at):
+    world = World(3).issue([1]).set([0, 2], at=at)
+    for _ in range(pending):
+        world.wait([0, 2])
+    assert world.verdict() == [("stuck_collective", "critical", [])]
+
+
 def test_a_spare_rank_whose_generations_differ_is_not_blamed():
     snapshot = hang().snapshot()
     snapshot.groups = {key: replace(group, name="0") for key, group in snapshot.groups.items()}

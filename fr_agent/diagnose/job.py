@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from fr_agent.diagnose.state import teardown
 from fr_agent.diagnose.state.rank import RankState
 from fr_agent.diagnose.thresholds import Thresholds
 from fr_agent.model import SETUP_RECORDER, SPLIT_RECORDER, Node, Snapshot
@@ -18,7 +19,7 @@ class JobStates:
         self.snapshot, self.now, self.thresholds = snapshot, now, thresholds
         self.ranks = {
             number: RankState(rank, snapshot, thresholds.stall_after)
-            for number, rank in snapshot.ranks.items()
+            for number, rank in teardown.corrected(snapshot.ranks).items()
         }
         self.sees_every_rank = len(self.ranks) == snapshot.world_size
         self._members: dict[str, Sequence[int]] = {}

@@ -64,6 +64,11 @@ def in_c10d(frames: Sequence[Frame]) -> bool:
     )
 
 
+def in_destroy(frames: Sequence[Frame]) -> bool:
+    """A group's destructor waits after the function has returned, on its caller's line."""
+    return bool(frames) and "destroy_process_group" in frames[0].function + frames[0].source
+
+
 def in_loader(frames: Sequence[Frame]) -> bool:
     return any(_LOADER in frame.file for frame in frames)
 
