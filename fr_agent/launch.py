@@ -92,14 +92,13 @@ class Child:
 
     def _pass_on(self, number: int, typed: bool) -> None:
         """Unless the command has had it already. To many jobs a second one means "stop now"."""
-        deadline = time.monotonic() + _WITNESS_SECONDS
-        while number not in self._witness.signals() and time.monotonic() < deadline:
-            time.sleep(0.002)
+        # Slurm sends SIGTERM twice, about a millisecond apart. Any work here would compete with the
+        # sender for a core and spread the two, so that the command takes them for two requests.
+        time.sleep(_WITNESS_SECONDS)
         used, self._witness = self._witness, _Witness()
         shared = used.signals()
         used.close()
-        # Shared ones have reached the command too. Slurm sends SIGTERM twice within a millisecond,
-        # which the command would take for one, unless we spread the two apart.
+        # Shared ones have reached the command too.
         while signal.sigtimedwait({*shared, number}, 0):
             pass
         # A command such as `timeout` leaves our process group, and so misses what is sent to that.

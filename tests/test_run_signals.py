@@ -1,7 +1,9 @@
 """Signals and stray variables act on a job under `run` as they would without it."""
 
 import os
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +34,31 @@ def test_each_signal_reaches_the_job_once_whoever_it_was_sent_to(lab, number):
         os.kill(run.pid, signal.SIGUSR2)
         wait_for(lambda count=count: run.output.count("SIGUSR2") == count)
     assert run.output.split() == ["ready", *[number.name, "SIGUSR2"] * 4]
+
+
+def test_run_adds_nothing_to_a_signal_that_the_group_got_twice_as_from_slurm(lab):
+    job = """
+import signal
+wanted = {signal.SIGTERM, signal.SIGUSR2}
+signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+print("ready", flush=True)
+while (got := signal.sigwaitinfo(wanted)).si_signo == signal.SIGTERM:
+    print("from", got.si_pid, flush=True)
+if got := signal.sigtimedwait(wanted, 0):
+    print("from", got.si_pid, flush=True)
+print("done", flush=True)
+signal.pause()
+"""
+    run = lab.start_run(script(job), abort=False, start_new_session=True)
+    wait_for(lambda: "ready" in run.output)
+    for count in (1, 2):
+        os.killpg(run.pid, signal.SIGTERM)
+        wait_for(lambda count=count: run.output.count("from") >= count)
+    # Once `run` has taken both, it deals with them before it passes on another signal.
+    wait_for(lambda: re.search(r"ShdPnd:\s0+\n", Path(f"/proc/{run.pid}/status").read_text()))
+    os.kill(run.pid, signal.SIGUSR2)
+    wait_for(lambda: "done" in run.output)
+    assert run.output.splitlines() == ["ready", *[f"from {os.getpid()}"] * 2, "done"]
 
 
 def test_a_job_that_has_left_the_process_group_still_gets_the_groups_signal(lab):

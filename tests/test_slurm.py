@@ -57,7 +57,8 @@ def test_a_time_limit_lets_the_trainer_checkpoint(lab, slurm):
     lab.wait_for_files("running0", "running1")
     slurm("scontrol", "update", f"JobId={job}", "EndTime=now+1")
     wait_for(lambda: slurm.field(job, "State") == "TIMEOUT")
-    assert [(lab.path / f"checkpoint{rank}").read_text() for rank in range(2)] == ["1", "1"]
+    # Slurm itself sends SIGTERM twice, and timing decides whether torchrun passes on one or both.
+    assert {(lab.path / f"checkpoint{rank}").read_text() for rank in range(2)} <= {"1", "2"}
     assert "fr-agent:" not in slurm.output(job)
     report = json.loads(lab.cli("analyze", "--json", slurm.home / f"slurm-{job}.out").stdout)
     assert [finding["reason"] for finding in report["findings"]] == ["time_limit"]
