@@ -10,7 +10,9 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 demo: .venv/ready
 	$(BIN)/fr-agent demo
 
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source.
 test: .venv/ready-dev
+	$(BIN)/python -m compileall -q fr_agent tests
 	$(BIN)/pytest
 
 # Every NCCL case over the stand-in. ALSO lists more Pythons, and ARGS takes cases and options.
