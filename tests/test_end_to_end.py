@@ -39,6 +39,9 @@ def test_the_alert_fires_and_jaeger_has_the_collective_and_the_backtrace(lab):
     page = f"/incidents/{finding['incident']}"
     assert "read_shard" in servers[1].get(page, servers[1].page_port)
     assert page in servers[1].get("/", servers[1].page_port)
-    assert "read_shard" not in servers[1].get("/metrics")
+    scrape = servers[1].get("/metrics")
+    assert 'line="read_shard (scenarios.py:' in scrape
+    for private in ("cannot load the batch", "/no/such/shard", "raises_with_cause", "tests/jobs"):
+        assert private not in scrape
     with pytest.raises(urllib.error.HTTPError, match="404"):
         servers[1].get(page)

@@ -3,8 +3,10 @@
 import json
 import logging
 import threading
+import time
 import urllib.request
 from contextlib import contextmanager
+from datetime import datetime
 
 import pytest
 
@@ -156,6 +158,21 @@ def test_the_death_of_a_hung_job_is_no_second_alert(receiver):
     ((alert,),) = wait_for(lambda: receiver.bodies)
     assert alert["labels"]["kind"] == "missing_rank"
     output.close()
+
+
+@pytest.mark.parametrize(("kind", "lingers"), [("gpu_fault", True), ("missing_rank", False)])
+def test_the_alert_of_a_resolved_fault_outlasts_the_rule_that_it_inhibits(receiver, kind, lingers):
+    output, job = alerts_to(receiver), gpu_fault("node7").job
+    (finding,) = job.report.findings
+    finding.kind = kind
+    output.publish([job])
+    wait_for(lambda: receiver.bodies)
+    finding.resolved_at = time.time()
+    output.publish([job])
+    ((alert,),) = wait_for(lambda: receiver.bodies[1:])
+    output.close()
+    ends_at = datetime.fromisoformat(alert["endsAt"]).timestamp()
+    assert ends_at > finding.resolved_at + 300 if lingers else ends_at <= time.time()
 
 
 def test_a_program_that_is_missing_fails_or_hangs_is_reported(tmp_path, monkeypatch):

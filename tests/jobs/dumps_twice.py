@@ -20,20 +20,24 @@ def ones(*size, dtype=torch.float32):
     return torch.ones(size, dtype=dtype).to(DEVICE)
 
 
-def states(data):
-    dump = pickle.loads(data)
-    return dump["pg_status"], [(e["state"], e["retired"]) for e in dump.get("entries", ())]
+def states():
+    dump = pickle.loads(recorder._entries(True, False, False))
+    entries = dump.get("entries", ())
+    if recorder.name == flight.LEGACY_NCCL:  # the members of its batches never retire
+        entries = [e for e in entries if not e["is_p2p"]]
+    return dump["pg_status"], [e["state"] for e in entries if not e["retired"]]
 
 
-def keep(name, afresh=False):
-    """Once PyTorch's watchdog has nothing more to discover."""
+def keep(name, held=0, afresh=False):
+    """Once PyTorch has noticed the end of all but `held` operations, and nothing else changes."""
     if RANK:
         return
     before = None
-    while states(whole := recorder._entries(True, False, False)) != before:
-        before = states(whole)
-        time.sleep(0.25)
-    stages[name] = recorder.entries(afresh), whole, recorder.counters()
+    while (now := states()) != before or len(now[1]) > held:
+        before = now
+        time.sleep(0.1)
+    ours = recorder.entries(afresh)
+    stages[name] = ours, recorder._entries(True, False, False), recorder.counters()
 
 
 def alone(count):
@@ -67,15 +71,15 @@ while RANK and not (SCRATCH / "go").exists():
     time.sleep(0.05)
 work = dist.all_reduce(ones(4), group=late, async_op=True)
 alone(10)
-keep("pending")
+keep("pending", held=1)
 alone(4200)
-keep("left behind")
+keep("left behind", held=1)
 small.cpu()
-alone(1)  # only now does nccl2 notice that the earlier ones have ended
-keep("caught up")
+alone(1)
+keep("caught up", held=1)
 alone(3)
-keep("few")
-keep("afresh", afresh=True)
+keep("few", held=1)
+keep("afresh", held=1, afresh=True)
 (SCRATCH / "go").touch()
 work.wait()
 small.cpu()
