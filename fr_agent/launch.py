@@ -92,8 +92,7 @@ class Child:
 
     def _pass_on(self, number: int, typed: bool) -> None:
         """Unless the command has had it already. To many jobs a second one means "stop now"."""
-        # Slurm sends SIGTERM twice, about a millisecond apart. Any work here would compete with the
-        # sender for a core and spread the two, so that the command takes them for two requests.
+        # Slurm sends SIGTERM twice, a few milliseconds apart. The wait takes in both.
         time.sleep(_WITNESS_SECONDS)
         used, self._witness = self._witness, _Witness()
         shared = used.signals()
