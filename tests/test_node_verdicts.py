@@ -67,6 +67,27 @@ def test_a_stall_beside_silent_nodes(streamed, lost, state, expected):
     assert (findings(snapshot)[0].remedy is not None) == (expected[0] == "node_dark")
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("groups", [["world"], ["world", "second"]])
+@pytest.mark.parametrize(
+    ("lost", "expected"), [([3], ("node_dark", [3], [])), ([2, 3], ("partition", [], [2, 3]))]
+)
+def test_a_node_that_goes_dark_in_a_collective_which_some_finish(streamed, groups, lost, expected):
+    world = World(4, streamed).issue(range(4))
+    world.group("second", range(4))
+    for group in groups:
+        world.issue([0], group=group).wait([1, 2, 3], group=group)
+    snapshot = without(world.wait([0]), *lost)
+    assert verdict(snapshot) == [expected]
+    (finding,) = findings(snapshot)
+    assert (finding.waiting_ranks, finding.evidence.blocked_seconds) == (list(snapshot.ranks), 60)
+
+
+def test_a_collective_that_only_some_finish_is_not_put_on_a_dead_daemon():
+    world = World(4).issue([0]).wait([1, 2, 3]).wait([0])
+    assert verdict(without(world, 3, state="up")) == [("finished_by_some", [], [1, 2])]
+
+
 @pytest.mark.parametrize("state", ["dark", "up"])
 def test_a_silent_node_is_no_finding_while_the_job_moves(state):
     assert verdict(without(waiting().set(range(4), still_seconds=0.1), 3, state=state)) == []

@@ -56,11 +56,10 @@ def _reason(view: View, loss: Loss) -> str:
 
 
 def _cause(view: View, loss: Loss, operations: list[Operation], hurt: list[int]) -> Cause[Loss]:
-    upstream, leading = view.graph.upstream(operations)
-    theirs, waiting = (
-        sorted(n for node in loss.nodes for n in node.ranks),
-        sorted({*upstream, *hurt}),
-    )
+    lagging = {n for op in operations for n in op.waiting if n in view.graph.unfinished}
+    upstream, leading = view.graph.upstream([*operations, *sorted(lagging)])
+    theirs = sorted(n for node in loss.nodes for n in node.ranks)
+    waiting = sorted({*upstream, *lagging, *hurt})
     reason, hosts = _reason(view, loss), sorted({node.host or node.address for node in loss.nodes})
     cause = Cause(
         KIND,
@@ -82,6 +81,14 @@ def _cause(view: View, loss: Loss, operations: list[Operation], hurt: list[int])
     return replace(cause, culprits=theirs, blame="machine" if reason == "node_dark" else "unknown")
 
 
+def _cut_short(view: View) -> list[Operation]:
+    """A node that goes dark in mid-operation lets some ranks finish it, and not the others."""
+    ends = view.dead_ends
+    blamed = (rank.number for absence in ends.absences for rank in absence.ranks)
+    unfinished = (op for number in blamed for op in view.graph.unfinished.get(number, []))
+    return list(dict.fromkeys([*ends.doubts, *unfinished]))
+
+
 def find(view: View) -> Iterator[Cause[Loss]]:
     listed = view.snapshot.unreachable
     silent = [n for n in listed if n.ranks and n.host_state and n.silent_seconds is not None]
@@ -93,7 +100,8 @@ def find(view: View) -> Iterator[Cause[Loss]]:
     if not all(dark and is_communication(failure) for failure in failures):
         return
     theirs = {number for node in nodes for number in node.ranks}
-    operations = [op for op in view.dead_ends.operations if not theirs.isdisjoint(op.unknown)]
+    stalled = view.dead_ends.operations + (_cut_short(view) if dark else [])
+    operations = [op for op in dict.fromkeys(stalled) if not theirs.isdisjoint(op.unknown)]
     hurt = [rank.number for rank in view.aborted if dark or rank.suffered is Nature.PEER_GONE]
     hurt += [failure.rank for failure in failures]
     if dark:  # a launcher that loses its store stops the ranks
