@@ -45,6 +45,7 @@ class Heartbeat:
         self._beat, self._asked = native.variable("fr_beat"), native.variable("fr_asked")
         self._stopped = False
         self._lend_descriptors()
+        self._beat.value = 1  # the job may take the GIL for good before the thread first runs
         threads.start(self._run)
 
     def _lend_descriptors(self) -> None:
@@ -77,7 +78,7 @@ class Heartbeat:
                 task(self._stopped)
 
     def _run(self) -> None:
-        beats, pause = 0, native.pauser()
+        beats, pause = 1, native.pauser()
         while not self._stopped:
             beats = beats % 1_000_000_000 + 1
             self._beat.value = beats
