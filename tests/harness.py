@@ -97,6 +97,11 @@ class Lab:
     def close(self):
         for process in self.processes:
             process.end()
+        # Ranks outlive a launcher that does not stop them. This lab's have its folder as SCRATCH.
+        for orphan in psutil.process_iter():
+            with suppress(psutil.Error):
+                if orphan.environ().get("SCRATCH") == str(self.path):
+                    orphan.kill()
         outputs = "".join(process.output for process in self.processes)
         print(outputs[-20_000:])
         self._folder.cleanup()
