@@ -46,7 +46,8 @@ def test_the_rank_with_another_root_is_named(lab):
 
 
 def test_the_rank_with_other_splits_is_named(lab):
-    outcome = run(lab, "splits_differ")
+    """A rank that is killed while it holds the GIL takes its last splits with it."""
+    outcome = run(lab, "splits_differ", "peers fail by themselves")
     assert outcome.verdict == [("mismatch", "critical", [1])]
     assert "rank 1 sends 16 bytes to rank 0, which expects 32" in outcome.finding["summary"]
 
@@ -165,8 +166,9 @@ def test_a_workers_failure_is_put_on_its_own_line(lab, how, said, blame, advice)
     assert [group["ranks"] for group in outcome.origins] == [[1]]
 
 
-def test_a_rank_that_is_stopped_while_it_leaves_early_is_the_culprit(lab):
-    outcome = run(lab, "leaves_slowly", stall=60)
+@pytest.mark.parametrize("how", ["", "inside destroy"])
+def test_a_rank_that_is_stopped_while_it_leaves_early_is_the_culprit(lab, how):
+    outcome = run(lab, "leaves_slowly", how, stall=60)
     assert outcome.verdict == [("rank_died", "critical", [2])]
     assert outcome.finding["reason"] == "left_early"
 

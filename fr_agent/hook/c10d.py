@@ -107,6 +107,10 @@ class World:
         for recorder in sorted(wanted - reader.names()):
             reader.add(flight.FlightRecorder(torch, recorder, self._nccl.positions))
 
+    def leaving(self) -> None:
+        parts = pb.Destroyed.generation(self.generation), pb.Destroyed.unix_ns(time.time_ns())
+        self.reporter.add_group(pb.ReportRequest.destroyed(pb.Destroyed.begins(True), *parts))
+
     def destroyed(self, names: set[str]) -> None:
         self._nccl.remove(names)
         self.reporter.sites.remove(names)
@@ -272,7 +276,11 @@ def _wrap_destroyer(module: Any) -> None:
         if names and (known := world()) and known.generation >= 0:
             known.destroyed(names.difference(module._world.pg_names.values()))
 
-    def names(*_: object, **__: object) -> set[str]:
+    def names(group: object = None, *_: object, **__: object) -> set[str]:
+        default, known = module._world.default_pg, world()
+        whole = default is not None and (group is None or group is default)
+        if whole and known and known.generation >= 0:
+            known.leaving()
         return set(module._world.pg_names.values())
 
     _wrap_public(module, "destroy_process_group", names, destroyed)

@@ -92,6 +92,7 @@ class Destroyed:
     generation = proto.number(1)
     names = proto.text(2)
     unix_ns = proto.number(3)
+    begins = proto.number(4)
 
 
 class Pulse:

@@ -192,6 +192,8 @@ class Intake:
                 process.records.declare(convert.group(message), message.created_unix_ns, local_id)
             case "destroyed":
                 gone = request.destroyed
+                if gone.begins:
+                    process.records.begin_leaving(gone.generation, gone.unix_ns)
                 for name in gone.names[:MAX_DECLARED_GROUPS]:
                     process.records.destroy(gone.generation, convert.name(name), gone.unix_ns)
             case "arrivals":

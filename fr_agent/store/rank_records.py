@@ -63,6 +63,7 @@ class RankRecords:
         self._declared: dict[tuple[str, int, str], Group] = {}
         self._born: dict[tuple[int, str], int] = {}  # of PyTorch's groups
         self._destroyed: dict[tuple[int, str], int] = {}
+        self._leaving = (-1, 0)  # the last generation that it began to destroy, and when
         self._local_ids: dict[int, tuple[int, str]] = {}
         self._keys: dict[tuple[str, int, str, int], str] = {}
         self._config: dict[str, object] = {}  # of the dump being read
@@ -82,6 +83,9 @@ class RankRecords:
         self._limit(self._declared, lambda place: place[1:])
         self._limit(self._born, tuple)
         self._limit(self._local_ids, self._local_ids.__getitem__)
+
+    def begin_leaving(self, generation: int, at_ns: int) -> None:
+        self._leaving = max(self._leaving, (generation, at_ns))
 
     def destroy(self, generation: int, name: str, at_ns: int) -> None:
         self._destroyed[generation, name] = at_ns
@@ -234,8 +238,10 @@ class RankRecords:
 
     @property
     def left_at(self) -> float | None:
-        """When it destroyed its default group, unless it has made another since."""
-        at_ns = self._destroyed.get((self._generation, "0"))
+        """When it began to destroy its default group, unless it has made another since."""
+        generation, at_ns = self._leaving
+        if generation != self._generation:  # an older hook tells only of the end
+            at_ns = self._destroyed.get((self._generation, "0"), 0)
         return at_ns / 1e9 if at_ns else None
 
     def add_arrivals(self, generation: int, name: str, arrivals: Iterable[tuple[int, int]]) -> None:

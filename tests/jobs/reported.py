@@ -236,8 +236,20 @@ def worker_fails(rank):
     train()
 
 
+def hang_up_and_wait(*_):
+    """As a group's destructor does when it closes its connections and is then descheduled."""
+    import psutil  # the other Pythons that run this file lack it
+
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.status == psutil.CONN_ESTABLISHED:
+            socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
+    threading.Event().wait()
+
+
 def leaves_slowly(rank):
     train()
+    if HOW == "inside destroy":
+        dist.distributed_c10d._update_default_pg = hang_up_and_wait
     if rank == 2:
         dist.destroy_process_group()
         try:
@@ -254,4 +266,8 @@ def run(rank, port):
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run, sys.argv[2:], RANKS, start_method="fork")
+    ranks = torch.multiprocessing.start_processes(
+        run, sys.argv[2:], RANKS, join=False, start_method="fork"
+    )
+    while not ranks.join(grace_period=60 if HOW == "peers fail by themselves" else None):
+        pass

@@ -169,14 +169,16 @@ class Group(_message.Message):
     def __init__(self, recorder: _Optional[str] = ..., generation: _Optional[int] = ..., name: _Optional[str] = ..., description: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., created_unix_ns: _Optional[int] = ..., local_id: _Optional[int] = ...) -> None: ...
 
 class Destroyed(_message.Message):
-    __slots__ = ("generation", "names", "unix_ns")
+    __slots__ = ("generation", "names", "unix_ns", "begins")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    BEGINS_FIELD_NUMBER: _ClassVar[int]
     generation: int
     names: _containers.RepeatedScalarFieldContainer[str]
     unix_ns: int
-    def __init__(self, generation: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., unix_ns: _Optional[int] = ...) -> None: ...
+    begins: bool
+    def __init__(self, generation: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., unix_ns: _Optional[int] = ..., begins: bool = ...) -> None: ...
 
 class Pulse(_message.Message):
     __slots__ = ("still_seconds", "records_behind", "counters", "recorder_off", "internal_errors", "errors_hidden", "stalls", "since_completion_seconds", "probe", "blocking_wait", "unsent_records")
