@@ -46,7 +46,7 @@ def test_the_rank_with_another_root_is_named(lab):
 
 
 def test_the_rank_with_other_splits_is_named(lab):
-    """A rank that is killed while it holds the GIL takes its last splits with it."""
+    """The launcher lets the peers fail: one that is killed holding the GIL loses its splits."""
     outcome = run(lab, "splits_differ", "peers fail by themselves")
     assert outcome.verdict == [("mismatch", "critical", [1])]
     assert "rank 1 sends 16 bytes to rank 0, which expects 32" in outcome.finding["summary"]

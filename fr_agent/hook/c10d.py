@@ -108,6 +108,7 @@ class World:
             reader.add(flight.FlightRecorder(torch, recorder, self._nccl.positions))
 
     def leaving(self) -> None:
+        """Report that this rank begins to destroy its default group."""
         parts = pb.Destroyed.generation(self.generation), pb.Destroyed.unix_ns(time.time_ns())
         self.reporter.add_group(pb.ReportRequest.destroyed(pb.Destroyed.begins(True), *parts))
 
@@ -276,14 +277,14 @@ def _wrap_destroyer(module: Any) -> None:
         if names and (known := world()) and known.generation >= 0:
             known.destroyed(names.difference(module._world.pg_names.values()))
 
-    def names(group: object = None, *_: object, **__: object) -> set[str]:
+    def begin(group: object = None, *_: object, **__: object) -> set[str]:
         default, known = module._world.default_pg, world()
-        whole = default is not None and (group is None or group is default)
-        if whole and known and known.generation >= 0:
+        is_default = default is not None and (group is None or group is default)
+        if is_default and known and known.generation >= 0:
             known.leaving()
         return set(module._world.pg_names.values())
 
-    _wrap_public(module, "destroy_process_group", names, destroyed)
+    _wrap_public(module, "destroy_process_group", begin, destroyed)
 
 
 def attach(module: Any) -> None:

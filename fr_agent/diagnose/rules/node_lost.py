@@ -86,7 +86,7 @@ def _cut_short(view: View) -> list[Operation]:
     ends = view.dead_ends
     blamed = (rank.number for absence in ends.absences for rank in absence.ranks)
     unfinished = (op for number in blamed for op in view.graph.unfinished.get(number, []))
-    return list(dict.fromkeys([*ends.doubts, *unfinished]))
+    return [*ends.doubts, *unfinished]
 
 
 def find(view: View) -> Iterator[Cause[Loss]]:

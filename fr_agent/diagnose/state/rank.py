@@ -213,7 +213,7 @@ class RankState:
     @property
     def in_unknown_wait(self) -> bool:
         """Stalled inside torch.distributed, with nothing to say for whom."""
-        inside = self.in_c10d and self.stack[0].function != "destroy_process_group"
+        inside = self.in_c10d and not stacks.in_destroy(self.stack)
         return self.life is Life.RUNNING and self.stalled and not self.facts.pending and inside
 
     # Lateness

@@ -18,7 +18,10 @@ def _may_be_stale(rank: Rank) -> bool:
 
 
 def corrected(ranks: dict[int, Rank]) -> dict[int, Rank]:
-    """Such a rank has finished what a peer has, as long as that leaves it something to wait for."""
+    """A rank in destroy_process_group is taken to have finished what any peer has finished.
+
+    It is left as it is if nothing would remain pending, since it must be waiting for something.
+    """
 
     @cache
     def furthest(group: str) -> int:
@@ -28,8 +31,8 @@ def corrected(ranks: dict[int, Rank]) -> dict[int, Rank]:
     def correct(rank: Rank) -> Rank:
         pending, progress = [], dict(rank.progress)
         for record in rank.pending:
-            unfailed = record.call.kind == "collective" and record.state != "failed"
-            if not unfailed or record.seq > furthest(record.group):
+            may_have_finished = record.call.kind == "collective" and record.state != "failed"
+            if not may_have_finished or record.seq > furthest(record.group):
                 pending.append(record)
             elif (its := progress.get(record.group)) and its.finished < record.seq:
                 progress[record.group] = replace(its, finished=record.seq)
