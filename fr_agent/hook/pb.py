@@ -2,6 +2,11 @@
 
 from fr_agent.hook import proto
 
+ADAPTER_STATE_UNSPECIFIED = 0
+ADAPTER_STATE_ACTIVE = 1
+ADAPTER_STATE_OFF = 2
+ADAPTER_STATE_DEGRADED = 3
+ADAPTER_STATE_FAILED = 4
 STATE_UNSPECIFIED = 0
 STATE_QUEUED = 1
 STATE_STARTED = 2
@@ -35,6 +40,7 @@ class ReportRequest:
     call_sites = proto.nested(15)
     slow_section = proto.nested(16)
     moment = proto.nested(17)
+    adapters = proto.nested(18)
 
 
 class ReportResponse:
@@ -76,6 +82,17 @@ class Hello:
     owner = proto.text(20)
     slurm_job = proto.text(21)
     pod = proto.text(22)
+
+
+class Adapters:
+    adapters = proto.nested(1)
+
+
+class Adapter:
+    name = proto.text(1)
+    state = proto.number(2)
+    reason = proto.text(3)
+    misses = proto.text(4)
 
 
 class Group:

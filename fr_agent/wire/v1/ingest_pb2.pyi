@@ -6,6 +6,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class AdapterState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ADAPTER_STATE_UNSPECIFIED: _ClassVar[AdapterState]
+    ADAPTER_STATE_ACTIVE: _ClassVar[AdapterState]
+    ADAPTER_STATE_OFF: _ClassVar[AdapterState]
+    ADAPTER_STATE_DEGRADED: _ClassVar[AdapterState]
+    ADAPTER_STATE_FAILED: _ClassVar[AdapterState]
+
 class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     STATE_UNSPECIFIED: _ClassVar[State]
@@ -24,6 +32,11 @@ class ErrorSource(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_SOURCE_DEVICE: _ClassVar[ErrorSource]
     ERROR_SOURCE_TRAPPED: _ClassVar[ErrorSource]
     ERROR_SOURCE_HANDLED: _ClassVar[ErrorSource]
+ADAPTER_STATE_UNSPECIFIED: AdapterState
+ADAPTER_STATE_ACTIVE: AdapterState
+ADAPTER_STATE_OFF: AdapterState
+ADAPTER_STATE_DEGRADED: AdapterState
+ADAPTER_STATE_FAILED: AdapterState
 STATE_UNSPECIFIED: State
 STATE_QUEUED: State
 STATE_STARTED: State
@@ -39,7 +52,7 @@ ERROR_SOURCE_TRAPPED: ErrorSource
 ERROR_SOURCE_HANDLED: ErrorSource
 
 class ReportRequest(_message.Message):
-    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed", "arrivals", "call_sites", "slow_section", "moment")
+    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed", "arrivals", "call_sites", "slow_section", "moment", "adapters")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PULSE_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +70,7 @@ class ReportRequest(_message.Message):
     CALL_SITES_FIELD_NUMBER: _ClassVar[int]
     SLOW_SECTION_FIELD_NUMBER: _ClassVar[int]
     MOMENT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     group: Group
     pulse: Pulse
@@ -74,7 +88,8 @@ class ReportRequest(_message.Message):
     call_sites: CallSites
     slow_section: SlowSection
     moment: Moment
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., call_sites: _Optional[_Union[CallSites, _Mapping]] = ..., slow_section: _Optional[_Union[SlowSection, _Mapping]] = ..., moment: _Optional[_Union[Moment, _Mapping]] = ...) -> None: ...
+    adapters: Adapters
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., call_sites: _Optional[_Union[CallSites, _Mapping]] = ..., slow_section: _Optional[_Union[SlowSection, _Mapping]] = ..., moment: _Optional[_Union[Moment, _Mapping]] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ("stall_after_seconds", "text")
@@ -149,6 +164,24 @@ class Hello(_message.Message):
     slurm_job: str
     pod: str
     def __init__(self, token: _Optional[str] = ..., job: _Optional[str] = ..., attempt: _Optional[str] = ..., rendezvous: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., provisional: bool = ..., parent_token: _Optional[str] = ..., launcher: _Optional[str] = ..., launch_index: _Optional[int] = ..., local_world_size: _Optional[int] = ..., started_unix_ns: _Optional[int] = ..., network: _Optional[str] = ..., stall_after: _Optional[str] = ..., store: _Optional[str] = ..., node_list: _Optional[str] = ..., prints: bool = ..., owner: _Optional[str] = ..., slurm_job: _Optional[str] = ..., pod: _Optional[str] = ...) -> None: ...
+
+class Adapters(_message.Message):
+    __slots__ = ("adapters",)
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    def __init__(self, adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "state", "reason", "misses")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MISSES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    state: AdapterState
+    reason: str
+    misses: str
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[_Union[AdapterState, str]] = ..., reason: _Optional[str] = ..., misses: _Optional[str] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("recorder", "generation", "name", "description", "ranks", "created_unix_ns", "local_id")
