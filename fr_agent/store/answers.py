@@ -69,7 +69,7 @@ def _heads(rank: Rank) -> list[Record]:
 def compact(
     snapshot: Snapshot, request: pb.GetJobsRequest, findings: Sequence[Finding] = ()
 ) -> Snapshot:
-    """Leaves out what no rule reads. tests/test_agreement.py checks that no finding changes."""
+    """Leaves out what no rule reads. test_agreement.py checks that no finding changes."""
     findings = [finding for finding in findings if not finding.resolved_at]
     wanted = {
         *request.stack_ranks,

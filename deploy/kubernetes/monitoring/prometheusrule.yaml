@@ -1,4 +1,4 @@
-# A copy of deploy/prometheus/rules.yaml. tests/test_deploy.py says how to renew it.
+# A copy of deploy/prometheus/rules.yaml. test_deploy.py says how to renew it.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:

@@ -1,0 +1,101 @@
+"""A job that closes the hook's descriptors, and opens files of its own under their numbers."""
+
+import shutil
+import signal
+
+import pytest
+
+from fr_agent.launch import HOOK_PATH
+from tests.e2e.hook.takeover import PRELUDE, shards
+from tests.harness import script
+from tests.support import wait_for
+
+JOBS = {
+    "exits": ("take_over(6)", 0),
+    "raises": ("take_over(6); raise ValueError", 1),
+    "crashes": ("take_over(6); ctypes.string_at(0)", -signal.SIGSEGV),
+    "is terminated": ("take_over(6); os.kill(os.getpid(), signal.SIGTERM)", -signal.SIGTERM),
+    "holds the GIL": ("n = take_over(6); ctypes.PyDLL(None).sleep(2); check_still_open(n)", 0),
+    "goes on": ("n = take_over(6); until_reopened(); check_still_open(n)", 0),
+    "forks": (
+        """
+numbers = take_over(6)
+if not os.fork():
+    check_still_open(numbers)
+    os._exit(0)
+sys.exit(os.wait()[1] != 0)
+""",
+        0,
+    ),
+    "has a worker": (
+        """
+def work():
+    numbers = take_over(1)
+    until_reopened()
+    stacks = [link for link in hooks_descriptors().values() if ".spool/" in link][0]
+    while not os.path.getsize(stacks):
+        time.sleep(0.2)
+    check_still_open(numbers)
+worker = multiprocessing.get_context("fork").Process(target=work)
+worker.start(), worker.join()
+sys.exit(worker.exitcode)
+""",
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_jobs_files_are_left_alone(lab, job):
+    code, exit_code = JOBS[job]
+    (rank,) = lab.ranks(script(PRELUDE + code), lab.serve().socket, world=1)
+    assert rank.wait(60) == exit_code, rank.output
+    assert shards(lab) == {b"x" * 1000}
+
+
+def test_without_the_native_library_a_crash_is_written_to_the_reopened_file(lab):
+    hook = HOOK_PATH.parent
+    copy = lab.path / "copy" / "fr_agent"
+    shutil.copytree(hook, copy / "hook", ignore=shutil.ignore_patterns("*.so"))
+    (copy / "__init__.py").touch()
+    code = """
+from fr_agent.hook import native, process
+assert native.library is None
+old = take_over(6)
+while set(process.current._heartbeat._lent) & set(old):
+    time.sleep(0.01)
+def decode(): ctypes.string_at(0)
+decode()
+"""
+    server = lab.serve()
+    env = {"PYTHONPATH": f"{copy.parent}:{copy}/hook/site"}
+    (rank,) = lab.ranks(script(PRELUDE + code), server.socket, world=1, env=env)
+    assert rank.wait(60) == -signal.SIGSEGV, rank.output
+    assert shards(lab) == {b"x" * 1000}
+    wait_for(lambda: "decode" in str([s.ranks[0].threads for s, _ in server.jobs()]))
+
+
+def test_a_rank_that_closed_everything_is_still_followed_and_not_taken_for_dead(lab):
+    code = """
+import os, threading, time
+from fr_agent.hook import Recorder
+rank = int(os.environ["RANK"])
+group = Recorder(rank, 2).group("g", [0, 1])
+def next_batch():
+    while not os.path.exists(os.environ["SCRATCH"] + "/seen"):
+        time.sleep(0.01)
+    os.closerange(3, 1 << 16)
+    open(os.environ["SCRATCH"] + "/closed", "w").close()
+    threading.Event().wait()
+rank and next_batch()
+while not os.path.exists(os.environ["SCRATCH"] + "/closed"):
+    time.sleep(0.01)
+group.record("all_reduce").started()
+threading.Event().wait()
+"""
+    server = lab.serve()
+    lab.ranks(script(code), server.socket)
+    wait_for(lambda: [len(snapshot.ranks) for snapshot, _ in server.jobs()] == [2])
+    lab.touch("seen")
+    assert "next_batch" in server.critical()["summary"]
+    assert {(f["kind"], *f["culprit_ranks"]) for f in server.findings()} == {("missing_rank", 1)}
