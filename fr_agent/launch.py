@@ -4,7 +4,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +25,7 @@ _FORWARDED = {
 _SI_KERNEL = 0x80
 _WITNESS_SECONDS = 0.1  # Slurm and systemd signal a job's processes one after another
 _GRACE_SECONDS = 3.0
+_POLL_SECONDS = 0.05
 
 
 class CannotRun(AgentError):
@@ -38,6 +39,12 @@ def hooked_environment(socket: str) -> dict[str, str]:
     # The daemon has read this one, and a flag may have overridden it.
     inherited = {name: text for name, text in os.environ.items() if name != "FR_AGENT_STALL_AFTER"}
     return {**inherited, "FR_AGENT_SOCKET": os.path.abspath(socket), "PYTHONPATH": path}
+
+
+def _take_pending(numbers: Set[int]) -> signal.struct_siginfo | None:
+    """One of these blocked signals, if any has been sent."""
+    pending = signal.sigpending() & numbers
+    return signal.sigwaitinfo(pending) if pending else None
 
 
 class _Witness:
@@ -98,7 +105,7 @@ class Child:
         shared = used.signals()
         used.close()
         # Shared ones have reached the command too.
-        while signal.sigtimedwait({*shared, number}, 0):
+        while _take_pending({*shared, number}):
             pass
         # A command such as `timeout` leaves our process group, and so misses what is sent to that.
         if not (number in shared or typed) or os.getpgid(self._pid) != os.getpgrp():
@@ -107,8 +114,10 @@ class Child:
     def wait(self, give_up: Callable[[], bool]) -> int | None:
         """Its exit code as a shell gives it, or None once `give_up` says so."""
         while not give_up():
-            received = signal.sigtimedwait({*_FORWARDED, signal.SIGCHLD}, 0.1)
-            if received and received.si_signo != signal.SIGCHLD:
+            # Only a sleep that the command's end cuts short. Never use its result: after a
+            # suspension that outlasts the timeout, CPython returns uninitialised memory.
+            signal.sigtimedwait({signal.SIGCHLD}, _POLL_SECONDS)
+            if received := _take_pending(_FORWARDED):
                 # A terminal's Ctrl-C goes to the whole foreground group, witness or no witness.
                 typed = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
                 self._pass_on(received.si_signo, typed)

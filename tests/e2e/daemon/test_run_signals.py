@@ -3,8 +3,10 @@
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.harness import script
@@ -68,6 +70,36 @@ def test_a_job_that_has_left_the_process_group_still_gets_the_groups_signal(lab)
     wait_for(lambda: "ready" in run.output)
     os.killpg(run.pid, signal.SIGTERM)
     assert wait_for(lambda: run.output.split()[1:]) == ["SIGTERM"]
+
+
+def test_a_suspended_run_goes_on_and_sends_the_job_nothing(lab):
+    run = lab.start_run(script(JOB), abort=False, start_new_session=True)
+    wait_for(lambda: "ready" in run.output)
+    for count in (1, 2, 3):
+        os.killpg(run.pid, signal.SIGSTOP)
+        wait_for(lambda: psutil.Process(run.pid).status() == psutil.STATUS_STOPPED)
+        time.sleep(0.2)  # the suspension has to outlast the timeout of `run`'s wait
+        os.killpg(run.pid, signal.SIGCONT)
+        os.kill(run.pid, signal.SIGUSR2)
+        wait_for(lambda count=count: run.output.count("SIGUSR2") == count or run.poll())
+    assert run.output.split() == ["ready", *["SIGUSR2"] * 3]
+
+
+def test_garbage_from_an_interrupted_wait_is_not_passed_on_even_if_it_names_a_signal(lab):
+    launcher = """
+import os, signal, sys
+from fr_agent.launch import Child
+
+def interrupted(numbers, seconds, wait=signal.sigtimedwait):
+    garbage = signal.struct_siginfo((signal.SIGTERM, 0, 0, 1, 0, 0, 0))
+    return wait(numbers, seconds) or (garbage if seconds else None)
+
+signal.sigtimedwait = interrupted
+child = Child()
+child.start(["sleep", "0.5"], dict(os.environ))
+sys.exit(child.wait(lambda: False))
+"""
+    assert lab.start(script(launcher)).wait(60) == 0
 
 
 def test_an_unknown_variable_warns_and_a_bad_value_still_refuses(lab):
