@@ -9,6 +9,7 @@ import msgspec
 
 from fr_agent import config
 from fr_agent.errors import AgentError
+from fr_agent.files import create_private
 
 REMOTE = ("agents", "agent_deadline", "token_file", "tls_cert", "tls_key", "tls_ca", "tls_name")
 OUTPUTS = (
@@ -76,6 +77,7 @@ def print_json(value: object) -> None:
 def write_file(path: Path, data: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+        with create_private(path) as file:
+            file.write(data)
     except OSError as error:
         raise AgentError(f"cannot write {path}: {error.strerror}") from error

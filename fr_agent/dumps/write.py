@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fr_agent.errors import DumpError
+from fr_agent.files import create_private
 from fr_agent.model import ANY_PEER, FINISHED, SETUP_RECORDER, Call, Frame, Group, Record
 
 FORMAT_VERSION = "2.10"
@@ -67,7 +68,8 @@ def write_dump(
     """Save `to_pytorch`. For torchfrtrace, the file's name must end with the rank."""
     data = pickle.dumps(to_pytorch(records, groups, rank), protocol=2)
     try:
-        path.write_bytes(data)
+        with create_private(path) as file:
+            file.write(data)
     except OSError as error:
         raise DumpError(f"cannot write {path}: {error.strerror}") from None
 

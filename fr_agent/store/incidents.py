@@ -17,6 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fr_agent.errors import AgentError, ConfigError
+from fr_agent.files import create_private
 from fr_agent.model import Finding, History, Incident, Report, Snapshot
 from fr_agent.store.resumed import Failure, open_failure
 from fr_agent.text import unpack_ranks
@@ -189,7 +190,7 @@ def write(path: Path, incident: Incident, command: str = "") -> None:
     lines += b"\n"
     partial = path.with_name(f".{path.name.removesuffix(SUFFIX)}.{os.getpid()}.partial")
     try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o640), "wb") as file:
+        with create_private(partial) as file:
             file.write(gzip.compress(lines, 1 if len(lines) > _LARGE_BYTES else 3))
             file.flush()
             os.fsync(file.fileno())
