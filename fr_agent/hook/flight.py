@@ -34,6 +34,7 @@ class _Exported:
     """One of libtorch's dump functions, which unlike its Python binding releases the GIL."""
 
     def __init__(self, path: str, name: str, flags: int, backend: str | None) -> None:
+        """`path` is torch._C, whose libraries are searched too: libtorch_cuda or libtorch_hip."""
         library = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
         tail = f"E{'b' * flags}{_STRING}" if backend else f"B5cxx11E{'b' * flags}"
         self.function = library[f"_ZN4c10d{len(name)}{name}{tail}"]
@@ -99,7 +100,7 @@ def _caches_events(torch: Any) -> bool:
     return version >= (2, 6) if cached is None else cached and version >= (2, 5)
 
 
-def legacy_mode(torch: Any) -> str:
+def legacy_mode(torch: Any, releases_gil: bool = True) -> str:
     """How often legacy NCCL's entries may be dumped. A dump queries each unretired one's events.
 
     PyTorch's event cache never destroys an event. Without it, an entry that never retires points
@@ -108,7 +109,7 @@ def legacy_mode(torch: Any) -> str:
     """
     version, opted_in = _version(torch), _switch("FR_AGENT_STREAM_LEGACY_NCCL")
     if _caches_events(torch):
-        streamed = version >= (2, 8) if opted_in is None else opted_in
+        streamed = releases_gil and version >= (2, 8) if opted_in is None else opted_in
         return STREAMED if streamed else SAMPLED
     if not opted_in or blocking_wait():
         return COUNTED
@@ -132,18 +133,18 @@ class FlightRecorder:
         self._begun: dict[int, int] = {}
         self._latest: set[int] = set()  # the groups in which collectives were last begun
         self._legacy = name == LEGACY_NCCL
-        self.mode = legacy_mode(torch) if self._legacy else STREAMED
-        self.sampled = self.mode != STREAMED
         self.has_watchdog = not (self._legacy and blocking_wait())
         reset = "_reset_fr_recording_nccl" if self._legacy else "_reset_fr_trace"
         self.resettable = hasattr(bindings, reset)
         function = "dump_nccl_trace" if self._legacy else "dump_fr_trace"
-        library = "libtorch_cuda.so" if self._legacy else "libtorch_cpu.so"
-        path = os.path.join(os.path.dirname(torch.__file__), "lib", library)
+        path = getattr(torch._C, "__file__", None)
         backend = name if not self._legacy and has_backends(bindings) else None
         may_throw = self._legacy and _version(torch) < (2, 8)
         self._entries = self._find(bindings, None if may_throw else path, function, 3, backend)
         self._counters = self._find(bindings, path, f"{function}_json", 2, backend)
+        usual = STREAMED if self.releases_gil else SAMPLED  # a healthy job is never held up
+        self.mode = legacy_mode(torch, self.releases_gil) if self._legacy else usual
+        self.sampled = self.mode != STREAMED
         self._ring: ring.Ring | None = None
         with contained:
             self._ring = self._find_ring(torch)
@@ -182,7 +183,7 @@ class FlightRecorder:
 
     @property
     def releases_gil(self) -> bool:
-        return isinstance(self._entries, _Exported)
+        return isinstance(self._entries, _Exported) and isinstance(self._counters, _Exported)
 
     def offer_last_dump(self) -> None:
         """Let the native library dump this recorder when Python no longer can."""

@@ -78,7 +78,7 @@ class Reader:
                     pb.Counter.exact(counted),
                 )
                 for key, (enqueued, completed) in counters.items()
-                if recorder.sampled and key >= 0
+                if recorder.sampled and recorder.name == flight.LEGACY_NCCL and key >= 0
             ]
             parts += [
                 pb.Pulse.stalls(name, pb.Stall.local_id(key), pb.Stall.seconds(seconds))
