@@ -145,14 +145,25 @@ class FlightRecorder:
         usual = STREAMED if self.releases_gil else SAMPLED  # a healthy job is never held up
         self.mode = legacy_mode(torch, self.releases_gil) if self._legacy else usual
         self.sampled = self.mode != STREAMED
-        self._ring: ring.Ring | None = None
-        with contained:
-            self._ring = self._find_ring(torch)
         self._may_query = not self._legacy or _caches_events(torch)
+        self._ring: ring.Ring | None = None
+        self._unreadable = "the hook failed while it looked for the recorder"
+        with contained:
+            try:
+                self._ring = self._find_ring(torch)
+            except ring.Unreadable as reason:
+                self._unreadable = str(reason)
 
-    def _find_ring(self, torch: Any) -> ring.Ring | None:
+    def _find_ring(self, torch: Any) -> ring.Ring:
+        wanted, version = _switch("FR_AGENT_READ_RING"), str(torch.__version__)
+        if wanted is False:
+            raise ring.Unreadable("FR_AGENT_READ_RING turns it off")
+        if not (wanted or ring.is_compared(version)):
+            raise ring.Unreadable(f"it has not been tested on PyTorch {version}")
         if not isinstance(self._entries, _Exported):
-            return None
+            raise ring.Unreadable("PyTorch does not export its dump function")
+        if not buffer_size():
+            raise ring.Unreadable("Flight Recorder is switched off")
         self._counters(False, False)  # a recorder is made when it is first used
         folder, dump = os.path.dirname(torch.__file__), self._entries
         return ring.find(
@@ -160,9 +171,18 @@ class FlightRecorder:
         )
 
     @property
+    def why_not_in_place(self) -> str:
+        """Why PyTorch's whole dumps are taken. Empty while the ring is read in place."""
+        if not self._ring:
+            return self._unreadable
+        if self._ring.misread:
+            return "an entry was not laid out as PyTorch's C++ headers declare"
+        return "" if self._may_query else "legacy NCCL runs without its event cache"
+
+    @property
     def reads_in_place(self) -> bool:
         """Whether a dump holds only what is new."""
-        return bool(self._ring and self._may_query)
+        return not self.why_not_in_place
 
     @property
     def room(self) -> int:
@@ -205,7 +225,7 @@ class FlightRecorder:
             self._begun = dict(begun)
             begun[_TRANSFERS] = sum(position.transfers for position in positions.values())
             return {key: (count, count) for key, count in begun.items() if count}
-        if self._ring:
+        if self._ring and not self._ring.misread:
             return self._ring.counters()
         text = self._counters(False, False)
         found = _STATUS.findall(text, max(text.rfind(b'"pg_status"'), 0))

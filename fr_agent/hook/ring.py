@@ -10,12 +10,23 @@ from collections.abc import Iterator
 
 from fr_agent.hook import descriptors, native, ring_layout
 
+# Those on which its dumps have been compared with PyTorch's own, by test_ring_reader.py.
+RELEASES = ("2.9.1", "2.13.0", "2.14.1", "2.16.0")
 NEWS, AFRESH = 0, 1  # `extent` in native.h
 _MAX_GROUPS = 1 << 14
 _CODE_BYTES = 128  # a function loads the recorder's address within these
 _LOAD = re.compile(rb"(?=[\x48\x4c]\x8b[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
 _CALL = re.compile(rb"(?=\xe8(....))", re.DOTALL)
 _dtype_tables: list[object] = []  # the library keeps pointers into them
+
+
+class Unreadable(Exception):
+    """Its text says why a ring is not read in place."""
+
+
+def is_compared(version: str) -> bool:
+    """Nightlies, and builds by vendors, from source or for ROCm, are not the release they name."""
+    return re.sub(r"\+(cpu|cu\d+)$", "", version) in RELEASES
 
 
 def _peek(address: int, size: int) -> bytes:
@@ -65,6 +76,11 @@ class Ring:
         self._numbers = (ctypes.c_int64 * (3 * _MAX_GROUPS))()
         self._raw, self._counters = b"", dict[int, tuple[int, int]]()
 
+    @property
+    def misread(self) -> bool:
+        """Whether an entry was not what it should be, after which none is read."""
+        return bool(native.library and native.library.fr_ring_misread(self.handle))
+
     def counters(self) -> dict[int, tuple[int, int]]:
         """The last ones while the recorder stays locked, since nothing is issued meanwhile."""
         count = self._library.fr_read_counters(self.handle, self._numbers, _MAX_GROUPS)
@@ -89,22 +105,25 @@ def find(
     capacity: int,
     has_events: bool,
     has_watchdog: bool,
-) -> Ring | None:
-    """None if it cannot be read for certain. `exported` is its address, where PyTorch tells it."""
-    wanted = os.environ.get("FR_AGENT_READ_RING", "").lower() not in ("0", "off", "false")
-    if not (wanted and native.library and os.uname().machine == "x86_64"):
-        return None
+) -> Ring:
+    """Raises Unreadable if in doubt. `exported` is its address, where PyTorch tells it."""
+    if not native.library:
+        raise Unreadable("the native library is missing")
+    if os.uname().machine != "x86_64":
+        raise Unreadable("the machine is not x86-64")
     layout = ring_layout.read(f"{torch_folder}/include")
     if not layout or (has_events and not layout.knows_events):
-        return None
+        raise Unreadable("PyTorch's C++ headers are missing, or declare an unknown field")
     candidates = [exported] if exported else _loaded_by(dump_function)
     address = next((at for at in candidates if _is_recorder(at, layout.recorder, capacity)), None)
     if address is None:
-        return None
+        raise Unreadable("the recorder was not found in memory")
     _dtype_tables.append(dtypes := (ctypes.c_char_p * len(layout.dtypes))(*layout.dtypes))
     offsets = (ctypes.c_ssize_t * len(layout.offsets))(*layout.offsets)
     native.library.fr_open_ring.restype = ctypes.c_void_p
     handle = native.library.fr_open_ring(
         ctypes.c_void_p(address), offsets, dtypes, len(dtypes), has_events, has_watchdog
     )
-    return Ring(handle) if handle else None
+    if not handle:
+        raise MemoryError
+    return Ring(handle)

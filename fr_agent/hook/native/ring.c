@@ -335,6 +335,8 @@ EXPORT char *fr_dump_ring(ring *r, enum extent extent, size_t *size) {
   return data;
 }
 
+EXPORT int fr_ring_misread(const ring *r) { return r->misread; }
+
 EXPORT void fr_free(void *data) { free(data); }
 
 typedef struct { int64_t *next, *end; } triples;

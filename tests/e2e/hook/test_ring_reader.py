@@ -40,7 +40,7 @@ def follow(records, data):
 
 @pytest.mark.parametrize(
     ("version", "backend"),
-    [("", "gloo"), ("newest", "gloo"), ("newest", "nccl"), ("legacy", "nccl")],
+    [("", "gloo"), ("newest", "gloo"), ("newest", "nccl"), ("legacy", "gloo"), ("legacy", "nccl")],
 )
 def test_a_dump_holds_what_is_new_as_pytorch_has_it(lab, request, version, backend):
     python = request.getfixturevalue(f"{version}_python") if version else sys.executable
