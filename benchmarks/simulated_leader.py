@@ -12,7 +12,7 @@ from fr_agent.config import Settings
 from fr_agent.daemon.node import Daemon
 from fr_agent.model import Snapshot
 from fr_agent.store.registry import Attempt
-from fr_agent.wire.convert import Hello
+from fr_agent.wire.messages import Hello
 
 size, now, port, stall_file = (
     int(sys.argv[1]) * PER_NODE,

@@ -23,6 +23,7 @@ from fr_agent.sources.dump_files.rank_dump import reduce_dump
 from fr_agent.store.answers import compact
 from fr_agent.store.process import Process
 from fr_agent.store.registry import Registry
+from fr_agent.wire import requests
 from fr_agent.wire.packing import pack, unpack
 from fr_agent.wire.v1 import query_pb2
 from simulator.hook import Hook, Message, Version
@@ -73,8 +74,8 @@ class _Node:
 
     def _take(self, hook: Hook, messages: Iterator[Message]) -> None:
         for time, request in messages:
-            self._clock.set(time, self._offset_ns)
-            self._processes[hook] = self._intake.take(self._processes.get(hook), request, True)
+            message = requests.report(request, self._clock.set(time, self._offset_ns))
+            self._processes[hook] = self._intake.take(self._processes.get(hook), message, True)
 
     def advance(self, time: float) -> None:
         for hook in self.hooks:

@@ -27,9 +27,10 @@ from fr_agent.export.html import render_incident
 from fr_agent.export.metrics import Metrics
 from fr_agent.health import Health
 from fr_agent.model import Incident, JobState
-from fr_agent.server.intake import Intake, parse
+from fr_agent.server.intake import Intake
 from fr_agent.store.process import Process
 from fr_agent.store.registry import Attempt, Registry
+from fr_agent.wire.requests import read
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 Fields = dict[str, Any]
@@ -137,7 +138,7 @@ def _take(tree: Tree, intake: Intake) -> None:
         process = streams.get(stream)
         if data is not None:
             with suppress(ProtocolError, DumpError):
-                streams[stream] = intake.take(process, parse(data), live=True)
+                streams[stream] = intake.take(process, read(data, time.time()), live=True)
         elif process:
             process.ending.at = process.ending.caught_at or time.time()
 

@@ -231,7 +231,8 @@ class Translator:
     ) -> list[Record]:
         """One record for each entry, in order. A batch must come whole."""
         records: list[Record] = []
-        for e, (call, streamed) in self.calls(entries):
+        # All the calls first, so that `group_of` learns nothing from a dump that is refused.
+        for e, (call, streamed) in list(self.calls(entries)):
             done = e.retired and e.state == "completed"
             # nccl2 notices an end only when the next operation is issued, and marks no batch.
             nccl2 = streamed and call.name.startswith("nccl2:")

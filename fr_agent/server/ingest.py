@@ -9,17 +9,19 @@ import grpc
 
 from fr_agent.errors import DumpError, ProtocolError
 from fr_agent.health import Count, Health
-from fr_agent.server.intake import Intake, parse
+from fr_agent.server.intake import Intake
 from fr_agent.store.launches import LauncherWait
 from fr_agent.store.process import Process
 from fr_agent.store.registry import Registry
-from fr_agent.text import MAX_WORLD_SIZE
-from fr_agent.wire import convert
+from fr_agent.wire import requests
+from fr_agent.wire.messages import Hello
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["IngestService"].full_name
 MAX_STREAMS = 512
 MAX_MESSAGE_BYTES = 32 << 20
+_LARGE_BYTES = 8192
+_TURN_SECONDS = 0.3  # so that one rank's huge dump does not make the others seem silent
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ class Ingest:
         self._jobs, self._intake, self._health = jobs, intake, health
         self._welcome = pb.ReportResponse(stall_after_seconds=stall_after).SerializeToString()
         self._slots = threading.BoundedSemaphore(MAX_STREAMS)
+        self._turn = threading.Lock()
 
     def handler(self) -> grpc.GenericRpcHandler:
         # Messages arrive as bytes, so that one which does not parse is counted.
@@ -45,7 +48,7 @@ class Ingest:
             self._health.add(Count.streams_refused)
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"over {MAX_STREAMS} streams")
 
-    def _unprinted(self, hello: convert.Hello) -> str:
+    def _unprinted(self, hello: Hello) -> str:
         if not hello.prints:
             return ""
         with self._jobs.lock:
@@ -59,13 +62,11 @@ class Ingest:
         try:
             for message in messages:
                 now, latest = time.time(), None
-                hello = self._intake.hello(message.hello, now)
-                if message.HasField("waiting_seconds"):
-                    node_rank = message.node_rank if message.HasField("node_rank") else None
-                    began = now - convert.seconds(message.waiting_seconds)
-                    latest = LauncherWait(
-                        hello, min(message.nodes, MAX_WORLD_SIZE), node_rank, began
-                    )
+                launch = requests.launch(message, now)
+                hello = self._intake.placed(launch.hello)
+                if launch.waiting_seconds is not None:
+                    began = now - launch.waiting_seconds
+                    latest = LauncherWait(hello, launch.nodes, launch.node_rank, began)
                 with self._jobs.lock:
                     wait = self._jobs.launches.follow(wait, latest, now)
                 if text := self._unprinted(hello):
@@ -85,6 +86,15 @@ class Ingest:
             who = f"rank {process.hello.rank} of {process.hello.job}" if process else "a client"
             log.warning("refused a message from %s: %s", who, error)
 
+    def _take(self, process: Process | None, data: bytes) -> Process:
+        # Ranks send their records at the same moment. One at a time lets a scrape get the GIL.
+        in_turn = len(data) > _LARGE_BYTES and self._turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            return self._intake.take(process, requests.read(data, time.time()), live=True)
+        finally:
+            if in_turn:
+                self._turn.release()
+
     def _report(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._take_slot(context)
         process: Process | None = None
@@ -97,7 +107,7 @@ class Ingest:
                     break
                 first = process is None
                 try:
-                    process = self._intake.take(process, parse(data), live=True)
+                    process = self._take(process, data)
                 except (DumpError, ProtocolError) as error:
                     self._health.add(Count.messages_malformed)
                     self._warn(process, error)

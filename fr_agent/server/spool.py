@@ -1,6 +1,7 @@
 """Follows what ranks leave beside the socket, and judges from outside whether each is alive."""
 
 import logging
+import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from fr_agent.errors import AgentError
 from fr_agent.health import Count, Health
 from fr_agent.model import Thread
 from fr_agent.server import procfs
-from fr_agent.server.intake import Intake, parse
+from fr_agent.server.intake import Intake
 from fr_agent.server.spool_files import SpoolFiles, requests
 from fr_agent.store.process import Process
 from fr_agent.store.registry import MAX_PROCESSES, Registry
 from fr_agent.wire import convert
+from fr_agent.wire.messages import Hello, Moment
+from fr_agent.wire.requests import read
 from fr_agent.wire.stack_text import faulthandler_threads
 
 MAX_ADOPTED_PER_SCAN = 64
@@ -101,8 +104,8 @@ class Spool:
     def _place_of(self, token: str) -> tuple[object, int]:
         for _, body in requests(self._files.read(token, "journal", limit=_HELLO_BYTES)):
             with suppress(AgentError):
-                hello = parse(body).hello
-                return (hello.job or token, hello.attempt, hello.rendezvous), hello.rank
+                if isinstance(hello := read(body, 0.0), Hello):
+                    return (hello.job or token, hello.attempt, hello.rendezvous), hello.rank
         return token, 0
 
     @staticmethod
@@ -118,11 +121,12 @@ class Spool:
         end, at = 0, 0.0
         for end, body in requests(data):  # noqa: B007
             try:
-                request = parse(body)
-                if request.HasField("hello") and request.hello.token != token:
+                message = read(body, at or time.time())
+                if isinstance(message, Hello) and message.token != token:
                     raise AgentError("its token is not its name")
-                at = request.moment.unix_ns / 1e9 or at
-                cursor.process = self._intake.take(cursor.process, request, live=False, at=at)
+                if isinstance(message, Moment):
+                    at = message.at or at
+                cursor.process = self._intake.take(cursor.process, message, live=False, at=at)
             except AgentError as error:
                 self._health.add(Count.messages_malformed)
                 log.debug("refused a message in the spool of %s: %s", token, error)

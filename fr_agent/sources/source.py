@@ -9,7 +9,7 @@ from fr_agent.health import Health
 from fr_agent.model import GpuHint
 from fr_agent.store.process import Facts, NeedsStacks
 from fr_agent.store.registry import Registry
-from fr_agent.wire.convert import Hello
+from fr_agent.wire.messages import Hello
 
 _WAIT_SECONDS = 0.05
 

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from fr_agent.dumps.calls import make_call, op_of
 from fr_agent.model import BACKWARD, CallSite, Progress, Splits
 from fr_agent.store.recorder_log import HISTORY
-from fr_agent.wire.call_sites import MAX_SPLITS, Issued
+from fr_agent.wire.call_sites import MAX_SPLITS
+from fr_agent.wire.messages import Issued
 
 MAX_SITES = 2048  # of one process
 MAX_GROUPS = 1024

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fr_agent.model import Joining, Snapshot
 from fr_agent.wire import convert
-from fr_agent.wire.convert import Hello
+from fr_agent.wire.messages import Hello
 
 MAX_WAITS = 64
 _SHOWN_AFTER_SECONDS = 1.0

@@ -28,7 +28,7 @@ from fr_agent.store import worker_errors
 from fr_agent.store.pauses import Pauses
 from fr_agent.store.rank_records import RankRecords
 from fr_agent.store.usage import Usage, Work
-from fr_agent.wire.convert import Hello
+from fr_agent.wire.messages import Hello, SlowSection
 
 MAX_ERRORS = 128
 MAX_THROWS = 129
@@ -46,13 +46,6 @@ class Facts(NamedTuple):
     threads: tuple[Thread, ...] = ()
     gpu: Gpu | None = None
     errors: tuple[Error, ...] = ()
-
-
-class SlowSection(NamedTuple):
-    name: str = ""
-    told_ns: int = 0
-    until: float = 0.0  # Unix time
-    open: bool = False
 
 
 class LastStall(NamedTuple):

@@ -3,9 +3,9 @@
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from fr_agent.dumps.dialects import Config, Dump, Entry, checked, mark_batches
 from fr_agent.errors import ProtocolError
@@ -15,35 +15,15 @@ from fr_agent.store.dump_diff import DumpDiff
 from fr_agent.store.recorder_log import HISTORY, RecorderLog, shown
 from fr_agent.store.ring import Ring
 from fr_agent.text import pack_ranks
+from fr_agent.wire.messages import MAX_DECLARED_GROUPS, Counter, Records, Stall
 
 MAX_RECORDERS = 16
 NCCL_RECORDERS = ("nccl", "nccl2")
-MAX_DECLARED_GROUPS = 4096
 MAX_GROUPS_WITH_HISTORY = 1024  # of one recorder
 
 K = TypeVar("K")
 Shed = Callable[[list[Record]], list[Record]]
 Batches = tuple[Sequence[int], Sequence[int]]  # when each call began, and when it ended
-
-
-class Counter(NamedTuple):
-    """As in ingest.proto."""
-
-    recorder: str
-    local_id: int
-    enqueued: int
-    completed: int
-    exact: bool = False
-
-
-class Stall(NamedTuple):
-    """As in ingest.proto."""
-
-    recorder: str
-    local_id: int | None
-    group: str
-    generation: int
-    seconds: float
 
 
 def _qualified(name: str, members: str) -> str:
@@ -127,14 +107,18 @@ class RankRecords:
         at_ns = self._destroyed.get((group.generation, group.name), 0) if group else 0
         return record.created_ns < at_ns < before * 1e9
 
+    def _declaration(self, recorder: str, generation: int, name: str) -> Group:
+        own = self._declared.get((recorder, generation, name))
+        if declared := own or self._declared.get(("", generation, name)):
+            return declared
+        raise ProtocolError(f"group {name[:256]!r} of generation {generation} was never declared")
+
     def key(self, recorder: str, generation: int, name: str, epoch: int = 0) -> str:
         """The key of a declared group as this recorder uses it."""
         if key := self._keys.get((recorder, generation, name, epoch)):
             return key
         own = self._declared.get((recorder, generation, name))
-        declared = own or self._declared.get(("", generation, name))
-        if declared is None:
-            raise ProtocolError(f"group {name!r} of generation {generation} was never declared")
+        declared = self._declaration(recorder, generation, name)
         qualify = own or (recorder == SETUP_RECORDER and declared.desc != "default_pg")
         full_name = _qualified(name, declared.members) if qualify else name
         group = Group(
@@ -145,10 +129,13 @@ class RankRecords:
         self.groups = {**self.groups, group.key: group}
         return self._keys.setdefault((recorder, generation, name, epoch), group.key)
 
+    def _check_room(self, recorder: str) -> None:
+        if recorder not in self._logs and len(self._logs) >= MAX_RECORDERS:
+            raise ProtocolError(f"a process may have at most {MAX_RECORDERS} recorders")
+
     def _log(self, recorder: str) -> RecorderLog:
         if recorder not in self._logs:
-            if len(self._logs) >= MAX_RECORDERS:
-                raise ProtocolError(f"a process may have at most {MAX_RECORDERS} recorders")
+            self._check_room(recorder)
             self._logs[recorder] = RecorderLog(Ring())
         return self._logs[recorder]
 
@@ -169,6 +156,19 @@ class RankRecords:
             self.lost += max(log.missed - missed - len(fresh) + len(kept), 0)
         self._shed += len(fresh) - len(kept)
         return ended
+
+    def keyed(self, message: Records) -> list[Record]:
+        """Its records, with their groups' keys. It is checked whole before anything changes."""
+        recorder = message.recorder
+        self._check_room(recorder)
+        for generation, name, epoch in message.by_group:
+            if (recorder, generation, name, epoch) not in self._keys:
+                self._declaration(recorder, generation, name)
+        for place, records in message.by_group.items():
+            key = self.key(recorder, *place)
+            for record in records:
+                force_setattr(record, "group", key)
+        return message.records
 
     def add_records(
         self, recorder: str, epoch: int, records: list[Record], shed: Shed
@@ -207,12 +207,17 @@ class RankRecords:
         batches: Batches | None = None,
     ) -> list[Record]:
         """Take a Flight Recorder dump, and return the records that have just ended."""
-        log = self._log(recorder)
-        if recorder not in self._diffs:
-            self._diffs[recorder] = DumpDiff(log, lambda e: self._group_of(recorder, e))
+        self._check_room(recorder)
+        self._check_new_groups(dump)
+        # A first dump that is refused must leave no recorder behind.
+        log = self._logs.get(recorder) or RecorderLog(Ring())
+        diff = self._diffs.get(recorder) or DumpDiff(log, lambda e: self._group_of(recorder, e))
         self._config, missed = dump.pg_config, log.missed
-        records = self._diffs[recorder].take(dump, taken_ns, resettable)
-        self._config = {}
+        try:
+            records = diff.take(dump, taken_ns, resettable)
+        finally:
+            self._config = {}
+        self._logs[recorder], self._diffs[recorder] = log, diff
         self.lost += 0 if sampled else log.missed - missed
         ended = self._apply(
             log, mark_batches(records, *batches) if batches else records, shed, not sampled
@@ -220,6 +225,12 @@ class RankRecords:
         self._match_arrivals()
         self._match_call_sites(recorder, log)
         return ended
+
+    def _check_new_groups(self, dump: Dump) -> None:
+        """Raises DumpError. The members of a group that is declared are never read."""
+        if new := {n for n in dump.pg_config if ("", self._generation, n) not in self._declared}:
+            for name in new & {e.process_group[0] for e in checked(dump.entries, list[Entry])}:
+                checked(dump.pg_config[name], Config).members()
 
     def _match_call_sites(self, recorder: str, log: RecorderLog) -> None:
         for group in self.call_sites.groups():

@@ -11,7 +11,7 @@ from fr_agent.store.process import Facts, Process
 from fr_agent.store.rank_records import RankRecords
 from fr_agent.text import name_ranks
 from fr_agent.wire import convert
-from fr_agent.wire.convert import Hello
+from fr_agent.wire.messages import Hello
 
 MAX_PROCESSES = 1024
 MAX_ENDED_ATTEMPTS = 16

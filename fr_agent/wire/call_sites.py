@@ -3,23 +3,17 @@
 import hashlib
 from functools import lru_cache
 from os.path import basename
-from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from fr_agent.errors import ProtocolError
 from fr_agent.model import CallSite, Splits
 from fr_agent.wire import convert
+from fr_agent.wire.messages import Issued
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 MAX_SITE_BYTES = 32_768
 MAX_SPLITS = 1024  # in one message, and members of each
-
-
-class Issued(NamedTuple):
-    at_ns: int
-    id: int  # the same for the same lines and arguments, wherever the code is installed
-    site: CallSite
 
 
 @lru_cache(maxsize=2048)

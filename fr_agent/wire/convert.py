@@ -1,8 +1,7 @@
-"""Turns a rank's messages into the model, refusing what is out of bounds."""
+"""Turns the parts of a rank's messages into the model, refusing what is out of bounds."""
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -20,6 +19,7 @@ from fr_agent.model import (
     Thread,
 )
 from fr_agent.text import MAX_WORLD_SIZE, pack_ranks
+from fr_agent.wire.messages import Hello
 from fr_agent.wire.stack_text import worker_threads
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
@@ -38,33 +38,6 @@ _SOURCES: dict[int, ErrorSource] = {
     pb.ERROR_SOURCE_TRAPPED: "trapped",
     pb.ERROR_SOURCE_HANDLED: "handled",
 }
-
-
-@dataclass(frozen=True)
-class Hello:
-    token: str
-    job: str
-    rank: int
-    world_size: int
-    attempt: str = "0"
-    rendezvous: str = ""
-    network: str = ""
-    host: str = ""
-    pid: int = 0
-    provisional: bool = False
-    parent_token: str = ""
-    launcher: str = ""
-    launch_index: int | None = None
-    local_world_size: int = 0
-    started_at: float = 0.0
-    stall_after: str = ""  # as the job gave it
-    store: str = ""
-    node_list: str = ""
-    prints: bool = False
-    owner: str = ""
-    slurm_job: str = ""
-    pod: str = ""
-    user: int | None = None  # who owns its spool files, or -1; None for what a source reports
 
 
 def name(text: str) -> str:

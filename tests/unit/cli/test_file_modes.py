@@ -2,10 +2,11 @@
 
 import os
 import stat
+from argparse import Namespace
 
 import pytest
 
-from fr_agent.cli import main
+from fr_agent.cli import verdict
 from fr_agent.cli.options import write_file
 from fr_agent.dumps.write import write_dump
 from fr_agent.sources.inspection import saved
@@ -23,7 +24,7 @@ def mode(path):
 def test_pages_reports_dumps_and_inspections_are_as_private_as_incidents(tmp_path, umask, expected):
     before = os.umask(umask)
     try:
-        assert main(["analyze", str(STORED), "--html", str(tmp_path / "page.html")]) == 1
+        verdict.show(load(STORED), Namespace(json=True, html=tmp_path / "page.html"))
         write_file(tmp_path / "report.json", b"{}")
         write_dump(tmp_path / "trace_0", [], {})
         saved.save(tmp_path, load(STORED))

@@ -10,7 +10,7 @@ from fr_agent.model import Thread
 from fr_agent.sources.source import Poller, Source
 from fr_agent.store.process import Facts
 from fr_agent.store.registry import Registry
-from fr_agent.wire.convert import Hello
+from fr_agent.wire.messages import Hello
 from tests.builders import NOW, error, stack
 from tests.support import wait_for
 

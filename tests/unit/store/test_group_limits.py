@@ -7,9 +7,9 @@ import pytest
 from fr_agent.dumps.calls import make_call
 from fr_agent.hook.reporter import MAX_REPEATED_GROUPS, Reporter
 from fr_agent.model import Error, Group, Record
-from fr_agent.store.rank_records import MAX_DECLARED_GROUPS, MAX_GROUPS_WITH_HISTORY
+from fr_agent.store.rank_records import MAX_GROUPS_WITH_HISTORY
 from fr_agent.store.registry import Registry
-from fr_agent.wire.convert import Hello
+from fr_agent.wire.messages import MAX_DECLARED_GROUPS, Hello
 
 CALL = make_call("barrier", (), (), (), (), None)
 

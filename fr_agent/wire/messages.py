@@ -1,0 +1,230 @@
+"""What ranks and launchers say, as plain values that are within bounds.
+
+Each type stands for the message of its name in ingest.proto, which explains the fields.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from fr_agent.dumps.dialects import Dump
+from fr_agent.model import (
+    CallSite,
+    Connection,
+    Error,
+    File,
+    GpuHint,
+    Group,
+    Record,
+    Splits,
+    StreamProbe,
+    Thread,
+)
+
+MAX_DECLARED_GROUPS = 4096
+
+
+@dataclass(frozen=True)
+class Hello:
+    token: str
+    job: str
+    rank: int
+    world_size: int
+    attempt: str = "0"
+    rendezvous: str = ""
+    network: str = ""
+    host: str = ""
+    pid: int = 0
+    provisional: bool = False
+    parent_token: str = ""
+    launcher: str = ""
+    launch_index: int | None = None
+    local_world_size: int = 0
+    started_at: float = 0.0
+    stall_after: str = ""  # as the job gave it
+    store: str = ""
+    node_list: str = ""
+    prints: bool = False
+    owner: str = ""
+    slurm_job: str = ""
+    pod: str = ""
+    user: int | None = None  # who owns its spool files, or -1; None for what a source reports
+
+
+class Launch(Struct, frozen=True):
+    hello: Hello
+    waiting_seconds: float | None
+    nodes: int
+    node_rank: int | None
+
+
+class DeclaredGroup(Struct, frozen=True):
+    group: Group
+    created_ns: int
+    local_id: int | None
+
+
+class Destroyed(Struct, frozen=True):
+    generation: int
+    names: list[str]
+    at_ns: int
+    begins: bool
+
+
+class Counter(NamedTuple):
+    recorder: str
+    local_id: int
+    enqueued: int
+    completed: int
+    exact: bool = False
+
+
+class Stall(NamedTuple):
+    recorder: str
+    local_id: int | None
+    group: str
+    generation: int
+    seconds: float
+
+
+class Pulse(Struct, frozen=True):
+    still_seconds: float | None
+    since_completion_seconds: float
+    records_behind: bool
+    recording: bool
+    blocking_wait: bool
+    unsent_records: int
+    internal_errors: int
+    errors_hidden: int
+    probe: StreamProbe | None
+    counters: list[Counter]
+    stalls: list[Stall]
+
+
+class Records(Struct, frozen=True):
+    """A group's key depends on what its process has declared, so the store fills that in."""
+
+    recorder: str
+    epoch: int
+    records: list[Record]
+    by_group: dict[tuple[int, str, int], list[Record]]  # by generation, name and epoch
+
+
+class RawDump(Struct, frozen=True):
+    recorder: str
+    dump: Dump
+    taken_ns: int
+    sampled: bool
+    resettable: bool
+    batches: tuple[list[int], list[int]] | None  # when each call began, and when it ended
+
+
+class Arrivals(Struct, frozen=True):
+    generation: int
+    group: str
+    times_ns: list[tuple[int, int]]  # when each collective was issued, and when the GPU got to it
+
+
+class Issued(NamedTuple):
+    at_ns: int
+    id: int  # the same for the same lines and arguments, wherever the code is installed
+    site: CallSite
+
+
+class CallSites(Struct, frozen=True):
+    generation: int
+    group: str
+    issued: list[Issued]
+    splits: dict[int, Splits]
+
+
+class SlowSection(NamedTuple):
+    name: str = ""
+    told_ns: int = 0
+    until: float = 0.0  # Unix time
+    open: bool = False
+
+
+class BlockedCall(Struct, frozen=True):
+    recorder: str
+    generation: int
+    group: str
+    op: str
+    seq: int
+    peer: int
+    seconds: float
+
+
+class Activity(Struct, frozen=True):
+    threads: tuple[Thread, ...]
+    main_thread: str  # its id
+    main_idle: bool
+    workers: tuple[Thread, ...]
+    in_flight: tuple[Error, ...]
+    cpu_seconds: float | None
+    io_bytes: int
+    call: BlockedCall | None
+    locks: tuple[File, ...]
+    retransmitting: tuple[Connection, ...]
+    gpu_hint: GpuHint
+
+
+class Raised(Struct, frozen=True):
+    """An Error, or the C++ exception that ended the process."""
+
+    id: str
+    error: Error
+
+
+class Thrown(Struct, frozen=True):
+    """A C++ exception that may have been caught."""
+
+    error: Error
+
+
+class Goodbye(Struct, frozen=True):
+    exit_code: int | None
+    at: float | None  # Unix time
+
+
+class Signal(Struct, frozen=True):
+    number: int
+    at: float  # Unix time
+    from_parent: bool
+    flushed: bool
+
+
+class LauncherNote(Struct, frozen=True):
+    stopping_at: float | None  # Unix time
+    return_code: int | None
+    out_of_memory: bool
+
+
+class Moment(Struct, frozen=True):
+    at: float  # Unix time
+
+
+class Unknown(Struct, frozen=True):
+    """A message from a later version of the protocol. It is only a sign of life."""
+
+
+Message = (
+    Hello
+    | DeclaredGroup
+    | Destroyed
+    | Pulse
+    | Records
+    | RawDump
+    | Arrivals
+    | CallSites
+    | SlowSection
+    | Activity
+    | Raised
+    | Thrown
+    | Goodbye
+    | Signal
+    | LauncherNote
+    | Moment
+    | Unknown
+)

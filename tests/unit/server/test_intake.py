@@ -1,0 +1,107 @@
+"""A message is applied whole, or not at all."""
+
+import pickle
+from collections import deque
+
+import pytest
+
+from fr_agent.errors import DumpError, ProtocolError
+from fr_agent.health import Health
+from fr_agent.server.intake import Intake
+from fr_agent.store.rank_records import MAX_RECORDERS
+from fr_agent.store.registry import Registry
+from fr_agent.wire import messages, requests
+from fr_agent.wire.v1 import ingest_pb2 as pb
+from tests.builders import dump, entry
+
+LONG = "x" * 300
+
+
+class Stream:
+    def __init__(self):
+        self.intake = Intake(Registry(0.0), Health(), 10**6, lambda owner, records: None)
+        self.process = None
+        self.send(hello=pb.Hello(token="t", job="job", world_size=2))
+        self.send(group=pb.Group(name="world", ranks=[0, 1]))
+
+    def send(self, **body):
+        message = requests.read(pb.ReportRequest(**body).SerializeToString(), 1.0)
+        self.process = self.intake.take(self.process, message, live=True)
+
+
+def contents(value):
+    """Everything that an object holds, as values that can be compared."""
+    if isinstance(value, dict):
+        return {key: contents(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return list(map(contents, value))
+    return contents(vars(value)) if hasattr(value, "__dict__") else repr(value)
+
+
+def records(*groups, recorder="lib"):
+    call = pb.Call(op="barrier")
+    listed = [
+        pb.Record(id=n, group=group, state=pb.STATE_QUEUED, call=call)
+        for n, group in enumerate(groups)
+    ]
+    return {"records": pb.Records(recorder=recorder, records=listed)}
+
+
+def raw_dump(ranks="[0, 1]", **second):
+    whole = dump([entry(0, 1), entry(1, 1, group="1", **second)])
+    whole["pg_config"]["1"] = {"ranks": ranks}
+    return {"raw_dump": pb.RawDump(recorder="nccl", data=pickle.dumps(whole))}
+
+
+def pulse(**more):
+    return {"pulse": pb.Pulse(still_seconds=5, records_behind=True, **more)}
+
+
+def activity(**call):
+    threads = [pb.Thread(name="main", main=True)]
+    return {"activity": pb.Activity(threads=threads, call=pb.BlockedCall(op="barrier", **call))}
+
+
+def destroyed(name):
+    return {"destroyed": pb.Destroyed(names=["world", name], unix_ns=1)}
+
+
+# Each pair differs only in a part that comes after others which are valid.
+PAIRS = {
+    "undeclared group": (records("world", "world"), records("world", "nowhere")),
+    "entry": (raw_dump(), raw_dump(op_id="x")),
+    "sizes": (raw_dump(), raw_dump(input_sizes=[["x"]])),
+    "members": (raw_dump(), raw_dump(ranks=[-1])),
+    "stall": (pulse(stalls=[pb.Stall(seconds=1)]), pulse(stalls=[pb.Stall(seconds=-1)])),
+    "call's time": (activity(group="world"), activity(group="world", seconds=-1)),
+    "call's group": (activity(group="world"), activity(group="nowhere")),
+    "name": (destroyed("other"), destroyed(LONG)),
+}
+
+
+@pytest.mark.parametrize(("good", "bad"), PAIRS.values(), ids=PAIRS)
+def test_a_refused_message_changes_nothing(good, bad):
+    stream = Stream()
+    before = contents(stream.process)
+    with pytest.raises((ProtocolError, DumpError)):
+        stream.send(**bad)
+    assert contents(stream.process) == before
+    stream.send(**good)
+    assert contents(stream.process) | {"heard_at": 0} != before | {"heard_at": 0}
+
+
+def test_records_of_one_recorder_too_many_change_nothing():
+    stream = Stream()
+    for number in range(MAX_RECORDERS):
+        stream.send(**records("world", recorder=f"lib{number}"))
+    before = contents(stream.process)
+    with pytest.raises(ProtocolError, match="at most 16 recorders"):
+        stream.send(**records("world"))
+    assert contents(stream.process) == before
+
+
+def test_every_body_is_converted_and_a_later_one_is_only_a_sign_of_life():
+    bodies = pb.ReportRequest.DESCRIPTOR.oneofs_by_name["body"].fields
+    assert {field.name for field in bodies} == requests._BODIES.keys()
+    field_1000 = b"\xc2\x3e\x00"
+    assert requests.read(field_1000, 1.0) == messages.Unknown()
