@@ -6,7 +6,7 @@ import os
 import sys
 
 from fr_agent.hook import identity
-from fr_agent.hook.guard import contained, hide_frame
+from fr_agent.hook.guard import contained, hide_frame, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,23 +16,20 @@ if TYPE_CHECKING:
 
 
 def attach(module: ModuleType) -> None:
-    original = module.BaseProcess._bootstrap
+    wrap(module.BaseProcess, "_bootstrap", _starting, _finished)
 
-    def _bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
-        stop = None
-        with contained:
-            self.run = _reporting(self.run, self.name)
-            stop = _enter(self)
-        code = original(self, *args, **kwargs)
-        # A forked child leaves through os._exit, so no exit handler will run.
-        with contained:
-            if stop:
-                stop()
-            if process := sys.modules.get("fr_agent.hook.process"):
-                process.end(code)
-        return code
 
-    module.BaseProcess._bootstrap = _bootstrap
+def _starting(child: Any, *_: object, **__: object) -> Callable[[], None] | None:
+    _observe_run(child)
+    return _enter(child)
+
+
+def _finished(stop: Callable[[], None] | None, exit_code: int) -> None:
+    """A forked child leaves through os._exit, so no exit handler will run."""
+    if stop:
+        stop()
+    if process := sys.modules.get("fr_agent.hook.process"):
+        process.end(exit_code)
 
 
 def _enter(child: Any) -> Callable[[], None] | None:
@@ -52,12 +49,19 @@ def _enter(child: Any) -> Callable[[], None] | None:
     return None
 
 
-def _reporting(run: Callable[[], None], name: str) -> Callable[[], None]:
-    """multiprocessing prints an exception itself, without calling sys.excepthook."""
+def _observe_run(child: Any) -> None:
+    """multiprocessing prints an exception itself, without calling sys.excepthook.
 
-    def reporting_run() -> None:
+    The stand-in for `run` removes itself before the job's code runs, which may pickle the process.
+    """
+    attributes, name = vars(child), child.name
+    own = {"run": attributes["run"]} if "run" in attributes else {}
+
+    def run() -> None:
+        attributes.pop("run", None)
+        attributes.update(own)
         try:
-            run()
+            child.run()
         except BaseException as error:
             hide_frame(error)
             with contained:
@@ -70,4 +74,4 @@ def _reporting(run: Callable[[], None], name: str) -> Callable[[], None]:
                 del cause
             raise
 
-    return reporting_run
+    attributes["run"] = run

@@ -21,9 +21,17 @@ _STOP_SIGNALS = (1, 2, 3, 9, 15)  # SIGHUP, SIGINT, SIGQUIT, SIGKILL and SIGTERM
 _oom_kills: list[OomKills] = []  # once this process is known to be torchrun
 
 
-def _after(owner: Any, name: str, callback: Callable[[Any], None]) -> None:
-    """Call back with a method's `self` once it has returned."""
-    wrap(owner, name, lambda self, *_, **__: self, lambda self, _: callback(self))
+def _when_ended(popen: Any, name: str, callback: Callable[[Any], None]) -> None:
+    """Call back with a Popen if this method has just given it a return code."""
+
+    def running(child: Any, *_: object, **__: object) -> Any:
+        return child if child.returncode is None else None
+
+    def returned(child: Any, _: object) -> None:
+        if child is not None and child.returncode is not None:
+            callback(child)
+
+    wrap(popen, name, running, returned)
 
 
 def _stopping(child: Any, sig: object = 15, *_: object) -> None:
@@ -33,9 +41,6 @@ def _stopping(child: Any, sig: object = 15, *_: object) -> None:
 
 
 def _ended(child: Any) -> None:
-    if child.returncode is None or getattr(child, "_fr_agent_noted", False):
-        return
-    child._fr_agent_noted = True
     note = pb.LauncherNote.return_code(child.returncode)
     if child.returncode == -9 and any(kills.rose() for kills in _oom_kills):
         note += pb.LauncherNote.out_of_memory(True)
@@ -46,12 +51,12 @@ def _ended(child: Any) -> None:
 
 
 def attach_subprocess(module: ModuleType) -> None:
-    _after(module.Popen, "_handle_exitstatus", _ended)
+    _when_ended(module.Popen, "_handle_exitstatus", _ended)
     wrap(module.Popen, "send_signal", _stopping)
 
 
 def _polled(child: Any) -> None:
-    if child.returncode is not None and (deaths := sys.modules.get("fr_agent.hook.child_deaths")):
+    if deaths := sys.modules.get("fr_agent.hook.child_deaths"):
         deaths.ended(child.pid, child.returncode)
     _ended(child)
 
@@ -63,7 +68,7 @@ def attach_multiprocessing(module: ModuleType) -> None:
         if type(child) not in followed:
             followed.add(type(child))
             if "poll" in vars(type(child)):  # the fork server's
-                _after(type(child), "poll", _polled)
+                _when_ended(type(child), "poll", _polled)
         if not (identity.parent()[0] and "fr_agent.hook.process" in sys.modules):
             return None  # this is neither a rank nor a rank's worker
         from fr_agent.hook import child_deaths
@@ -72,7 +77,7 @@ def attach_multiprocessing(module: ModuleType) -> None:
         return lambda: child_deaths.watch(child.pid, process_obj.name)
 
     wrap(module.Popen, "__init__", starting, lambda watch, _: watch and watch())
-    _after(module.Popen, "poll", _polled)
+    _when_ended(module.Popen, "poll", _polled)
     wrap(module.Popen, "_send_signal", _stopping)
 
 
@@ -94,7 +99,7 @@ def attach_rendezvous(module: ModuleType) -> None:
     if "FR_AGENT_ATTEMPT" in os.environ:
         return
 
-    def joined(handler: Any) -> None:
+    def joined(handler: Any, _: object) -> None:
         os.environ["FR_AGENT_ATTEMPT"] = str(handler._state_holder.state.round)
 
-    _after(module.DynamicRendezvousHandler, "next_rendezvous", joined)
+    wrap(module.DynamicRendezvousHandler, "next_rendezvous", lambda handler: handler, joined)
