@@ -4,11 +4,13 @@
 #include <dlfcn.h>
 #include <execinfo.h>
 #include <link.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -50,10 +52,30 @@ typedef struct {
 typedef void (*throw_function)(void *, void *, void (*)(void *));
 
 EXPORT volatile int fr_every_throw;
-static __thread site last;
 static slot recent[RECENT], places[PLACES];
 static atomic_uint next_recent, places_missed;
 static void (*previous_terminate)(void);
+
+// Each thread's last throw is on the heap. Thread-local variables can come out of a small reserve
+// of the loader's, without which libgomp, and so torch, cannot be loaded.
+static pthread_key_t last_key;
+static bool has_last_key;
+
+static __attribute__((constructor)) void create_last_key(void) {
+  has_last_key = !pthread_key_create(&last_key, free);
+}
+
+// NULL if this thread has thrown nothing.
+static site *last_throw(void) { return has_last_key ? pthread_getspecific(last_key) : NULL; }
+
+// NULL if there is no memory for it.
+static site *room_for_throw(void) {
+  site *last = last_throw();
+  if (last || !has_last_key || !(last = calloc(1, sizeof *last))) return last;
+  if (!pthread_setspecific(last_key, last)) return last;
+  free(last);
+  return NULL;
+}
 
 // The C++ runtime that `caller` would have used had this library not been loaded.
 static void *runtime_symbol(const char *name, void *caller) {
@@ -157,15 +179,15 @@ static void copy_message(const type_info *type, char *object, char *into, size_t
   }
 }
 
-static void count_place(void) {
+static void count_place(const site *last) {
   uint64_t key = 1;
-  for (int i = 0; i < last.depth && i < 6; i++) key = key * 1000003 + (uintptr_t)last.frames[i];
+  for (int i = 0; i < last->depth && i < 6; i++) key = key * 1000003 + (uintptr_t)last->frames[i];
   for (unsigned probe = 0; probe < 8; probe++) {
     slot *place = &places[(key + probe) % PLACES];
     int tries = 0;
     while (tries < 1000 && atomic_flag_test_and_set(&place->busy)) tries++;
     if (tries == 1000) break;
-    if (!place->key) place->key = key, place->site = last, place->site.count = 0;
+    if (!place->key) place->key = key, place->site = *last, place->site.count = 0;
     bool ours = place->key == key;
     place->site.count += ours;
     atomic_flag_clear(&place->busy);
@@ -174,32 +196,32 @@ static void count_place(void) {
   places_missed++;
 }
 
-static __attribute__((noinline)) void remember(void *object, const type_info *type) {
+static __attribute__((noinline)) void remember(site *last, void *object, const type_info *type) {
   void *frames[MAX_FRAMES + 2];
   int depth = backtrace(frames, MAX_FRAMES + 2) - 2;  // without this function and __cxa_throw
-  char what[sizeof last.what];
+  char what[sizeof last->what];
   copy_message(type, object, what, sizeof what);  // first, as what() may itself throw and catch
-  memcpy(last.what, what, sizeof what);
-  last.depth = depth > 0 ? depth : 0;
-  memcpy(last.frames, frames + 2, sizeof(void *) * (size_t)last.depth);
-  last.object = object, last.unix_ns = now_ns(CLOCK_REALTIME), last.count = 1;
-  strncpy(last.type, type->name + (*type->name == '*'), sizeof last.type - 1);
-  prctl(PR_GET_NAME, last.thread);
+  memcpy(last->what, what, sizeof what);
+  last->depth = depth > 0 ? depth : 0;
+  memcpy(last->frames, frames + 2, sizeof(void *) * (size_t)last->depth);
+  last->object = object, last->unix_ns = now_ns(CLOCK_REALTIME), last->count = 1;
+  strncpy(last->type, type->name + (*type->name == '*'), sizeof last->type - 1);
+  prctl(PR_GET_NAME, last->thread);
   slot *shared = &recent[next_recent++ % RECENT];
   if (!atomic_flag_test_and_set(&shared->busy)) {
-    shared->site = last;
+    shared->site = *last;
     atomic_flag_clear(&shared->busy);
   }
-  if (fr_every_throw) count_place();
+  if (fr_every_throw) count_place(last);
 }
 
 // Makes the newest throw of `object`, on whichever thread, this thread's last.
-static bool recall(void *object) {
-  int64_t newest = last.object == object ? last.unix_ns : 0;
+static bool recall(site *last, void *object) {
+  int64_t newest = last->object == object ? last->unix_ns : 0;
   for (int i = 0; i < RECENT; i++) {
     if (atomic_flag_test_and_set(&recent[i].busy)) continue;
     if (recent[i].site.object == object && recent[i].site.unix_ns > newest)
-      last = recent[i].site, newest = last.unix_ns;
+      *last = recent[i].site, newest = last->unix_ns;
     atomic_flag_clear(&recent[i].busy);
   }
   return newest;
@@ -208,7 +230,8 @@ static bool recall(void *object) {
 EXPORT void __cxa_throw(void *object, void *type, void (*destructor)(void *)) {
   static cache known;
   throw_function real = real_function(&known, "__cxa_throw", __builtin_return_address(0));
-  remember(object, type);
+  site *last = room_for_throw();
+  if (last) remember(last, object, type);
   real(object, type, destructor);
   abort();
 }
@@ -219,7 +242,8 @@ EXPORT void rethrow_exception(void **pointer) __asm__(RETHROW);
 void rethrow_exception(void **pointer) {
   static cache known;
   void (*real)(void **) = real_function(&known, RETHROW, __builtin_return_address(0));
-  recall(*pointer);
+  site *last = room_for_throw();
+  if (last) recall(last, *pointer);
   real(pointer);
   abort();
 }
@@ -265,25 +289,28 @@ static void report_terminate(void) {
   if (!object) return;
   // If the throw went unseen, the stack is the next best: an uncaught exception unwinds nothing.
   const char *name = type->name + (*type->name == '*');
-  if (!recall(object) || strncmp(last.type, name, sizeof last.type - 1)) remember(object, type);
+  static site spare;  // the exception may be std::bad_alloc
+  site *last = last_throw() ? last_throw() : &spare;
+  if (!recall(last, object) || strncmp(last->type, name, sizeof last->type - 1))
+    remember(last, object, type);
   static char buffer[65536], what[16384];
   copy_message(type, object, what, sizeof what);
   char *exception = as_class(type, object, "St9exception");
   if (!*what && exception && as_class(type, object, "N3c105ErrorE"))
     strncpy(what, call_what(exception), sizeof what - 1);
-  prctl(PR_GET_NAME, last.thread);
-  last.unix_ns = now_ns(CLOCK_REALTIME);
+  prctl(PR_GET_NAME, last->thread);
+  last->unix_ns = now_ns(CLOCK_REALTIME);
   message body = {buffer, 0, sizeof buffer};
-  describe(&body, &last, what);
+  describe(&body, last, what);
   write_journal(TERMINATE, &body);
 }
 
 static void on_terminate(void) {
-  static atomic_flag entered;
-  static __thread bool inside;
-  if (!atomic_flag_test_and_set(&entered)) inside = true, report_terminate();
+  static atomic_int reporting_thread;
+  int thread = (int)syscall(SYS_gettid), first = 0;
+  if (atomic_compare_exchange_strong(&reporting_thread, &first, thread)) report_terminate();
   // Aborting now would cut short the thread that is still writing its report.
-  else if (!inside) nanosleep(&(struct timespec){0, 100000000}, NULL);
+  else if (first != thread) nanosleep(&(struct timespec){0, 100000000}, NULL);
   if (previous_terminate) previous_terminate();
   abort();
 }
@@ -301,11 +328,12 @@ EXPORT int fr_catch_terminate(void) {
 }
 
 // The text of this thread's last throw, which is cheap to compare before asking for the rest.
-EXPORT const char *fr_last_what(void) { return last.what; }
+EXPORT const char *fr_last_what(void) { return last_throw() ? last_throw()->what : ""; }
 
 EXPORT size_t fr_last_throw(char *buffer, size_t capacity) {
   message body = {buffer, 0, capacity};
-  if (last.object) describe(&body, &last, last.what);
+  site *last = last_throw();
+  if (last && last->object) describe(&body, last, last->what);
   return body.size;
 }
 
