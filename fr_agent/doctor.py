@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from fr_agent.cluster.answer import TOO_OLD
 from fr_agent.cluster.client import Client
 from fr_agent.config import Settings
 from fr_agent.gpu.monitor import GpuMonitor
@@ -106,10 +107,12 @@ def _gpus(settings: Settings) -> Check:
 
 def _daemon(settings: Settings) -> Check:
     client = Client(replace(settings, agents=""))
-    answers, _ = client.jobs()
+    answers, silent = client.jobs()
     client.close()
     if answers:
         return Check("ok", "daemon", f"answers on {settings.socket}")
+    if any(node.reason == TOO_OLD for node in silent):
+        return Check("limited", "daemon", f"the one on {settings.socket} is too old. Upgrade it.")
     denied = os.path.exists(settings.socket) and not os.access(settings.socket, os.W_OK)
     step = "Join the socket's group." if denied else "`fr-agent run` brings its own."
     return Check("limited", "daemon", f"none answers on {settings.socket}. {step}")

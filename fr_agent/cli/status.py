@@ -4,6 +4,7 @@ from contextlib import closing
 import msgspec
 
 from fr_agent.cli import options as shared
+from fr_agent.cluster.answer import TOO_OLD
 from fr_agent.cluster.client import Client
 from fr_agent.cluster.poll import Poll
 from fr_agent.cluster.target import NO_TOKEN, WRONG_TOKEN
@@ -17,6 +18,7 @@ from fr_agent.text import printable
 _ADVICE = {
     NO_TOKEN: "Pass --token-file, with the file that the daemons use.",
     WRONG_TOKEN: "Check that --token-file holds the same token as the daemons' file.",
+    TOO_OLD: "Install this release of fr-agent there, and restart `fr-agent serve`.",
 }
 
 
@@ -42,8 +44,11 @@ def _ask(settings: Settings) -> tuple[list[tuple[Snapshot, Report]], list[Node],
                 "use TLS or neither does.",
             )
             raise AgentError(f"no daemon answers ({first.address}: {first.reason})", advice)
-        for answer in client.jobs(own_view=True)[0]:
+        answers, silent = client.jobs(own_view=True)
+        for answer in answers:
             return list(zip(answer.snapshots, answer.reports, strict=True)), [], answer.gpu_status
+    if any(node.reason == TOO_OLD for node in silent):
+        raise AgentError(f"the daemon on {settings.socket} is too old", _ADVICE[TOO_OLD])
     advice = (
         "Start one with `fr-agent serve`, or give its socket with --socket. If it is running, "
         "check that you are in the group that owns the socket."

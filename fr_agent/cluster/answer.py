@@ -10,8 +10,10 @@ from fr_agent.wire.factored import Expander, Factored
 from fr_agent.wire.packing import unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 
+MAX_ANSWER_BYTES = 64 << 20  # once decompressed
+TOO_OLD = "its fr-agent is too old for this one, and must be upgraded"
+
 _STALE_SECONDS = 10.0
-_MAX_FACTORED_BYTES = 64 << 20
 
 
 @dataclass
@@ -80,13 +82,17 @@ def _check(snapshot: Snapshot, answered_at: float) -> None:
         raise ProtocolError(f"its answer is malformed: {error}") from error
 
 
-def read(label: str, response: pb.GetJobsResponse, clock: Clock, expander: Expander) -> Answer:
-    """Raises ProtocolError."""
-    if response.factored:
-        factored = unpack(response.factored, list[Factored], _MAX_FACTORED_BYTES)
-        snapshots = list(map(expander.expand, factored))
-    else:
-        snapshots = unpack(response.snapshots, list[Snapshot])
+def read(
+    label: str,
+    response: pb.GetJobsResponse,
+    clock: Clock,
+    expander: Expander,
+    max_bytes: int = MAX_ANSWER_BYTES,
+) -> Answer:
+    """The response to a request with `factored` set. Raises ProtocolError."""
+    if response.snapshots:
+        raise ProtocolError(TOO_OLD)
+    snapshots = list(map(expander.expand, unpack(response.factored, list[Factored], max_bytes)))
     for snapshot in snapshots:
         _check(snapshot, response.unix_ns / 1e9)
     return Answer(

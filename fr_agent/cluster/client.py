@@ -6,13 +6,13 @@ from collections.abc import Collection
 import grpc
 
 from fr_agent.cluster.agents import Agents
-from fr_agent.cluster.answer import Answer, Clock, read
+from fr_agent.cluster.answer import MAX_ANSWER_BYTES, Answer, Clock, read
 from fr_agent.cluster.target import Target
 from fr_agent.config import Settings
 from fr_agent.errors import AgentError, ProtocolError
 from fr_agent.model import Group, Node, Record, Snapshot
 from fr_agent.wire.factored import Expander
-from fr_agent.wire.packing import unpack
+from fr_agent.wire.packing import MAX_UNPACKED_BYTES, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
 
@@ -39,11 +39,11 @@ class _Agent:
         self._call.add_done_callback(lambda _: times_ns.append(time.time_ns()))
         self._times_ns = times_ns
 
-    def read(self, label: str, expander: Expander) -> Answer:
+    def read(self, label: str, expander: Expander, max_bytes: int) -> Answer:
         response: pb.GetJobsResponse = self._call.result()
         sent_ns, received_ns = [*self._times_ns, time.time_ns()][:2]  # the callback may be late
         self._clock.note(response.unix_ns, received_ns, sent_ns)
-        return read(label, response, self._clock, expander)
+        return read(label, response, self._clock, expander, max_bytes)
 
 
 class Client:
@@ -68,15 +68,16 @@ class Client:
             all_stacks=own_view,
             reports=own_view,
             history=max(history, history_for(len(targets))),
-            factored=not own_view,
+            factored=True,
         )
         for label, target in targets.items():
             self._agents[label] = self._agents.get(label) or _Agent(target)
             self._agents[label].ask(request, self._deadline + len(targets) / 1000)
+        max_bytes = MAX_UNPACKED_BYTES if own_view else MAX_ANSWER_BYTES
         answers, silent, expander = [], list(unasked), Expander()
         for label, target in targets.items():
             try:
-                answers.append(self._agents[label].read(label, expander))
+                answers.append(self._agents[label].read(label, expander, max_bytes))
             except grpc.RpcError as error:
                 silent.append(Node(label, target.reason(error)))
             except ProtocolError as error:

@@ -12,19 +12,17 @@ from typing import Literal, NamedTuple, Protocol
 
 import grpc
 
-from fr_agent.cluster.answer import Clock, read
+from fr_agent.cluster.answer import Clock
 from fr_agent.cluster.target import NO_CONNECTION, TOO_SLOW, Target
 from fr_agent.errors import ProtocolError
 from fr_agent.model import Node, Outline, Record
 from fr_agent.text import MAX_WORLD_SIZE, unpack_ranks
-from fr_agent.wire.factored import Expander
 from fr_agent.wire.packing import decode, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
 
 _PROBE_SECONDS = 1.5  # the kernel repeats a lost SYN after one
 _RETRY_SECONDS = 0.5
-_POLL_SECONDS = 1.0
 _CLOCK_EVERY = 16  # summaries
 _LEAST_GAP_SECONDS = 0.02  # so that a daemon which floods its stream takes little of our time
 _MAX_JOBS = 256
@@ -103,7 +101,6 @@ class Link:
         self.heard = False  # at any time
         self.silence = ""  # why it is not heard from; empty while it is, or has yet to fail
         self.failure = ""  # why its last answer was of no use
-        self.polled = False  # it is of the first release, which sends no summaries
         self.last_answer: pb.GetJobsResponse | None = None  # that it left behind
         self._port: Port = "unknown"
         self._due_at = time.monotonic()  # its next summary
@@ -172,12 +169,7 @@ class Link:
     async def _follow(self, stub: QueryServiceStub) -> str:
         """Until it fails. Returns why."""
         try:
-            try:
-                await self._stream(stub)
-            except grpc.aio.AioRpcError as error:
-                if error.code() != grpc.StatusCode.UNIMPLEMENTED:
-                    raise
-                await self._poll(stub)
+            await self._stream(stub)
         except grpc.RpcError as error:
             return self.target.reason(error)
         except asyncio.TimeoutError:
@@ -193,7 +185,7 @@ class Link:
         call = stub.Follow(request, metadata=self.target.metadata)
         while (message := await asyncio.wait_for(call.read(), patience)) is not grpc.aio.EOF:
             self._take(message, interval)
-            self.polled, patience = False, interval + reader.slack_seconds
+            patience = interval + reader.slack_seconds
             if not count:
                 self._told = None  # it may have been restarted
             self._start_telling()
@@ -220,15 +212,6 @@ class Link:
                 sent_ns = message.unix_ns - self.clock.offset_ns
                 self._reader.take_blocks(self, outline, job.groups, sent_ns)
         self._hear(tuple(summaries), interval)
-
-    async def _poll(self, stub: QueryServiceStub) -> None:
-        while True:
-            pause = _POLL_SECONDS * self._reader.interval_seconds
-            response = await self._get(stub, pb.GetJobsRequest(), self._reader.deadline_seconds)
-            snapshots = read(self.label, response, self.clock, Expander()).snapshots
-            self.polled = True
-            self._hear(tuple(Summary(snapshot.outline) for snapshot in snapshots), pause)
-            await asyncio.sleep(pause)
 
     # Calls
 

@@ -37,7 +37,6 @@ SMALL_JOB = 256  # ranks
 _LEAST_PAUSE_SECONDS = 0.3
 _ALARMED_PAUSE = 10  # times a look's CPU time, between looks at a job that stays alarmed
 _CALM_PAUSE = 30  # the same for looks that no alarm asks for
-_POLLED_PAUSE = 3
 _AFTER_CHANGE_SECONDS = 7.0  # for late evidence, and for a finding to be confirmed
 _AFTER_FINDING_SECONDS = 12.0  # for it to be closed
 _NODES_PER_SECOND = 2500  # by which the wait for the other nodes' alarms grows
@@ -92,7 +91,7 @@ class Lookout:
         self._parts: Parts = ()
         self._links: list[Link] = []
         self._alarms: object = ([], [])
-        self._alarmed = self._polled = self._outline_is_old = self._trend_is_open = False
+        self._alarmed = self._outline_is_old = self._trend_is_open = False
         self._uneven: list[str] = []
         self._size = 0
         self._changed_at: float | None = None  # the first change of alarms since the last look
@@ -113,7 +112,6 @@ class Lookout:
             self._alarms, self._changed_at = latest, self._changed_at or now
         self._alarmed = any(its.alarm and its.outline.attempt in running for _, its in heard)
         self._uneven = [link.label for link, its in heard if its.uneven and not its.outline.ended]
-        self._polled = any(link.polled for link in self._links)
         self._size = max((its.outline.world_size for _, its in parts), default=0)
 
     def _pause(self, now: float, routine_among: int) -> float:
@@ -121,9 +119,7 @@ class Lookout:
         if self._changed_at is not None:
             gathered = now - self._changed_at >= min(len(self._links) / _NODES_PER_SECOND, 1.0)
             return self._cost if gathered else math.inf
-        if self._polled:
-            times = _POLLED_PAUSE
-        elif self._alarmed or now < self._until:
+        if self._alarmed or now < self._until:
             times = min(2**self._repeats, _ALARMED_PAUSE)
         elif self.trends.hinted:
             times = _CALM_PAUSE
@@ -145,7 +141,7 @@ class Lookout:
             self.trends.hint(label, now)
         if self._links and now - self._looked_at > self._pause(now, routine_among):
             return self._look(now)
-        looked_at_anyway = self._polled or (routine_among and self._size <= SMALL_JOB)
+        looked_at_anyway = routine_among and self._size <= SMALL_JOB
         pause = max(_LEAST_PAUSE_SECONDS, len(self._links) / _OUTLINES_PER_SECOND)
         due = self._outline_is_old and now - self._outlined_at >= pause
         return self._outline(now, bool(looked_at_anyway) or now < self._until) if due else {}
@@ -175,15 +171,13 @@ class Lookout:
             untimed=not self._timed,
         )
         answers, silent = self._fleet.ask(self._links, request)
-        for answer in answers if self._name is not None else ():  # the first release sends all
-            answer.snapshots = [each for each in answer.snapshots if each.name == self._name]
         self.covered = {answer.address: answer.alarm for answer in answers}
         return answers, silent
 
     def _look(self, now: float) -> Jobs:
         changed, began = self._changed_at is not None, time.thread_time()
         wants_times = not changed and (self.trends.hinted or self._trend_is_open)
-        self._timed = wants_times or self._polled or self._size <= MAX_TRACED_BACK
+        self._timed = wants_times or self._size <= MAX_TRACED_BACK
         self._changed_at, self._repeats = None, 0 if changed else min(self._repeats + 1, 8)
         try:
             jobs = self._poll.take().jobs

@@ -16,7 +16,7 @@ SPARE_DESCRIPTORS = 192  # for look-ups, scrapes, pages and incident files
 _REASONS = {
     grpc.StatusCode.UNAVAILABLE: NO_CONNECTION,
     grpc.StatusCode.DEADLINE_EXCEEDED: TOO_SLOW,
-    grpc.StatusCode.UNIMPLEMENTED: "what listens there is not an fr-agent daemon",
+    grpc.StatusCode.UNIMPLEMENTED: "it is no fr-agent daemon, or is too old and must be upgraded",
     grpc.StatusCode.RESOURCE_EXHAUSTED: "it is too busy, or its answer is too large",
 }
 

@@ -1,6 +1,5 @@
-"""One daemon and `watch` give the same verdict on the same state, whatever their versions."""
+"""One daemon and `watch` give the same verdict on the same state."""
 
-import copy
 from random import Random
 
 import pytest
@@ -17,7 +16,6 @@ from fr_agent.export.traces.incident import incident_spans
 from fr_agent.model import Exit, Frame, Gpu, GpuEvent, Incident, JobState, Report, Snapshot, Thread
 from fr_agent.store import answers
 from fr_agent.store.incidents import Incidents, load
-from fr_agent.store.recorder_log import tail
 from fr_agent.wire.packing import pack, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 from tests.builders import CLOSED, NOW, World, error, stack
@@ -141,26 +139,14 @@ def test_a_moving_rank_of_a_large_job_stays_small(monkeypatch):
     assert rank.workers == rank.samples == ()
 
 
-def released_compact(snapshot, history, stack_ranks):
-    """What the first release sends: the newest history, and four frames unless asked for more."""
-    snapshot = copy.deepcopy(snapshot)
-    for number, rank in snapshot.ranks.items():
-        for progress in rank.progress.values():
-            progress.history = tail(progress.history, history)
-        if number not in stack_ranks:
-            rank.threads = tuple(replace(t, frames=t.frames[:4]) for t in rank.threads)
-    return snapshot
-
-
-@pytest.mark.parametrize("trim", [sent, released_compact])
 @pytest.mark.parametrize("name", ["mismatch 130 behind", "early receive, in a loader"])
-def test_watch_agrees_when_each_rank_has_its_own_node(name, trim):
+def test_watch_agrees_when_each_rank_has_its_own_node(name):
     whole = STATES[name]().snapshot()
 
     class Nodes:
         def jobs(self, stack_ranks, history):
             parts = (replace(whole, ranks={n: rank}) for n, rank in whole.ranks.items())
-            trimmed = (trim(part, max(history, 32), stack_ranks) for part in parts)
+            trimmed = (sent(part, max(history, 32), stack_ranks) for part in parts)
             return [Answer(str(n), "node", [part]) for n, part in enumerate(trimmed)], []
 
     ((_, diagnosis),) = Poll(Nodes(), Thresholds()).take().jobs.values()

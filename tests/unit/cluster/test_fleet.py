@@ -2,24 +2,27 @@
 
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import grpc
 import pytest
 from msgspec.structs import replace
 
-from fr_agent.cluster.answer import Clock
+from fr_agent.cluster.answer import TOO_OLD, Clock
+from fr_agent.cluster.client import Client
 from fr_agent.cluster.fleet import Blocks
 from fr_agent.cluster.roster import Member, parse_member
 from fr_agent.cluster.trends import Trends
 from fr_agent.config import Settings
 from fr_agent.daemon.watch import Watch
 from fr_agent.errors import ProtocolError
-from fr_agent.model import History, JobState, Progress
+from fr_agent.model import History, JobState, Progress, Snapshot
 from fr_agent.server.summaries import Summaries
 from fr_agent.store.board import Part
-from fr_agent.wire.packing import pack
+from fr_agent.wire.factored import factor
+from fr_agent.wire.packing import pack, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
+from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
 from tests.builders import World, stack
 from tests.fake_node import FakeNode
 from tests.support import wait_for
@@ -73,7 +76,7 @@ class Contradicts(FakeNode):
     def GetJobs(self, request, call):
         snapshot = part(hang(), [3])
         snapshot.ranks[3].progress["x"] = Progress(history=History([1, 2], ["a"]))
-        return pb.GetJobsResponse(snapshots=pack([snapshot]), reports=pack([]))
+        return pb.GetJobsResponse(factored=pack([factor(snapshot, timed=True)]), reports=pack([]))
 
 
 class Dawdles(FakeNode):
@@ -95,21 +98,40 @@ def test_a_node_that_answers_nonsense_or_not_at_all_harms_no_other(watch, kind):
     assert watching.health.counts()["internal_errors"] == 0
 
 
-class FirstRelease(FakeNode):
+class TooOld(FakeNode):
+    """It sends no summaries, and no factored snapshots."""
+
     def Follow(self, request, call):
         call.abort(grpc.StatusCode.UNIMPLEMENTED, "")
 
     def GetJobs(self, request, call):
-        return super().GetJobs(pb.GetJobsRequest(history=request.history), call)
+        return super().GetJobs(pb.GetJobsRequest(), call)
 
 
-def test_a_daemon_of_the_first_release_is_polled(watch):
-    old, new = FirstRelease(part(healthy(), [0, 1])), FakeNode(part(healthy(), [2, 3]))
-    watching = watch(old, new)
-    wait_for(lambda: [state.report.coverage.reporting for state in watching.states] == [4])
-    old.show(part(hang(), [0, 1]))
-    new.show(part(hang(), [2, 3]))
-    wait_for(lambda: blamed(watching) == [[1]])
+def test_watch_names_a_daemon_that_is_too_old_and_diagnoses_the_others(watch):
+    watching = watch(FakeNode(part(hang(), [0, 1, 2])), old := TooOld(part(hang(), [3])))
+    wait_for(lambda: blamed(watching) == [[1]] and watching.states[0].report.coverage.unreachable)
+    (node,) = watching.states[0].report.coverage.unreachable
+    assert (node.address, "too old" in node.reason) == (old.address, True)
+
+
+def test_a_command_names_a_daemon_that_is_too_old():
+    with FakeNode() as idle, TooOld() as old:
+        settings = Settings(agents=f"{idle.address},{old.address}", agent_deadline=30)
+        with closing(Client(settings)) as client:
+            answers, silent = client.jobs()
+    assert [answer.address for answer in answers] == [idle.address]
+    assert [(node.address, node.reason) for node in silent] == [(old.address, TOO_OLD)]
+
+
+def test_a_program_that_asks_for_plain_snapshots_gets_what_the_commands_do():
+    with FakeNode(hang().snapshot()) as node:
+        with closing(Client(Settings(agents=node.address, agent_deadline=30))) as client:
+            (answer,), _ = client.jobs(own_view=True)
+        with grpc.insecure_channel(node.address, [("grpc.enable_http_proxy", 0)]) as channel:
+            request = pb.GetJobsRequest(all_stacks=True, history=128)
+            plain = QueryServiceStub(channel).GetJobs(request).snapshots
+    assert unpack(plain, list[Snapshot]) == answer.snapshots != []
 
 
 def test_a_clock_is_bounded_by_its_best_messages_and_follows_a_step():
