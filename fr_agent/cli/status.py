@@ -7,7 +7,7 @@ from fr_agent.cli import options as shared
 from fr_agent.cluster.answer import TOO_OLD
 from fr_agent.cluster.client import Client
 from fr_agent.cluster.poll import Poll
-from fr_agent.cluster.target import NO_TOKEN, WRONG_TOKEN
+from fr_agent.cluster.query_client import NO_TOKEN, WRONG_TOKEN
 from fr_agent.config import Settings
 from fr_agent.diagnose import Thresholds
 from fr_agent.errors import AgentError

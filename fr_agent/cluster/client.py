@@ -1,12 +1,12 @@
 """Asks daemons for their jobs: all at once, and within a deadline."""
 
-import time
-from collections.abc import Collection
+import asyncio
+from collections.abc import Collection, Mapping
 
-import grpc
-
+from fr_agent.cluster import background
 from fr_agent.cluster.agents import Agents
-from fr_agent.cluster.answer import MAX_ANSWER_BYTES, Answer, Clock, read
+from fr_agent.cluster.answer import MAX_ANSWER_BYTES, Answer, read
+from fr_agent.cluster.query_client import CALLS_PER_SECOND, QueryClient
 from fr_agent.cluster.target import Target
 from fr_agent.config import Settings
 from fr_agent.errors import AgentError, ProtocolError
@@ -14,9 +14,10 @@ from fr_agent.model import Group, Node, Record, Snapshot
 from fr_agent.wire.factored import Expander
 from fr_agent.wire.packing import MAX_UNPACKED_BYTES, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
-from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
 
-Part = tuple[int, list[Record], dict[str, Group]]  # one rank's
+RankPart = tuple[int, list[Record], dict[str, Group]]
+
+_RECORDS_SECONDS = 60.0
 
 
 def history_for(agents: int) -> int:
@@ -24,45 +25,37 @@ def history_for(agents: int) -> int:
     return max(32, min(128, 65_536 // max(agents, 1)))
 
 
-class _Agent:
-    def __init__(self, target: Target) -> None:
-        if target.credentials:
-            self.channel = grpc.secure_channel(target.uri, target.credentials, target.options)
-        else:
-            self.channel = grpc.insecure_channel(target.uri, target.options)
-        self.target, self.stub, self._clock = target, QueryServiceStub(self.channel), Clock()
-        self._times_ns: list[int] = []  # when the latest request was sent, and answered
-
-    def ask(self, request: pb.GetJobsRequest, timeout: float) -> None:
-        times_ns, metadata = [time.time_ns()], self.target.metadata
-        self._call = self.stub.GetJobs.future(request, timeout=timeout, metadata=metadata)
-        self._call.add_done_callback(lambda _: times_ns.append(time.time_ns()))
-        self._times_ns = times_ns
-
-    def read(self, label: str, expander: Expander, max_bytes: int) -> Answer:
-        response: pb.GetJobsResponse = self._call.result()
-        sent_ns, received_ns = [*self._times_ns, time.time_ns()][:2]  # the callback may be late
-        self._clock.note(response.unix_ns, received_ns, sent_ns)
-        return read(label, response, self._clock, expander, max_bytes)
-
-
 class Client:
     """For a command that asks once. `watch` and a job's leader follow daemons through a Fleet."""
 
     def __init__(self, settings: Settings) -> None:
-        self._names, self._deadline = Agents(settings), settings.agent_deadline
-        self._agents: dict[str, _Agent] = {}
+        self._agents, self._deadline = Agents(settings), settings.agent_deadline
+        self._clients: dict[str, QueryClient] = {}  # by label
 
     def close(self) -> None:
-        self._names.close()
-        while self._agents:
-            self._agents.popitem()[1].channel.close()
+        async def close_all() -> None:
+            while self._clients:
+                await self._clients.popitem()[1].aclose()
+
+        self._agents.close()
+        background.start(close_all()).result()
+
+    async def _get_jobs(
+        self, targets: Mapping[str, Target], request: pb.GetJobsRequest
+    ) -> list[asyncio.Task[pb.GetJobsResponse]]:
+        calls, timeout = [], self._deadline + len(targets) / CALLS_PER_SECOND
+        for label, target in targets.items():
+            client = self._clients[label] = self._clients.get(label) or QueryClient(target)
+            calls.append(asyncio.create_task(client.get_jobs(request, timeout)))
+            await asyncio.sleep(0)  # an answer that waits for the loop widens its clock's error
+        await asyncio.gather(*calls, return_exceptions=True)
+        return calls
 
     def jobs(
         self, stack_ranks: Collection[int] = (), own_view: bool = False, history: int = 0
     ) -> tuple[list[Answer], list[Node]]:
         """Every answer, and every daemon that gave none. `own_view` adds reports and all stacks."""
-        targets, unasked = self._names.current()
+        targets, unasked = self._agents.current()
         request = pb.GetJobsRequest(
             stack_ranks=stack_ranks,
             all_stacks=own_view,
@@ -70,38 +63,35 @@ class Client:
             history=max(history, history_for(len(targets))),
             factored=True,
         )
-        for label, target in targets.items():
-            self._agents[label] = self._agents.get(label) or _Agent(target)
-            self._agents[label].ask(request, self._deadline + len(targets) / 1000)
+        calls = background.start(self._get_jobs(targets, request)).result()
         max_bytes = MAX_UNPACKED_BYTES if own_view else MAX_ANSWER_BYTES
         answers, silent, expander = [], list(unasked), Expander()
-        for label, target in targets.items():
+        for label, call in zip(targets, calls, strict=True):
             try:
-                answers.append(self._agents[label].read(label, expander, max_bytes))
-            except grpc.RpcError as error:
-                silent.append(Node(label, target.reason(error)))
+                clock = self._clients[label].clock
+                answers.append(read(label, call.result(), clock, expander, max_bytes))
             except ProtocolError as error:
                 silent.append(Node(label, str(error)))
         return answers, silent
 
-    def records(self, job: str, all_epochs: bool) -> tuple[list[Part], list[Node]]:
+    async def _get_records(self, label: str, request: pb.GetRecordsRequest) -> list[RankPart]:
+        return [
+            (part.rank, unpack(part.records, list[Record]), unpack(part.groups, dict[str, Group]))
+            async for part in self._clients[label].get_records(request, _RECORDS_SECONDS)
+        ]
+
+    def records(self, job: str, all_epochs: bool) -> tuple[list[RankPart], list[Node]]:
         """Each rank's part of one job, and the daemons that could not give theirs."""
         answers, silent = self.jobs()
         chosen = _choose([s for a in answers for s in a.snapshots if s.ranks], job, silent)
         names = {a.address: s.job for a in answers for s in a.snapshots if id(s) in chosen}
-        parts: list[Part] = []
+        parts: list[RankPart] = []
         for label, name in names.items():
-            agent, request = self._agents[label], pb.GetRecordsRequest(job=name)
-            request.all_epochs = all_epochs
+            request = pb.GetRecordsRequest(job=name, all_epochs=all_epochs)
             try:
-                parts += [
-                    (p.rank, unpack(p.records, list[Record]), unpack(p.groups, dict[str, Group]))
-                    for p in agent.stub.GetRecords(
-                        request, timeout=60, metadata=agent.target.metadata
-                    )
-                ]
-            except grpc.RpcError as error:
-                silent.append(Node(label, agent.target.reason(error)))
+                parts += background.start(self._get_records(label, request)).result()
+            except ProtocolError as error:
+                silent.append(Node(label, str(error)))
         return parts, silent
 
 

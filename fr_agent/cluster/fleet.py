@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from fr_agent.cluster import background
 from fr_agent.cluster.answer import Answer, read
 from fr_agent.cluster.link import Link
+from fr_agent.cluster.query_client import CALLS_PER_SECOND
 from fr_agent.cluster.target import Target
 from fr_agent.errors import ProtocolError
 from fr_agent.model import Node, Outline, Record
@@ -20,7 +21,6 @@ from fr_agent.wire.v1 import query_pb2 as pb
 
 MAX_BLOCKS = 8  # in one summary of one job
 _SUMMARIES_PER_SECOND = 256  # from all daemons together
-_CALLS_PER_SECOND = 1000  # by which deadlines grow with the number of daemons
 _LATECOMER_SECONDS = 0.3  # for a daemon whose last answer was of no use
 _MAX_UNREAD_BLOCKS = 16_384
 
@@ -48,8 +48,8 @@ class Fleet:
 
     def _set_pace(self, count: int) -> None:
         self.interval_seconds = float(max(1, round(count / _SUMMARIES_PER_SECOND)))
-        self.deadline_seconds = self._deadline + count / _CALLS_PER_SECOND
-        self.slack_seconds = 1 + count / _CALLS_PER_SECOND
+        self.deadline_seconds = self._deadline + count / CALLS_PER_SECOND
+        self.slack_seconds = 1 + count / CALLS_PER_SECOND
 
     def notice(self) -> None:
         self.version += 1
@@ -77,7 +77,7 @@ class Fleet:
             for label in self.links.keys() - kept.keys():
                 self.links[label].close()
             # Thousands of first calls at once would take a quarter more memory than all else.
-            delays = (number / _CALLS_PER_SECOND for number in itertools.count())
+            delays = (number / CALLS_PER_SECOND for number in itertools.count())
             self.links = {
                 k: kept.get(k) or Link(k, target, self, next(delays))
                 for k, target in targets.items()

@@ -7,19 +7,17 @@ import asyncio
 import errno
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Literal, NamedTuple, Protocol
-
-import grpc
+from contextlib import aclosing, suppress
+from typing import Literal, NamedTuple, NoReturn, Protocol
 
 from fr_agent.cluster.answer import Clock
-from fr_agent.cluster.target import NO_CONNECTION, TOO_SLOW, Target
+from fr_agent.cluster.query_client import NO_CONNECTION, TOO_SLOW, QueryClient
+from fr_agent.cluster.target import Target
 from fr_agent.errors import ProtocolError
 from fr_agent.model import Node, Outline, Record
 from fr_agent.text import MAX_WORLD_SIZE, unpack_ranks
 from fr_agent.wire.packing import decode, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
-from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
 
 _PROBE_SECONDS = 1.5  # the kernel repeats a lost SYN after one
 _RETRY_SECONDS = 0.5
@@ -62,12 +60,6 @@ class Reader(Protocol):
     ) -> None: ...
 
 
-def open_channel(target: Target) -> grpc.aio.Channel:
-    if target.credentials:
-        return grpc.aio.secure_channel(target.uri, target.credentials, target.options)
-    return grpc.aio.insecure_channel(target.uri, target.options)
-
-
 async def _probe(target: Target) -> Port:
     """gRPC does not say whether a connection was refused, or had no answer."""
     if not target.address.port:
@@ -105,7 +97,7 @@ class Link:
         self._port: Port = "unknown"
         self._due_at = time.monotonic()  # its next summary
         self._failures = 0  # streams that have failed since its last summary
-        self._stub: QueryServiceStub | None = None
+        self._client: QueryClient | None = None
         self._verdict: Verdict | None = None
         self._told: Verdict | None = None
         self._telling: asyncio.Task[None] | None = None
@@ -135,14 +127,14 @@ class Link:
     async def _keep_following(self, delay: float) -> None:
         await asyncio.sleep(delay)
         while True:
-            async with open_channel(self.target) as channel:
-                self._stub = stub = QueryServiceStub(channel)
+            async with aclosing(QueryClient(self.target, self.clock)) as client:
+                self._client = client
                 try:
-                    while (reason := await self._follow(stub)) not in (NO_CONNECTION, TOO_SLOW):
+                    while (reason := await self._follow(client)) not in (NO_CONNECTION, TOO_SLOW):
                         self._set_silence(reason, "open")
                         await asyncio.sleep(_RETRY_SECONDS * self._reader.interval_seconds)
                 finally:
-                    self._stub = None
+                    self._client = None
             self._failures += 1
             while True:
                 port = await _probe(self.target)
@@ -166,43 +158,36 @@ class Link:
             self._reader.notice()
         self._set_silence("", "unknown")
 
-    async def _follow(self, stub: QueryServiceStub) -> str:
+    async def _follow(self, client: QueryClient) -> str:
         """Until it fails. Returns why."""
         try:
-            await self._stream(stub)
-        except grpc.RpcError as error:
-            return self.target.reason(error)
-        except asyncio.TimeoutError:
-            return TOO_SLOW
+            await self._stream(client)
         except ProtocolError as error:
             return str(error)
-        return NO_CONNECTION
+        finally:
+            client.unfollow()
 
-    async def _stream(self, stub: QueryServiceStub) -> None:
+    async def _stream(self, client: QueryClient) -> NoReturn:
         reader, count = self._reader, 0
-        interval, patience = reader.interval_seconds, reader.deadline_seconds
+        interval, timeout = reader.interval_seconds, reader.deadline_seconds
         request = pb.FollowRequest(interval_seconds=interval, max_blocks=reader.max_blocks)
-        call = stub.Follow(request, metadata=self.target.metadata)
-        while (message := await asyncio.wait_for(call.read(), patience)) is not grpc.aio.EOF:
-            self._take(message, interval)
-            patience = interval + reader.slack_seconds
+        client.follow(request)
+        while True:
+            self._take(await client.next_summaries(timeout), interval)
+            timeout = interval + reader.slack_seconds
             if not count:
                 self._told = None  # it may have been restarted
             self._start_telling()
             if count % _CLOCK_EVERY == 0 or count == 1 or not self.clock.is_known:
-                await self._get(stub, pb.GetJobsRequest(job=""), reader.slack_seconds + 1)
+                await client.get_jobs(pb.GetJobsRequest(job=""), reader.slack_seconds + 1)
             if (interval, request.max_blocks) != (reader.interval_seconds, reader.max_blocks):
-                call.cancel()
                 interval = request.interval_seconds = reader.interval_seconds
                 request.max_blocks = reader.max_blocks
-                call = stub.Follow(request, metadata=self.target.metadata)
+                client.follow(request)
             count += 1
             await asyncio.sleep(_LEAST_GAP_SECONDS)
 
     def _take(self, message: pb.FollowResponse, interval: float) -> None:
-        if not isinstance(message, pb.FollowResponse):
-            raise ProtocolError("its answer is malformed")
-        self.clock.note(message.unix_ns, time.time_ns())
         summaries = []
         for at, job in enumerate(message.jobs[:_MAX_JOBS]):
             unchanged = not job.outline and at < len(self.summaries)
@@ -215,45 +200,31 @@ class Link:
 
     # Calls
 
-    async def _get(
-        self, stub: QueryServiceStub, request: pb.GetJobsRequest, timeout: float
-    ) -> pb.GetJobsResponse:
-        asked_ns, metadata = time.time_ns(), self.target.metadata
-        response = await stub.GetJobs(request, timeout=timeout, metadata=metadata)
-        if not isinstance(response, pb.GetJobsResponse):
-            raise ProtocolError("its answer is malformed")
-        self.clock.note(response.unix_ns, time.time_ns(), asked_ns)
-        return response
-
     async def ask(self, request: pb.GetJobsRequest) -> pb.GetJobsResponse | None:
         """None if it gives no answer, and then `as_silent` says why."""
         deadline = time.monotonic() + self._reader.deadline_seconds
         while not (self.last_answer or self.silence):
-            if stub := self._stub:
+            if client := self._client:
                 try:
-                    return await self._get(stub, request, self._reader.deadline_seconds)
+                    return await client.get_jobs(request, self._reader.deadline_seconds)
                 except ProtocolError as error:
                     self.failure = str(error)
-                    return None
-                except grpc.RpcError as error:
-                    self.failure = self.target.reason(error)
                     if self.failure not in (NO_CONNECTION, TOO_SLOW):
                         return None
                 except asyncio.CancelledError:  # its channel was closed
                     pass
             # The stream is failing too, and the probe that follows will tell more.
-            if time.monotonic() > deadline + (0 if self._stub else _PROBE_SECONDS):
+            if time.monotonic() > deadline + (0 if self._client else _PROBE_SECONDS):
                 return None
             await asyncio.sleep(0.05)
         return self.last_answer
 
     async def records(self, ranks: Sequence[int]) -> dict[int, list[Record]]:
         found, request = {}, pb.GetRecordsRequest(ranks=ranks)
-        if stub := self._stub:
-            timeout, metadata = self._reader.deadline_seconds, self.target.metadata
-            with suppress(grpc.RpcError, ProtocolError, asyncio.CancelledError):
-                async for part in stub.GetRecords(request, timeout=timeout, metadata=metadata):
-                    if part and part.rank in ranks:
+        if client := self._client:
+            with suppress(ProtocolError, asyncio.CancelledError):
+                async for part in client.get_records(request, self._reader.deadline_seconds):
+                    if part.rank in ranks:
                         found[part.rank] = unpack(part.records, list[Record])
         return found
 
@@ -272,10 +243,9 @@ class Link:
             self._telling = asyncio.ensure_future(self._tell())
 
     async def _tell(self) -> None:
-        timeout, metadata = self._reader.deadline_seconds, self.target.metadata
-        with suppress(grpc.RpcError, asyncio.CancelledError):
-            while self._stub and (verdict := self._verdict) and verdict is not self._told:
+        with suppress(ProtocolError, asyncio.CancelledError):
+            while self._client and (verdict := self._verdict) and verdict is not self._told:
                 request = pb.TellRequest(**verdict._asdict())
-                await self._stub.Tell(request, timeout=timeout, metadata=metadata)
+                await self._client.tell(request, self._reader.deadline_seconds)
                 self._told = verdict
         self._telling = None

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,7 +20,8 @@ from fr_agent.cluster.addresses import Name
 from fr_agent.cluster.answer import Clock, read
 from fr_agent.cluster.fleet import MAX_BLOCKS, Fleet
 from fr_agent.cluster.leader import Leader, Look
-from fr_agent.cluster.link import Summary, open_channel
+from fr_agent.cluster.link import Summary
+from fr_agent.cluster.query_client import QueryClient
 from fr_agent.cluster.roster import Enrolment, Member, parse_member
 from fr_agent.cluster.target import Target, room_for
 from fr_agent.config import split_address
@@ -35,7 +36,6 @@ from fr_agent.wire.factored import Expander
 from fr_agent.wire.reports import unpack_report
 from fr_agent.wire.security import JOB_SECRET
 from fr_agent.wire.v1 import query_pb2 as pb
-from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
 
 _STEP_SECONDS = 0.05
 _IDLE_SECONDS = 0.25
@@ -73,10 +73,9 @@ async def _introduce(
 ) -> None:
     for attempt in range(tries):
         await asyncio.sleep(attempt)
-        async with open_channel(target) as channel:
-            with suppress(grpc.RpcError):
-                stub = QueryServiceStub(channel)
-                await stub.Introduce(request, timeout=timeout, metadata=target.metadata)
+        async with aclosing(QueryClient(target)) as client:
+            with suppress(ProtocolError):
+                await client.introduce(request, timeout)
                 return
 
 
