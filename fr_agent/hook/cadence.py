@@ -32,9 +32,12 @@ class Cadence:
 
     def observe(self, counters: dict[int, tuple[int, int]], now: float) -> bool:
         """Take a reading, and return whether anything has changed."""
+        if counters is self.counters or counters == self.counters:
+            self.stalls.observe(self.stalls.seconds, (), now)
+            self._rate, self._observed_at = self._rate * 0.8, now
+            return False
         issued = 0
-        changed = counters != self.counters
-        for key, (enqueued, _) in counters.items() if changed else ():
+        for key, (enqueued, _) in counters.items():
             # Legacy NCCL shows its collective and p2p sequences in turn, so two are followed.
             marks = self._marks.get(key, (-1,))
             nearest = max((mark for mark in marks if mark <= enqueued), default=enqueued - 1)
@@ -50,14 +53,15 @@ class Cadence:
             now,
         )
         self._stall_ended |= not stalled.keys() <= self.stalls.lasting().keys()
-        self.counters, self._observed_at = counters, now
-        if changed:
-            self.version += 1
-            self._changed_at = now
-        return changed
+        self.counters = counters
+        self._observed_at = self._changed_at = now
+        self.version += 1
+        return True
 
     def shown_stalls(self) -> dict[int, float]:
         """The stalls whose oldest operation a dump has shown."""
+        if not self.stalls.seconds:
+            return {}
         began, until = self.stalls.began_at, self._shown_at - _RETIRE_SECONDS
         return {key: s for key, s in self.stalls.lasting().items() if began[key] <= until}
 
@@ -81,12 +85,12 @@ class Cadence:
         # On the wall clock's grid, so that all ranks of a job pause at the same moment.
         routine = wall // _ROUTINE_SECONDS != self._slot and since >= 1.0
         affordable = since >= self._cost / _ROUTINE_CPU_SHARE
-        fell_still = quiet >= _QUIET_SECONDS and self.settled_version != self.version
-        news = fell_still or unshown_stall or self._stall_ended
+        stopped = quiet >= _QUIET_SECONDS and self.settled_version != self.version
+        stall_changed = stopped or unshown_stall or self._stall_ended
         return (
             (filling and self.unread > 0)
             or (routine and affordable)
-            or (news and since >= 2 * _QUIET_SECONDS)
+            or (stall_changed and since >= 2 * _QUIET_SECONDS)
         )
 
     def begin(self, now: float, wall: float) -> int:

@@ -250,16 +250,16 @@ class FlightRecorder:
                 found[key] = collectives, collectives
         return found
 
-    def entries(self, afresh: bool = False) -> bytes | None:
-        """A pickle, or None during CUDA graph capture. It needs no earlier one if `afresh`."""
+    def entries(self, full: bool = False) -> bytes | None:
+        """A pickle, or None during CUDA graph capture. A `full` one needs no earlier one."""
         if self._legacy:
-            return capture.unless_capturing(lambda: self._dump(afresh, streams.bind_thread()))
-        return self._dump(afresh, True)
+            return capture.unless_capturing(lambda: self._dump(full, streams.bind_thread()))
+        return self._dump(full, True)
 
-    def _dump(self, afresh: bool, bound: bool) -> bytes:
+    def _dump(self, full: bool, bound: bool) -> bytes:
         if self._ring and self.reads_in_place and bound:
             for _ in range(2):  # a reset can spoil one
-                if data := self._ring.dump(ring.AFRESH if afresh else ring.NEWS):
+                if data := self._ring.dump(ring.FULL if full else ring.CHANGES):
                     return data
         return self._entries(True, False, False)  # stacks would import torch._inductor
 

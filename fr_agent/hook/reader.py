@@ -14,7 +14,7 @@ from fr_agent.hook.guard import contained
 MAX_DUMP_BYTES = 30 << 20
 
 
-class Reader:
+class DumpScheduler:
     """Used by the reporter's thread, except for `add`."""
 
     def __init__(self, wake: Callable[[], None], call_sites: Callable[[], list[bytes]]) -> None:
@@ -24,10 +24,9 @@ class Reader:
         self._wanted = queue.SimpleQueue()
         self._done: deque[tuple[Cadence, int, float, bytes, int | None]] = deque()
         self.batches: Callable[[], bytes] = bytes  # RawDump.batches, once there is an NCCL group
-        self._afresh: set[Cadence] = set()  # whose next dump has to stand alone
-        self._round = (
-            0  # rises when dumps start afresh; what follows on from an older one is dropped
-        )
+        self._needs_full: set[Cadence] = set()
+        # Rises when full dumps are asked for. What follows on from an older dump is then dropped.
+        self._round = 0
         self.in_flight = 0
         self.off = False
 
@@ -98,12 +97,12 @@ class Reader:
             if wanted:
                 self._begin(recorder, cadence, now, wall)
 
-    def request_afresh(self, now: float) -> None:
+    def request_full_dumps(self, now: float) -> None:
         """Start dumps that need no earlier one."""
         self._round += 1
         for recorder, cadence in self._sources:
             if cadence.counters:
-                self._afresh.add(cadence)
+                self._needs_full.add(cadence)
                 self._begin(recorder, cadence, now, time.time())
 
     def _begin(
@@ -112,13 +111,13 @@ class Reader:
         if recorder.mode != flight.COUNTED:
             self.in_flight += 1
             follows = (
-                self._round if recorder.reads_in_place and cadence not in self._afresh else None
+                self._round if recorder.reads_in_place and cadence not in self._needs_full else None
             )
             self._wanted.put((recorder, cadence, cadence.begin(now, wall), follows))
-            self._afresh.discard(cadence)
+            self._needs_full.discard(cadence)
 
     @property
-    def is_dear(self) -> bool:
+    def is_expensive(self) -> bool:
         """Whether any dump is taken only when it must be."""
         return any(r.sampled or not r.reads_in_place for r, c in self._sources if c.counters)
 
@@ -133,7 +132,7 @@ class Reader:
             if request:
                 requests.append(request)
             else:
-                self._afresh.add(cadence)
+                self._needs_full.add(cadence)
         with contained:
             requests[:0] = self._call_sites() if requests else []
         return requests
@@ -142,21 +141,21 @@ class Reader:
         self._round += 1
         for _, cadence in self._sources:
             cadence.forget()
-            self._afresh.add(cadence)
+            self._needs_full.add(cadence)
 
     def _run(self) -> None:
         while True:
             recorder, cadence, version, follows = self._wanted.get()
             began, request = time.thread_time(), b""
             with contained:
-                request = self._dump(recorder, afresh=follows is None)
+                request = self._dump(recorder, full=follows is None)
             self._done.append((cadence, version, time.thread_time() - began, request, follows))
             del request
             self._wake()
 
-    def _dump(self, recorder: flight.FlightRecorder, afresh: bool) -> bytes:
+    def _dump(self, recorder: flight.FlightRecorder, full: bool) -> bytes:
         taken = time.monotonic_ns()
-        data = recorder.entries(afresh)
+        data = recorder.entries(full)
         if data is None:
             return b""
         if len(data) > MAX_DUMP_BYTES:

@@ -28,7 +28,7 @@ from fr_agent.hook.guard import contained
 from fr_agent.hook.heartbeat import Heartbeat
 from fr_agent.hook.nccl_calls import NcclCalls
 from fr_agent.hook.operations import Log
-from fr_agent.hook.reader import Reader
+from fr_agent.hook.reader import DumpScheduler
 from fr_agent.hook.spool_files import Spool
 from fr_agent.hook.stall_file import StallFile
 
@@ -58,7 +58,7 @@ class Reporter:
         self.token = os.urandom(8).hex()
         self.identity = who
         self.sites = CallSites()
-        self.reader = Reader(self.wake, self.sites.drain)
+        self.reader = DumpScheduler(self.wake, self.sites.drain)
         self.logs: list[Log] = []
         self.each_second: list[Callable[[], None]] = []
         self._parent_token = identity.parent()[0]
@@ -342,10 +342,10 @@ class Reporter:
     def _keep_stall(self, now: float, moved: bool, known: bool) -> None:
         """`known`: `_stall_after` is the daemon's or the job's, and not a guess."""
         half = self._stall_after / 2
-        begin_after = half if known or self.reader.is_dear else min(half, _KEPT_STALL_SECONDS)
+        begin_after = half if known or self.reader.is_expensive else min(half, _KEPT_STALL_SECONDS)
         stalled = self._stalled_seconds() if self._spool else 0.0
         if self._stall_file.follow(now, stalled, moved, (begin_after, self._stall_after)):
-            self.reader.request_afresh(now)
+            self.reader.request_full_dumps(now)
             self._sent_section = []
             for log in self.logs:
                 log.forget()
@@ -379,7 +379,7 @@ class Reporter:
             if any([self.reader.observe(time.monotonic()), *(log.observe() for log in self.logs)]):
                 self._still = 0.0  # told before the records, as in a tick
                 self._send([self._pulse()])
-            self.reader.request_afresh(time.monotonic())
+            self.reader.request_full_dumps(time.monotonic())
             while self.reader.in_flight and time.monotonic() < deadline - 0.4:
                 self._exchange(deadline - 0.4)
                 last += self.reader.collect()

@@ -12,7 +12,7 @@ from fr_agent.hook import descriptors, native, ring_layout
 
 # Those on which its dumps have been compared with PyTorch's own, by test_ring_reader.py.
 RELEASES = ("2.9.1", "2.13.0", "2.14.1", "2.16.0")
-NEWS, AFRESH = 0, 1  # `extent` in native.h
+CHANGES, FULL = 0, 1  # `extent` in native.h
 _MAX_GROUPS = 1 << 14
 _CODE_BYTES = 128  # a function loads the recorder's address within these
 _LOAD = re.compile(rb"(?=[\x48\x4c]\x8b[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
@@ -69,29 +69,30 @@ def _is_recorder(address: int, at: dict[str, int], capacity: int) -> bool:
 
 
 class Ring:
-    def __init__(self, handle: int) -> None:
+    def __init__(self, library: ctypes.PyDLL, handle: int) -> None:
         self.handle = ctypes.c_void_p(handle)
-        self._library = native.blocking()
-        self._library.fr_dump_ring.restype = ctypes.c_void_p
+        self._library, self._dump = library, native.blocking().fr_dump_ring
+        self._dump.restype = ctypes.c_void_p
+        self._misread = ctypes.c_bool.from_address(handle)
         self._numbers = (ctypes.c_int64 * (3 * _MAX_GROUPS))()
-        self._raw, self._counters = b"", dict[int, tuple[int, int]]()
+        self._counters: dict[int, tuple[int, int]] = {}
 
     @property
     def misread(self) -> bool:
         """Whether an entry was not what it should be, after which none is read."""
-        return bool(native.library and native.library.fr_ring_misread(self.handle))
+        return self._misread.value
 
     def counters(self) -> dict[int, tuple[int, int]]:
-        """The last ones while the recorder stays locked, since nothing is issued meanwhile."""
+        """It keeps the GIL. While the recorder is locked, it gives the last reading."""
         count = self._library.fr_read_counters(self.handle, self._numbers, _MAX_GROUPS)
-        if count >= 0 and (raw := ctypes.string_at(self._numbers, 8 * count)) != self._raw:
-            self._raw = raw
+        if count >= 0:
+            raw = ctypes.string_at(self._numbers, 8 * count)
             self._counters = {key: (a, b) for key, a, b in struct.iter_unpack("3q", raw)}
         return self._counters
 
     def dump(self, extent: int) -> bytes | None:
         size = ctypes.c_size_t()
-        data = self._library.fr_dump_ring(self.handle, extent, ctypes.byref(size))
+        data = self._dump(self.handle, extent, ctypes.byref(size))
         try:
             return ctypes.string_at(data, size.value) if data else None
         finally:
@@ -126,4 +127,4 @@ def find(
     )
     if not handle:
         raise MemoryError
-    return Ring(handle)
+    return Ring(native.library, handle)

@@ -28,7 +28,7 @@ def states():
     return dump["pg_status"], [e["state"] for e in entries if not e["retired"]]
 
 
-def keep(name, held=0, afresh=False):
+def keep(name, held=0, full=False):
     """Once PyTorch has noticed the end of all but `held` operations, and nothing else changes."""
     if RANK:
         return
@@ -36,7 +36,7 @@ def keep(name, held=0, afresh=False):
     while (now := states()) != before or len(now[1]) > held:
         before = now
         time.sleep(0.1)
-    ours = recorder.entries(afresh)
+    ours = recorder.entries(full)
     stages[name] = ours, recorder._entries(True, False, False), recorder.counters()
 
 
@@ -79,7 +79,7 @@ alone(1)
 keep("caught up", held=1)
 alone(3)
 keep("few", held=1)
-keep("afresh", held=1, afresh=True)
+keep("full", held=1, full=True)
 (SCRATCH / "go").touch()
 work.wait()
 small.cpu()

@@ -102,7 +102,8 @@ typedef struct {
 bool can_query_events(void);
 bool is_reached(void *cuda_event);
 
-// NEWS follows on from the last dump. AFRESH stands alone, and LAST also leaves no trace.
-enum extent { NEWS, AFRESH, LAST };
+// CHANGES follows on from the last dump. FULL needs no earlier one. LAST is a full one that the next
+// dump does not follow on from.
+enum extent { CHANGES, FULL, LAST };
 typedef struct ring ring;
 EXPORT char *fr_dump_ring(ring *from, enum extent extent, size_t *size);

@@ -15,7 +15,7 @@
 #define MAX_OPEN 16384
 #define OVERLAP_WITHOUT_WATCHDOG 256  // nothing retires there, and only the newest batch is pending
 #define MAX_LISTED_MEMBERS 1024
-#define COUNTER_WAIT_NS 20000000
+#define COUNTER_WAIT_NS 20000  // PyTorch records an entry in less
 #define ABSENT ((size_t)-1)
 
 // libstdc++'s and c10's containers.
@@ -39,12 +39,14 @@ typedef struct {
 } layout;
 
 struct ring {
+  // First, since ring.py reads it here.
+  atomic_bool misread;  // an entry was not where or what it should be, so none is read again
   char *recorder;
   layout at;
   const char **dtypes;
   size_t dtype_count;
   bool has_events, has_watchdog;
-  atomic_bool misread;  // an entry was not where or what it should be, so none is read again
+  int numbers_read;  // by fr_read_counters
   // What the dumps so far have shown.
   atomic_size_t epoch, sent, sent_before;  // the last dump may not have been delivered
   size_t groups, open_count, open[MAX_OPEN];  // `open` has ids, newest first
@@ -122,19 +124,19 @@ static void consider(dump *d, size_t id, bool wanted, size_t *looked_at) {
   if (open || (entry && wanted)) d->ids[d->count++] = id;
 }
 
-// With the lock. Unless `afresh`, only what has changed since the last dump is chosen.
-static void choose(dump *d, bool afresh) {
+// With the lock. Unless `full`, only what has changed since the last dump is chosen.
+static void choose(dump *d, bool full) {
   ring *r = d->from;
   size_t sent = r->epoch == d->epoch ? r->sent : 0, looked_at = 0;
-  size_t overlap = afresh ? RESENT : r->has_watchdog ? 1 : OVERLAP_WITHOUT_WATCHDOG;
+  size_t overlap = full ? RESENT : r->has_watchdog ? 1 : OVERLAP_WITHOUT_WATCHDOG;
   size_t before = r->sent_before;
-  if (afresh && before + RESENT < sent) overlap = sent - before + 1;
+  if (full && before + RESENT < sent) overlap = sent - before + 1;
   size_t first = sent > d->oldest + overlap ? sent - overlap : d->oldest;
-  if (first + MAX_NEW < d->end) first = d->end - MAX_NEW, afresh = true;
+  if (first + MAX_NEW < d->end) first = d->end - MAX_NEW, full = true;
   for (size_t id = d->end; id-- > first;) consider(d, id, true, &looked_at);
-  for (size_t id = first; afresh && r->has_watchdog && id-- > d->oldest;)
+  for (size_t id = first; full && r->has_watchdog && id-- > d->oldest;)
     consider(d, id, false, &looked_at);
-  for (size_t i = 0; !afresh && sent && i < r->open_count; i++)
+  for (size_t i = 0; !full && sent && i < r->open_count; i++)
     if (r->open[i] < first) consider(d, r->open[i], true, &looked_at);
 }
 
@@ -301,8 +303,8 @@ static bool write_dump(dump *d, enum extent extent) {
   size_t held = held_by(r), groups = OF_RECORDER(r, map, statuses).count;
   d->epoch = epoch_of(r), d->end = OF_RECORDER(r, size_t, count);
   d->oldest = d->end > held ? d->end - held : 0;
-  emit_head(d, extent != NEWS || groups != r->groups);
-  choose(d, extent != NEWS);
+  emit_head(d, extent != CHANGES || groups != r->groups);
+  choose(d, extent != CHANGES);
   add_oldest(d);
   unlock(r);
   for (size_t left = d->count, step; left; left -= step) {
@@ -335,30 +337,33 @@ EXPORT char *fr_dump_ring(ring *r, enum extent extent, size_t *size) {
   return data;
 }
 
-EXPORT int fr_ring_misread(const ring *r) { return r->misread; }
-
 EXPORT void fr_free(void *data) { free(data); }
 
-typedef struct { int64_t *next, *end; } triples;
+typedef struct { int64_t *next, *end; bool changed; } reading;
 
 static void copy_status(void *into, const void *value) {
   const status_item *item = value;
-  triples *to = into;
+  reading *to = into;
   if (!item->status || to->next == to->end) return;
-  *to->next++ = (int64_t)item->id;
-  *to->next++ = item->status->enqueued, *to->next++ = item->status->completed;
+  int64_t now[] = {(int64_t)item->id, item->status->enqueued, item->status->completed};
+  to->changed |= memcmp(to->next, now, sizeof now) != 0;
+  memcpy(to->next, now, sizeof now);
+  to->next += 3;
 }
 
-// Each group's id, enqueued and completed. Returns how many numbers it wrote, or -1 if the recorder
-// stays locked, as when PyTorch's watchdog is stuck in the driver.
-EXPORT int fr_read_counters(ring *r, int64_t *into, int groups) {
-  int64_t until = now_ns(CLOCK_REALTIME) + COUNTER_WAIT_NS;
-  struct timespec deadline = {until / 1000000000, until % 1000000000};
-  if (pthread_mutex_timedlock(&OF_RECORDER(r, pthread_mutex_t, mutex), &deadline)) return -1;
-  triples to = {into, into + 3 * groups};
+// Brings the last reading in `numbers` up to date: each group's id, enqueued and completed. Returns
+// how many there are, or -1 if none has changed or the recorder stays locked, as when PyTorch's
+// watchdog is stuck in the driver. The caller holds the GIL, so this never sleeps.
+EXPORT int fr_read_counters(ring *r, int64_t *numbers, int groups) {
+  int64_t until = now_ns(CLOCK_MONOTONIC) + COUNTER_WAIT_NS;
+  while (pthread_mutex_trylock(&OF_RECORDER(r, pthread_mutex_t, mutex)))
+    if (now_ns(CLOCK_MONOTONIC) > until) return -1;
+  reading to = {numbers, numbers + 3 * groups, false};
   visit(OF_RECORDER(r, map, statuses).root, copy_status, &to);
   unlock(r);
-  return (int)(to.next - into);
+  int count = (int)(to.next - numbers), before = r->numbers_read;
+  r->numbers_read = count;
+  return to.changed || count != before ? count : -1;
 }
 
 // It is never freed, like the recorder. `dtypes` must live as long.

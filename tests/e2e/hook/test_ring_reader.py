@@ -68,5 +68,5 @@ def test_a_dump_holds_what_is_new_as_pytorch_has_it(lab, request, version, backe
     stuck = min(set(seen["pending"][0]) - set(seen["begun"][0]))
     assert stuck in seen["few"][0] and stuck not in seen["finished"][0]
     # A daemon that starts now learns of the old pending entry, and of no finished one as pending.
-    assert len(entries(stages["afresh"][0])) < len(entries(stages["afresh"][1]))
-    assert follow(RankRecords(late=True), stages["afresh"][0])[0] == seen["afresh"][0]
+    assert len(entries(stages["full"][0])) < len(entries(stages["full"][1]))
+    assert follow(RankRecords(late=True), stages["full"][0])[0] == seen["full"][0]
