@@ -440,6 +440,23 @@ class Joining(Struct, frozen=True, omit_defaults=True):
     gave_up: bool = False
 
 
+AdapterState = Literal["failed", "degraded", "off"]
+
+
+class Adapter(Struct, frozen=True):
+    """A part of the hook that is not active on these ranks."""
+
+    name: str
+    state: AdapterState
+    reason: str
+    misses: str  # what cannot be seen without it; empty if no verdict depends on that
+    ranks: list[int]
+
+    @property
+    def is_broken(self) -> bool:
+        return self.state != "off"
+
+
 class Snapshot(Struct, omit_defaults=True):
     """One attempt of one job, as seen by one daemon, several, a set of files, or `inspect`."""
 
@@ -464,6 +481,7 @@ class Snapshot(Struct, omit_defaults=True):
     slurm_job: str = ""
     origin: OrText[Literal["records", "stacks", "logs"]] = "records"
     events: tuple[LogEvent, ...] = ()
+    adapters: list[Adapter] = []
 
     @property
     def name(self) -> str:
@@ -626,6 +644,7 @@ class Report(Struct, kw_only=True):
     errors_hidden: int = 0
     throws: list[ErrorGroup] = []  # C++ throws, when every one is asked for
     notes: list[str] = []
+    adapters: list[Adapter] = []
 
 
 class Incident(Struct, kw_only=True):

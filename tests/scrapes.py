@@ -6,6 +6,7 @@ from fr_agent.context import Context
 from fr_agent.export.metrics import Metrics
 from fr_agent.health import Count
 from fr_agent.model import (
+    Adapter,
     Call,
     Coverage,
     ErrorGroup,
@@ -80,6 +81,7 @@ def hung_node():
         errors=[ErrorGroup([1], "origin", "ValueError", "a secret", ["train.py:3"])],
         wait_caused={1: 0.25},
         local_world_size=2,
+        adapters=[Adapter("call_sites", "failed", "a secret", "lines", [0, 1])],
         rendezvous="node0:29500",
     )
     metrics.publish([state])

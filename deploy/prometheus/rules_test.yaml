@@ -513,6 +513,31 @@ tests:
               summary: "Flight Recorder is switched off in a."
               runbook_url: "docs/findings.md#flight-recorder-off"
 
+  - name: a failed adapter warns once for its job, unless it is only degraded or the job has ended
+    interval: 30s
+    input_series:
+      - series: fr_agent_adapter_broken_ranks{instance="n1", training_job="a", adapter="call_sites", state="failed"}
+        values: 8x8
+      - series: fr_agent_adapter_broken_ranks{instance="n2", training_job="a", adapter="call_sites", state="failed"}
+        values: 1x8
+      - series: fr_agent_adapter_broken_ranks{instance="n1", training_job="a", adapter="read_ring", state="degraded"}
+        values: 8x8
+      - series: fr_agent_job_running{instance="n1", training_job="a"}
+        values: 1x8
+      - series: fr_agent_adapter_broken_ranks{instance="n1", training_job="b", adapter="call_sites", state="failed"}
+        values: 8x8
+      - series: fr_agent_job_running{instance="n1", training_job="b"}
+        values: 0x8
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FrAgentAdapterFailed, exp_alerts: []}
+      - eval_time: 2m
+        alertname: FrAgentAdapterFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, training_job: a, adapter: call_sites}
+            exp_annotations:
+              summary: "The hook's adapter call_sites has failed in a."
+              runbook_url: "docs/findings.md#adapter-failed"
+
   - name: lost and shed records are noticed, then forgotten
     interval: 30s
     input_series:

@@ -78,6 +78,7 @@ class Merged:
         ours.started_at = min(ours.started_at, theirs.started_at)
         ours.nodes += theirs.nodes
         ours.joining = _joining(ours.joining, theirs.joining)
+        ours.adapters += theirs.adapters
         ours.interfaces += theirs.interfaces
         self.nodes |= part.nodes
         self.ended_at = max(self.ended_at, part.ended_at)

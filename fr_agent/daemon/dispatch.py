@@ -142,7 +142,14 @@ class Dispatcher:
         job = self._jobs.get(key)
         if job is None:
             return None
-        return replace(job.state, snapshot=job.own) if job.own else job.state
+        if job.own is None:
+            return job.state
+        # A leader learns of other nodes' adapters only when it diagnoses the whole job.
+        report = job.state.report
+        known = {(each.name, each.state) for each in report.adapters}
+        if ours := [each for each in job.own.adapters if (each.name, each.state) not in known]:
+            report = replace(report, adapters=report.adapters + ours)
+        return replace(job.state, snapshot=job.own, report=report)
 
     def _defer(self, key: Hashable, part: Deferred) -> None:
         is_new, state = key not in self._jobs, JobState(part.snapshot, part.report)

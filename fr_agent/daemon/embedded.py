@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from fr_agent.config import Settings
 from fr_agent.daemon.node import Daemon
 from fr_agent.diagnose import root_cause_first
+from fr_agent.diagnose.adapters import join_adapters
 from fr_agent.model import Coverage, Finding, Report
 
 MAX_REPORTS = 256
@@ -110,4 +111,5 @@ class Embedded(Daemon):
             errors=sorted(errors, key=lambda group: group.role != "origin"),
             errors_hidden=sum(report.errors_hidden for report in reports),
             throws=[group for report in reports for group in report.throws],
+            adapters=join_adapters(each for report in reports for each in report.adapters),
         )

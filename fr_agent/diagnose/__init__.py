@@ -6,6 +6,7 @@ Facts become one state for each rank (state/), the states are joined (analysis/)
 
 from dataclasses import dataclass
 
+from fr_agent.diagnose.adapters import join_adapters
 from fr_agent.diagnose.cause import Course
 from fr_agent.diagnose.root_causes import root_causes
 from fr_agent.diagnose.rules import KINDS, RULES
@@ -60,5 +61,6 @@ def diagnose(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Diagnosi
         errors_hidden=hidden + sum(rank.errors_hidden for rank in ranks),
         throws=group_throws(view),
         notes=list(snapshot.notes),
+        adapters=join_adapters(snapshot.adapters),
     )
     return Diagnosis(report, view.delays.caused if going else {}, view.settling, view.ranks)

@@ -1,4 +1,4 @@
-"""Findings on standard error: as plain text under `run`, and as log entries in a daemon."""
+"""Findings and broken adapters on standard error: as text under `run`, and else as log entries."""
 
 import logging
 import sys
@@ -11,7 +11,7 @@ from fr_agent.context import Context
 from fr_agent.export import terminal
 from fr_agent.export.output import Event, Output
 from fr_agent.export.run_log import RunLog
-from fr_agent.model import JobState
+from fr_agent.model import Adapter, JobState
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +63,28 @@ class Console(Output):
             return
         log.log(level, "%s", text.strip(), extra={"fields": fields})
 
-    def publish(self, jobs: Sequence[JobState]) -> None:
+    def _warn(self, job: str, adapters: Sequence[Adapter]) -> None:
+        if not adapters:
+            return
         if self._plain:
-            for job in jobs:
-                self._log_of(job).report = job.report
-            for expired in self._logs.keys() - set(map(_run_of, jobs)):
-                say(self._logs.pop(expired).news())
+            say(terminal.adapter_notes(adapters, "fr-agent: "))
+        else:
+            text = terminal.adapter_notes(adapters, f"Job {job}: ")
+            log.warning("%s", text.strip(), extra={"fields": {"job": job}})
+
+    def publish(self, jobs: Sequence[JobState]) -> None:
+        for job in jobs:
+            printed = self._log_of(job)
+            printed.report = job.report
+            self._warn(job.report.job, printed.newly_broken(job.snapshot))
+        for expired in self._logs.keys() - set(map(_run_of, jobs)):
+            self._finish(self._logs.pop(expired))
+
+    def _finish(self, printed: RunLog) -> None:
+        self._warn(printed.report.job, printed.last_broken())
+        if self._plain:
+            say(printed.news())
 
     def close(self) -> None:
-        say("".join(printed.news() for printed in list(self._logs.values())))
+        for printed in list(self._logs.values()):
+            self._finish(printed)

@@ -7,14 +7,26 @@ import time
 from collections.abc import Hashable, Sequence
 
 from fr_agent.config import Settings
+from fr_agent.export.adapter_notes import adapter_note
 from fr_agent.export.failed_operation import failed_operation
-from fr_agent.model import FINISHED, PENDING, ErrorGroup, Finding, Rank, Record, Report, Snapshot
+from fr_agent.model import (
+    FINISHED,
+    PENDING,
+    Adapter,
+    ErrorGroup,
+    Finding,
+    Rank,
+    Record,
+    Report,
+    Snapshot,
+)
 from fr_agent.text import count, name_ranks, printable, sentence, trace_link
 
 _FRAMES = 6
 _STACKS = 3
 _SIDES = 4
 _NODES = 32
+_ADAPTERS = 16
 _ERROR_GROUPS = 10
 _MESSAGE_LINES = 4
 _RANK_ROWS = 64
@@ -125,6 +137,15 @@ def _errors(report: Report, shown: ErrorsShown) -> list[str]:
     return lines
 
 
+def _adapters(adapters: Sequence[Adapter], prefix: str = "") -> list[str]:
+    lines = [prefix + adapter_note(adapter) for adapter in adapters[:_ADAPTERS]]
+    return lines + _left_out(len(adapters) - _ADAPTERS, "adapter")
+
+
+def adapter_notes(adapters: Sequence[Adapter], prefix: str = "") -> str:
+    return _text(_adapters(adapters, prefix))
+
+
 def _text(lines: Sequence[str]) -> str:
     return "".join(f"{_one_line(line)}\n" for line in lines)
 
@@ -134,10 +155,17 @@ def verdict(
     findings: Sequence[Finding],
     settings: Settings = _DEFAULTS,
     shown: ErrorsShown | None = None,
+    adapters: Sequence[Adapter] | None = None,
 ) -> str:
-    """Some of a report's findings, with the errors that `shown` lacks. They are added to it."""
+    """Some of a report's findings, with the errors that `shown` lacks. They are added to it.
+
+    Last come `adapters`, by default those whose state could have changed the verdict.
+    """
     lines = [line for finding in findings for line in _finding(finding, report.job, settings)]
-    return _text(lines + _errors(report, {} if shown is None else shown))
+    lines += _errors(report, {} if shown is None else shown)
+    if adapters is None:
+        adapters = [adapter for adapter in report.adapters if adapter.misses]
+    return _text(lines + _adapters(adapters))
 
 
 def update(old: Finding, new: Finding) -> str:

@@ -124,6 +124,8 @@ class Intake:
                     records.destroy(message.generation, name, message.at_ns)
             case messages.SlowSection() if message.told_ns >= process.section.told_ns:
                 process.section = message
+            case messages.Adapters():
+                process.adapters = message.adapters
             case messages.Raised():
                 process.add_error(message.id or f"unnamed-{len(process.errors)}", message.error)
             case messages.Thrown():

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from fr_agent.diagnose.thresholds import DESTROYED_SECONDS, GIL_CPU_SHARE, SILENT_AFTER_SECONDS
 from fr_agent.model import (
+    Adapter,
     BlockedCall,
     Connection,
     Error,
@@ -120,6 +121,7 @@ class Process:
     call: BlockedCall | None = None
     probe: StreamProbe | None = None
     internal_errors: int = 0
+    adapters: list[Adapter] = field(default_factory=list)  # without their ranks
     stacks: dict[str, tuple[float, tuple[Thread, ...]]] = field(default_factory=dict)  # by origin
     workers: tuple[Thread, ...] = ()
     in_flight: tuple[Error, ...] = ()

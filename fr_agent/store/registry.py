@@ -4,6 +4,9 @@ import threading
 from collections import deque
 from dataclasses import dataclass, field, replace
 
+from msgspec import structs
+
+from fr_agent.diagnose.adapters import join_adapters
 from fr_agent.errors import ProtocolError
 from fr_agent.model import SETUP_RECORDER, Joining, Rank, Record, RecordOwner, Snapshot
 from fr_agent.store.launches import LauncherWait, Launches
@@ -129,6 +132,11 @@ class Attempt:
             joining=self._joining(ranks),
             owner=self.first.owner,
             slurm_job=self.first.slurm_job,
+            adapters=join_adapters(
+                structs.replace(adapter, ranks=[number])
+                for number, process in sorted(self.processes.items())
+                for adapter in process.adapters
+            ),
         )
 
     def records(self) -> dict[int, list[Record]]:

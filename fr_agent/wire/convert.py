@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from fr_agent.errors import ProtocolError
 from fr_agent.model import (
+    Adapter,
+    AdapterState,
     Connection,
     Error,
     ErrorSource,
@@ -30,6 +32,10 @@ MAX_THREADS = 128
 MAX_TIMES = 65_536
 TOKEN = re.compile(r"[A-Za-z0-9-]{1,64}")
 
+_BROKEN: dict[int, AdapterState] = {
+    pb.ADAPTER_STATE_FAILED: "failed",
+    pb.ADAPTER_STATE_DEGRADED: "degraded",
+}
 _SOURCES: dict[int, ErrorSource] = {
     pb.ERROR_SOURCE_THREAD: "thread",
     pb.ERROR_SOURCE_CHILD: "child",
@@ -120,6 +126,12 @@ def hello(message: pb.Hello, now: float) -> Hello:
         slurm_job=message.slurm_job if re.fullmatch("[0-9]{1,12}", message.slurm_job) else "",
         pod=message.pod[: 2 * MAX_NAME],
     )
+
+
+def adapter(message: pb.Adapter) -> Adapter:
+    """One that is not active."""
+    reason, misses = _cut(message.reason, 2 * MAX_NAME), _cut(message.misses, MAX_NAME)
+    return Adapter(name(message.name), _BROKEN.get(message.state, "off"), reason, misses, [])
 
 
 def group(message: pb.Group) -> Group:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from fr_agent.dumps.dialects import Dump
 from fr_agent.model import (
+    Adapter,
     CallSite,
     Connection,
     Error,
@@ -57,6 +58,12 @@ class Launch(Struct, frozen=True):
     waiting_seconds: float | None
     nodes: int
     node_rank: int | None
+
+
+class Adapters(Struct, frozen=True):
+    """Those that are broken, or that are off and miss something. They name no ranks yet."""
+
+    adapters: list[Adapter]
 
 
 class DeclaredGroup(Struct, frozen=True):
@@ -211,6 +218,7 @@ class Unknown(Struct, frozen=True):
 
 Message = (
     Hello
+    | Adapters
     | DeclaredGroup
     | Destroyed
     | Pulse

@@ -24,6 +24,7 @@ from fr_agent.wire.messages import MAX_DECLARED_GROUPS, Message
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
 MAX_RECORDS_PER_MESSAGE = 65_536
+MAX_ADAPTERS = 128
 _STATES: dict[int, State] = {
     pb.STATE_QUEUED: "queued",
     pb.STATE_STARTED: "started",
@@ -53,6 +54,13 @@ def launch(request: pb.LaunchRequest, now: float) -> messages.Launch:
         min(request.nodes, MAX_WORLD_SIZE),
         request.node_rank if has("node_rank") else None,
     )
+
+
+def _adapters(message: pb.Adapters, now: float) -> messages.Adapters:
+    if len(message.adapters) > MAX_ADAPTERS:
+        raise ProtocolError(f"a process may have at most {MAX_ADAPTERS} adapters")
+    inactive = (convert.adapter(a) for a in message.adapters if a.state != pb.ADAPTER_STATE_ACTIVE)
+    return messages.Adapters([each for each in inactive if each.is_broken or each.misses])
 
 
 def _group(message: pb.Group, now: float) -> messages.DeclaredGroup:
@@ -227,5 +235,5 @@ _BODIES: dict[str, Callable[[Any, float], Message]] = {
     "signal": lambda m, now: messages.Signal(m.number, m.unix_ns / 1e9, m.from_parent, m.flushed),
     "launcher_note": _launcher_note,
     "moment": lambda m, now: messages.Moment(m.unix_ns / 1e9),
-    "adapters": lambda m, now: messages.Unknown(),
+    "adapters": _adapters,
 }

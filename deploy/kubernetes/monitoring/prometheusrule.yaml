@@ -221,6 +221,19 @@ spec:
               {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
               {{- else }}docs/findings.md{{ end }}#flight-recorder-off
 
+        - alert: FrAgentAdapterFailed
+          expr: |
+            group by (namespace, training_job, adapter) (fr_agent_adapter_broken_ranks{state="failed"})
+            and on (namespace, training_job) fr_agent_job_running == 1
+          for: 2m
+          labels:
+            severity: warning
+          annotations:
+            summary: The hook's adapter {{ $labels.adapter }} has failed in {{ $labels.training_job }}.
+            runbook_url: >-
+              {{ with query "fr_agent_runbook_info" }}{{ sortByLabel "url" . | first | label "url" }}
+              {{- else }}docs/findings.md{{ end }}#adapter-failed
+
         - alert: FrAgentRecordsLost
           expr: increase(fr_agent_records_lost_total[10m]) + increase(fr_agent_records_shed_total[10m]) > 0
           labels:

@@ -2,6 +2,7 @@
 
 import re
 
+from fr_agent.export.adapter_notes import adapter_note
 from fr_agent.export.html.markup import (
     Content,
     Html,
@@ -41,6 +42,7 @@ def caveats(report: Report, more_notes: tuple[str, ...]) -> Html | None:
     for node in coverage.unreachable:
         had = f" It last had {name_ranks(node.ranks)}." if node.ranks else ""
         notes.append(f"{node.host or node.address} did not answer: {node.reason}.{had}")
+    notes += [adapter_note(adapter) for adapter in report.adapters if adapter.misses]
     notes = list(dict.fromkeys([*notes, *report.notes, *more_notes]))
     if not notes:
         return None

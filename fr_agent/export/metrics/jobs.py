@@ -8,13 +8,15 @@ from itertools import product
 from typing import get_args
 
 from fr_agent.diagnose import KINDS
+from fr_agent.diagnose.adapters import join_adapters
 from fr_agent.export.links import host_of, line_of
 from fr_agent.export.metrics.ranks import rank_series
 from fr_agent.export.metrics.series import MAX_JOBS, MAX_RANKS, Labels, Series, label
 from fr_agent.export.notify.message import inert
-from fr_agent.model import JobState, Severity
+from fr_agent.model import JobState, Severity, Snapshot
 
 MAX_CULPRITS = 32  # per job, kind and severity
+MAX_ADAPTERS = 32  # series per job
 
 
 def job_series(series: Series, jobs: Sequence[JobState]) -> None:
@@ -87,6 +89,16 @@ def _findings(series: Series, labels: Labels, attempts: Sequence[JobState]) -> N
         series.gauge("errors", "Distinct errors reported.", {**labels, "role": role}, errors[role])
 
 
+def _broken_adapters(series: Series, labels: Labels, snapshot: Snapshot) -> None:
+    ranks: Counter[tuple[str, str]] = Counter()
+    for adapter in join_adapters(each for each in snapshot.adapters if each.is_broken):
+        ranks[label(inert(adapter.name)), adapter.state] += len(adapter.ranks)
+    for (name, state), number in list(ranks.items())[:MAX_ADAPTERS]:
+        which = {**labels, "adapter": name, "state": state}
+        text = "Ranks on which an adapter of the hook is degraded or has failed."
+        series.gauge("adapter_broken_ranks", text, which, number)
+
+
 def _latest_attempt(series: Series, labels: Labels, job: JobState) -> None:
     snapshot = job.snapshot
     for name, text, value in [
@@ -101,6 +113,7 @@ def _latest_attempt(series: Series, labels: Labels, job: JobState) -> None:
         ),
     ]:
         series.gauge(name, text, labels, value)
+    _broken_adapters(series, labels, snapshot)
     detailed = len(snapshot.ranks) <= MAX_RANKS
     # Only `watch` and a leader see lateness across nodes, so they keep a large job's worst ranks.
     waits = (dict.fromkeys(snapshot.ranks, 0.0) if detailed else {}) | job.wait_caused
