@@ -13,10 +13,10 @@ from benchmarks.rig import BenchmarkError
 from benchmarks.table import Row, alternate, spread
 from fr_agent.cluster.answer import Clock, read
 from fr_agent.cluster.client import history_for
+from fr_agent.cluster.factored import Expander
 from fr_agent.cluster.merge import merge
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.garbage import stop_automatic_collection
-from fr_agent.wire.factored import Expander
 from fr_agent.wire.v1 import query_pb2 as pb
 
 NOW = 1_798_000_000.0

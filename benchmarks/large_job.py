@@ -9,6 +9,8 @@ and every other node waits for that one.
 from random import Random
 
 from fr_agent.cluster.client import history_for
+from fr_agent.cluster.compaction import build_answer
+from fr_agent.cluster.local_jobs import LocalJob
 from fr_agent.dumps.calls import make_call
 from fr_agent.model import (
     Coverage,
@@ -25,8 +27,6 @@ from fr_agent.model import (
     StreamProbe,
     Thread,
 )
-from fr_agent.store.answers import answer
-from fr_agent.store.board import Part
 from fr_agent.text import pack_ranks
 from fr_agent.wire.v1 import query_pb2 as pb
 from simulator.stacks import STACKS
@@ -54,7 +54,7 @@ def _copy(history: History) -> History:
 
 class LargeJob:
     def __init__(self, world_size: int, stalled: bool, now: float) -> None:
-        self._now, self.alarm = now, int(stalled)
+        self._now, self.fault_digest = now, int(stalled)
         self._rng, self._length = Random(0), history_for(world_size // PER_NODE)
         self._world_size, self._still = world_size, 60.0 * stalled
         self.culprit = self._rng.randrange(world_size) if stalled else None
@@ -151,4 +151,6 @@ class LargeJob:
         snapshot = self.snapshot(node)
         snapshot.taken_at += _FRESH_SECONDS
         report = Report(job=snapshot.job, coverage=Coverage(self._world_size, PER_NODE, 0))
-        return answer([Part(JobState(snapshot, report), self.alarm, False)], request)
+        return build_answer(
+            [LocalJob(JobState(snapshot, report), self.fault_digest, False)], request
+        )

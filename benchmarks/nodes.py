@@ -2,9 +2,9 @@
 
 simulated_nodes.py serves the nodes of large_job.py from the other core. The healthy figures are
 over 40 s, once every node is followed. Then one node hints at a straggler, which has the reader
-fetch and diagnose every rank's times. Then every node raises its alarm, as it would at
+fetch and diagnose every rank's times. Then every node reports a stall, as it would at
 `stall_after`. That is timed until the reader has logged the right culprit and saved the incident,
-and a leader has told every node. Memory is the peak so far.
+and a leader has sent it to every node. Memory is the peak so far.
 """
 
 import json
@@ -88,7 +88,7 @@ def _measure(
     (folder / "stall").touch()
     before, began, counts = cpu(), time.monotonic(), nodes.say("stall")
     _until(lambda: f"Rank {nodes.facts['culprit']} (" in log.read_text(), log)
-    _until(lambda: role == "watch" or nodes.say()["told"] == count, log)
+    _until(lambda: role == "watch" or nodes.say()["informed"] == count, log)
     _until(lambda: list(folder.glob("incidents/*.gz")), log)
     used, lasted, memory = cpu() - before, time.monotonic() - began, peak_megabytes(reader.pid)
     fetched = (nodes.say()["answer bytes"] - counts["answer bytes"]) / 1e6
@@ -120,7 +120,9 @@ def _run(role: str, count: int, quick: bool) -> list[Row]:
         ):
             rows = _measure(role, nodes, psutil.Process(reader.pid), folder, quick)
         calls = nodes.say()["store calls"] / (count - first)
-    return rows + [Row(f"Calls to the store, at {count:,} nodes", f"{calls:.1f} a node")] * first
+    if role == "leader":
+        rows.append(Row(f"Calls to the store, at {count:,} nodes", f"{calls:.1f} a node"))
+    return rows
 
 
 def run(quick: bool) -> list[Row]:

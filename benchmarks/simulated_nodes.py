@@ -1,8 +1,8 @@
 """The other nodes of large_job.py for the `nodes` benchmark, each a real gRPC server on loopback.
 
-They enrol in a real TCPStore with the daemon's own code. Their answers are made in advance, so that
-one core can serve them all. Standard input takes `hint`, `stall` and `count`, and each gets a line
-of JSON in reply.
+They register in a real TCPStore with the daemon's own code. Their answers are made in advance, so
+that one core can serve them all. Standard input takes `hint`, `stall` and `count`, and each gets a
+line of JSON in reply.
 """
 
 import asyncio
@@ -22,11 +22,12 @@ import torch.distributed as dist
 
 from benchmarks.large_job import PER_NODE, LargeJob
 from fr_agent.cluster.client import history_for
-from fr_agent.cluster.roster import Enrolment, Member
+from fr_agent.cluster.member import JobMember
+from fr_agent.cluster.placement import Placement
+from fr_agent.cluster.registration import Registration
 from fr_agent.cluster.tcp_store import TcpStore
-from fr_agent.model import Outline
+from fr_agent.cluster.verdicts import unpack_report
 from fr_agent.text import pack_ranks
-from fr_agent.wire.reports import unpack_report
 from fr_agent.wire.v1 import query_pb2 as pb
 from fr_agent.wire.v1.query_pb2_grpc import QueryServiceServicer, add_QueryServiceServicer_to_server
 
@@ -42,7 +43,7 @@ class _Cluster:
         self.changed = asyncio.Event()
         self.counts: Counter[str] = Counter()
         self.blames: dict[bytes, bool] = {}  # by packed report: whether it names the culprit
-        self.told: set[int] = set()
+        self.informed: set[int] = set()
 
 
 class _Node(QueryServiceServicer):
@@ -54,20 +55,20 @@ class _Node(QueryServiceServicer):
             request = pb.GetJobsRequest(history=history_for(cluster.count), factored=True)
             request.heads_only, request.untimed = True, name == "stall"
             self._answers[name] = job.answer(number, request)
-        self._enrolled = threading.Event()
+        self._registered = threading.Event()
 
-    def enrol(self, store: str, address: str) -> None:
-        me = Member(self._number * PER_NODE, f"node{self._number}", self._ranks)
+    def register(self, store: str, address: str) -> None:
+        me = JobMember(self._number * PER_NODE, f"node{self._number}", self._ranks)
         prefix = f"/fr-agent/large/0/{self._cluster.count * PER_NODE}/"
-        enrolment = Enrolment(store, prefix, me, lambda _: address, self)
-        self._enrolled.wait()
-        enrolment.close()
+        registration = Registration(store, prefix, me, lambda _: address, self)
+        self._registered.wait()
+        registration.close()
 
-    def take_secret(self, secret: str, on_the_stores_host: bool) -> None:
+    def on_secret(self, secret: str, on_the_stores_host: bool) -> None:
         pass
 
-    def take_roster(self, me: Member, others: list[Member]) -> None:
-        self._enrolled.set()
+    def on_registered(self, me: JobMember, others: list[JobMember]) -> None:
+        self._registered.set()
 
     def _blocks(self, turn: int, limit: int, now_ns: int) -> list[pb.GroupBlocks]:
         """As many as a reader may ask for: half of the default group, the rest of others."""
@@ -95,8 +96,8 @@ class _Node(QueryServiceServicer):
     ) -> AsyncIterator[pb.FollowResponse]:
         cluster, host = self._cluster, f"node{self._number}"
         size, began = cluster.count * PER_NODE, cluster.now - 6000
-        its = Outline("large", "0", size, "head:29500", began, host, self._ranks, PER_NODE)
-        outline = msgspec.json.encode(its)
+        placement = Placement("large", "0", size, "head:29500", began, host, self._ranks, PER_NODE)
+        outline = msgspec.json.encode(placement)
         while True:
             now_ns, stalled = time.time_ns(), cluster.state == "stall"
             turn = int((now_ns / 1e9 - cluster.now) / request.interval_seconds)
@@ -138,7 +139,7 @@ class _Node(QueryServiceServicer):
             blamed = [each.culprit_ranks for each in unpack_report(request.report).findings]
             cluster.blames[request.report] = blamed == [[cluster.jobs["stall"].culprit]]
         if cluster.blames[request.report]:
-            cluster.told.add(self._number)
+            cluster.informed.add(self._number)
         return pb.TellResponse()
 
 
@@ -166,14 +167,14 @@ async def main(count: int, first: int, now: float) -> None:
         addresses.append(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
         await server.start()
         servers.append(server)
-        node.enrol(f"127.0.0.1:{store.port}", addresses[-1])
+        node.register(f"127.0.0.1:{store.port}", addresses[-1])
     culprit = cluster.jobs["stall"].culprit
     print(json.dumps({"store": store.port, "agents": addresses, "culprit": culprit}), flush=True)
     while line := (await asyncio.to_thread(sys.stdin.readline)).strip():
         if line != "count":
             cluster.state, changed, cluster.changed = line, cluster.changed, asyncio.Event()
             changed.set()
-        print(json.dumps({**cluster.counts, "told": len(cluster.told)}), flush=True)
+        print(json.dumps({**cluster.counts, "informed": len(cluster.informed)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from msgspec import Struct, field
 
-from fr_agent.text import pack_ranks, unpack_ranks
+from fr_agent.text import unpack_ranks
 
 if TYPE_CHECKING:
     _Known = TypeVar("_Known")
@@ -493,35 +493,6 @@ class Snapshot(Struct, omit_defaults=True):
         if not self.ranks:
             return self.joining is not None and self.joining.gave_up
         return all(rank.status == "ended" for rank in self.ranks.values())
-
-    @property
-    def outline(self) -> "Outline":
-        hosts = [rank.host for rank in self.ranks.values()] or (self.joining and self.joining.hosts)
-        return Outline(
-            self.name,
-            self.attempt,
-            self.world_size,
-            self.rendezvous,
-            self.started_at,
-            hosts[0] if hosts else "",
-            pack_ranks(sorted(self.ranks)),
-            self.local_world_size,
-            self.ended,
-        )
-
-
-class Outline(Struct, frozen=True, omit_defaults=True):
-    """Which part of which job a node has."""
-
-    name: str
-    attempt: str
-    world_size: int
-    rendezvous: str
-    started_at: float
-    host: str
-    ranks: str  # packed by text.pack_ranks
-    local_world_size: int = 0
-    ended: bool = False
 
 
 Severity = Literal["critical", "warning"]

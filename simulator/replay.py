@@ -1,7 +1,7 @@
 """Gives a run's messages to a daemon on each host, and follows three views of the job.
 
-Intake, store, `compact`, `watch`'s poll, diagnosis and tracker are the product's own. Only the
-clock and the sockets are replaced.
+Intake, store, `compact`, `watch`'s aggregator, diagnosis and tracker are the product's own. Only
+the clock and the sockets are replaced.
 """
 
 from collections.abc import Collection, Iterator
@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Literal, cast
 from unittest.mock import patch
 
+from fr_agent.cluster.aggregator import Aggregator
 from fr_agent.cluster.answer import Answer
 from fr_agent.cluster.client import Client, history_for
+from fr_agent.cluster.compaction import compact
 from fr_agent.cluster.merge import merge
-from fr_agent.cluster.poll import Poll
 from fr_agent.diagnose import Diagnosis, Thresholds, diagnose
 from fr_agent.diagnose.tracker import Tracker
 from fr_agent.health import Health
@@ -20,7 +21,6 @@ from fr_agent.model import Finding, Node, Snapshot
 from fr_agent.server.intake import Intake
 from fr_agent.sources.dump_files.assemble import assemble
 from fr_agent.sources.dump_files.rank_dump import reduce_dump
-from fr_agent.store.answers import compact
 from fr_agent.store.process import Process
 from fr_agent.store.registry import Registry
 from fr_agent.wire import requests
@@ -129,14 +129,14 @@ def replay(run: Run, version: Version) -> list[Look]:
         if recorder.host not in nodes:
             nodes[recorder.host] = _Node(recorder.host, recorder.clock_offset_ns, clock)
         nodes[recorder.host].hooks.append(Hook(run, number, version))
-    poll = Poll(cast(Client, _Client(nodes.values())), _THRESHOLDS)
+    aggregator = Aggregator(cast(Client, _Client(nodes.values())), _THRESHOLDS)
     watch_tracker, daemon_tracker = Tracker(), Tracker()
     with patch("time.time", clock.read):
         for time in run.times:
             for node in nodes.values():
                 node.advance(time)
             now = clock.set(time)
-            [(polled, diagnosis)] = poll.take().jobs.values()
+            [(polled, diagnosis)] = aggregator.collect().jobs.values()
             watched = _track(watch_tracker, polled, diagnosis())
             [job] = merge([node.whole() for node in nodes.values()], now).values()
             whole = _track(daemon_tracker, job.snapshot, diagnose(job.snapshot, now, _THRESHOLDS))

@@ -3,8 +3,9 @@
 import threading
 
 from fr_agent.context import Context
-from fr_agent.daemon.dispatch import Dispatcher, Observed
+from fr_agent.daemon.dispatch import Dispatcher
 from fr_agent.export.output import Output
+from fr_agent.store.observed import Observed
 from tests.builders import NOW, World, stack
 
 

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 from msgspec.structs import replace
 
+from fr_agent.cluster.digest import fault_digest_of
+from fr_agent.cluster.local_jobs import LocalJob, LocalJobs
 from fr_agent.context import Context
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.model import JobState
 from fr_agent.server.query import Query
-from fr_agent.store.board import Board, Part, alarm_of
 from fr_agent.store.registry import Registry
 from fr_agent.wire.v1.query_pb2_grpc import add_QueryServiceServicer_to_server
 
@@ -19,8 +20,8 @@ class FakeNode(Query):
     """Override a method to make it misbehave."""
 
     def __init__(self, *snapshots):
-        self.board, self.asked = Board(), 0
-        super().__init__(Registry(0), self.board, Context())
+        self.local_jobs, self.asked = LocalJobs(), 0
+        super().__init__(Registry(0), self.local_jobs, Context())
         self.show(*snapshots)
         self._server = grpc.server(ThreadPoolExecutor(8))
         add_QueryServiceServicer_to_server(self, self._server)
@@ -31,8 +32,10 @@ class FakeNode(Query):
         for key, snapshot in enumerate(snapshots):
             diagnosis = diagnose(snapshot, snapshot.taken_at, Thresholds())
             fresh = replace(snapshot, taken_at=time.time() + 3600)
-            parts[key] = Part(JobState(fresh, diagnosis.report), alarm_of(fresh, diagnosis), False)
-        self.board.post(parts)
+            parts[key] = LocalJob(
+                JobState(fresh, diagnosis.report), fault_digest_of(fresh, diagnosis), False
+            )
+        self.local_jobs.publish(parts)
 
     def GetJobs(self, request, call):
         self.asked += bool(request.history)

@@ -77,7 +77,9 @@ class Hosts:
         name = name or f"node{node}"
         agent = [FR_AGENT, "run", "--stall-after", str(STALL), *flags]
         agent += ["--socket", self.lab.path / name / "agent.sock"]
-        agent += ["--report", self.lab.path / f"{name}.json", *["--abort-on-hang"] * abort]
+        agent += ["--report", self.lab.path / f"{name}.json"]
+        if abort:
+            agent.append("--abort-on-hang")
         variables = self.env | {"FR_AGENT_STATE_DIR": str(self.lab.path / name)} | (env or {})
         process = self.lab.start([*self.inside(node), *agent, "--", *command], variables)
         process.name = name
@@ -103,7 +105,10 @@ class Hosts:
         """And until every node has been told that the job's leader sees them all."""
         self.lab.wait_for_files(*(f"running{rank}" for rank in range(self.count)))
         for socket in self._sockets():
-            wait_for(lambda at=socket: self._reporting(at) == [self.count], "the nodes to meet")
+            wait_for(
+                lambda at=socket: self._reporting(at) == [self.count],
+                "the nodes to find each other",
+            )
 
     def _sockets(self):
         return [self.lab.path / f"node{node}" / "agent.sock" for node in range(self.count)]

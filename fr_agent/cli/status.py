@@ -4,9 +4,9 @@ from contextlib import closing
 import msgspec
 
 from fr_agent.cli import options as shared
+from fr_agent.cluster.aggregator import Aggregator
 from fr_agent.cluster.answer import TOO_OLD
 from fr_agent.cluster.client import Client
-from fr_agent.cluster.poll import Poll
 from fr_agent.cluster.query_client import NO_TOKEN, WRONG_TOKEN
 from fr_agent.config import Settings
 from fr_agent.diagnose import Thresholds
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _ask(settings: Settings) -> tuple[list[tuple[Snapshot, Report]], list[Node], str]:
     with closing(Client(settings)) as client:
         if settings.agents:
-            view = Poll(client, Thresholds(settings.stall_after, settle_seconds=0)).take()
+            view = Aggregator(client, Thresholds(settings.stall_after, settle_seconds=0)).collect()
             if view.answered:
                 return [(s, d().report) for s, d in view.jobs.values()], view.silent, ""
             first = view.silent[0]

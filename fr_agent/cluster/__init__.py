@@ -1,1 +1,1 @@
-"""Many daemons: how a job's nodes meet, and how one reader follows, asks and joins them."""
+"""Jobs that span nodes. docs/architecture.md lists what each module does."""

@@ -1,5 +1,6 @@
 """Turns --agents into addresses: a list, a Slurm host list, or a DNS name with many."""
 
+import ipaddress
 import re
 import socket
 from typing import NamedTuple
@@ -17,7 +18,7 @@ _ENTRY = re.compile(
 _ADVICE = "Give names such as node1,node2:9479 or gpu[001-016], or unix:PATH."
 
 
-class Name(NamedTuple):
+class Address(NamedTuple):
     host: str  # or unix:PATH
     port: int
 
@@ -26,11 +27,11 @@ class Name(NamedTuple):
         return f"{host}:{self.port}" if self.port else host
 
 
-def parse(text: str) -> list[Name]:
-    names: dict[Name, None] = {}
+def parse(text: str) -> list[Address]:
+    names: dict[Address, None] = {}
     for entry in host_lists.entries(text):
         if entry.startswith("unix:"):
-            names[Name(entry, 0)] = None
+            names[Address(entry, 0)] = None
             continue
         found = _ENTRY.fullmatch(entry)
         if not found or not 0 < int(found["port"] or DEFAULT_PORT) < 65536:
@@ -40,7 +41,7 @@ def parse(text: str) -> list[Name]:
         except ValueError as error:
             raise ConfigError(f"in --agents, {error}", _ADVICE) from error
         for host in hosts:
-            names[Name(host, int(found["port"] or DEFAULT_PORT))] = None
+            names[Address(host, int(found["port"] or DEFAULT_PORT))] = None
             if len(names) > MAX_AGENTS:
                 raise ConfigError(f"--agents names more than {MAX_AGENTS} hosts")
     if not names:
@@ -48,7 +49,7 @@ def parse(text: str) -> list[Name]:
     return list(names)
 
 
-def resolve(name: Name) -> list[Name]:
+def resolve(name: Address) -> list[Address]:
     """Every address of a name, of one family so that no daemon is asked twice. Raises OSError."""
     if not name.port:
         return [name]
@@ -57,4 +58,10 @@ def resolve(name: Name) -> list[Name]:
     except UnicodeError as error:
         raise OSError("not a host name") from error
     family = min(entry[0] for entry in found)
-    return sorted({Name(str(entry[4][0]), name.port) for entry in found if entry[0] == family})
+    return sorted({Address(str(entry[4][0]), name.port) for entry in found if entry[0] == family})
+
+
+def published(given: str, reached_at: str) -> str:
+    """The IP address under which other nodes find a listener on the host `given`."""
+    address = str(socket.getaddrinfo(given, None, type=socket.SOCK_STREAM)[0][4][0])
+    return reached_at if ipaddress.ip_address(address).is_unspecified else address

@@ -6,8 +6,8 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from fr_agent.cluster import addresses
-from fr_agent.cluster.addresses import Name
-from fr_agent.cluster.target import SPARE_DESCRIPTORS, Target, room_for
+from fr_agent.cluster.addresses import Address
+from fr_agent.cluster.endpoint import SPARE_DESCRIPTORS, Endpoint, room_for
 from fr_agent.config import Settings
 from fr_agent.model import Node
 from fr_agent.wire import security
@@ -22,16 +22,16 @@ class Agents:
     """`settings.agents` or, without any, the daemon on this node's socket."""
 
     def __init__(self, settings: Settings) -> None:
-        remote, local = settings.agents, Name(f"unix:{settings.socket}", 0)
+        remote, local = settings.agents, Address(f"unix:{settings.socket}", 0)
         self._settings, self._names = settings, addresses.parse(remote) if remote else [local]
         token = security.token(settings) if remote else ""
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._credentials = security.client_credentials(settings) if remote else None
         self._resolver = ThreadPoolExecutor(32, "resolve")
-        self._lookups: dict[Name, Future[list[Name]]] = {}
-        self._resolved: dict[Name, list[Name]] = {}
+        self._lookups: dict[Address, Future[list[Address]]] = {}
+        self._resolved: dict[Address, list[Address]] = {}
         self._due_at, self._unasked = 0.0, 0
-        self._known: tuple[dict[str, Target], list[Node]] | None = None
+        self._known: tuple[dict[str, Endpoint], list[Node]] | None = None
 
     def close(self) -> None:
         self._resolver.shutdown(wait=False, cancel_futures=True)
@@ -52,11 +52,11 @@ class Agents:
         self._resolved |= found
         return changed
 
-    def _target(self, name: Name, address: Name) -> Target:
+    def _endpoint(self, name: Address, address: Address) -> Endpoint:
         credentials = self._credentials if address.port else None
-        return Target(address, self._metadata, credentials, self._settings.tls_name or name.host)
+        return Endpoint(address, self._metadata, credentials, self._settings.tls_name or name.host)
 
-    def _beyond_limit(self, wanted: list[Name]) -> list[Name]:
+    def _beyond_limit(self, wanted: list[Address]) -> list[Address]:
         beyond = wanted[room_for(len(wanted)) :]
         if beyond and len(beyond) != self._unasked:
             log.warning(
@@ -70,8 +70,8 @@ class Agents:
         self._unasked = len(beyond)
         return beyond
 
-    def current(self) -> tuple[dict[str, Target], list[Node]]:
-        """The targets by label, and the daemons that cannot be asked."""
+    def current(self) -> tuple[dict[str, Endpoint], list[Node]]:
+        """The endpoints by label, and the daemons that cannot be asked."""
         if not self._look_up() and self._known is not None:
             return self._known
         wanted = {
@@ -81,8 +81,10 @@ class Agents:
         }
         unasked = [wanted.pop(address)[1] for address in self._beyond_limit(list(wanted))]
         unresolved = [str(name) for name in self._names if name not in self._resolved]
-        targets = {label: self._target(name, at) for at, (name, label) in sorted(wanted.items())}
+        endpoints = {
+            label: self._endpoint(name, at) for at, (name, label) in sorted(wanted.items())
+        }
         silent = [Node(label, "its name does not resolve") for label in unresolved]
         silent += [Node(label, "not asked: `ulimit -Hn` is too low here") for label in unasked]
-        self._known = targets, silent
+        self._known = endpoints, silent
         return self._known

@@ -3,10 +3,10 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from fr_agent.cluster.factored import Expander, Factored
 from fr_agent.errors import ProtocolError
 from fr_agent.model import History, Rank, Report, Snapshot
 from fr_agent.text import MAX_WORLD_SIZE, unpack_ranks
-from fr_agent.wire.factored import Expander, Factored
 from fr_agent.wire.packing import unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 
@@ -25,7 +25,7 @@ class Answer:
     clock_error_ns: int = 0
     reports: list[Report] = field(default_factory=list)
     gpu_status: str = ""
-    alarm: int = 0  # as in query.proto
+    fault_digest: int = 0  # see digest.py
 
 
 class Clock:

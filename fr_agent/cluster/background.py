@@ -15,5 +15,5 @@ def start(work: Coroutine[Any, Any, T]) -> Future[T]:
     with _lock:
         if not _loops:
             _loops.append(asyncio.new_event_loop())
-            threading.Thread(target=_loops[0].run_forever, name="links", daemon=True).start()
+            threading.Thread(target=_loops[0].run_forever, name="peers", daemon=True).start()
     return asyncio.run_coroutine_threadsafe(work, _loops[0])

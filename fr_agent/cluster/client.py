@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from fr_agent.cluster import background
 from fr_agent.cluster.agents import Agents
 from fr_agent.cluster.answer import MAX_ANSWER_BYTES, Answer, read
+from fr_agent.cluster.endpoint import Endpoint
+from fr_agent.cluster.factored import Expander
 from fr_agent.cluster.query_client import CALLS_PER_SECOND, QueryClient
-from fr_agent.cluster.target import Target
 from fr_agent.config import Settings
 from fr_agent.errors import AgentError, ProtocolError
 from fr_agent.model import Group, Node, Record, Snapshot
-from fr_agent.wire.factored import Expander
 from fr_agent.wire.packing import MAX_UNPACKED_BYTES, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 
@@ -26,7 +26,7 @@ def history_for(agents: int) -> int:
 
 
 class Client:
-    """For a command that asks once. `watch` and a job's leader follow daemons through a Fleet."""
+    """For a command that asks once. `watch` and a job's leader follow daemons through a PeerSet."""
 
     def __init__(self, settings: Settings) -> None:
         self._agents, self._deadline = Agents(settings), settings.agent_deadline
@@ -41,11 +41,11 @@ class Client:
         background.start(close_all()).result()
 
     async def _get_jobs(
-        self, targets: Mapping[str, Target], request: pb.GetJobsRequest
+        self, endpoints: Mapping[str, Endpoint], request: pb.GetJobsRequest
     ) -> list[asyncio.Task[pb.GetJobsResponse]]:
-        calls, timeout = [], self._deadline + len(targets) / CALLS_PER_SECOND
-        for label, target in targets.items():
-            client = self._clients[label] = self._clients.get(label) or QueryClient(target)
+        calls, timeout = [], self._deadline + len(endpoints) / CALLS_PER_SECOND
+        for label, endpoint in endpoints.items():
+            client = self._clients[label] = self._clients.get(label) or QueryClient(endpoint)
             calls.append(asyncio.create_task(client.get_jobs(request, timeout)))
             await asyncio.sleep(0)  # an answer that waits for the loop widens its clock's error
         await asyncio.gather(*calls, return_exceptions=True)
@@ -55,18 +55,18 @@ class Client:
         self, stack_ranks: Collection[int] = (), own_view: bool = False, history: int = 0
     ) -> tuple[list[Answer], list[Node]]:
         """Every answer, and every daemon that gave none. `own_view` adds reports and all stacks."""
-        targets, unasked = self._agents.current()
+        endpoints, unasked = self._agents.current()
         request = pb.GetJobsRequest(
             stack_ranks=stack_ranks,
             all_stacks=own_view,
             reports=own_view,
-            history=max(history, history_for(len(targets))),
+            history=max(history, history_for(len(endpoints))),
             factored=True,
         )
-        calls = background.start(self._get_jobs(targets, request)).result()
+        calls = background.start(self._get_jobs(endpoints, request)).result()
         max_bytes = MAX_UNPACKED_BYTES if own_view else MAX_ANSWER_BYTES
         answers, silent, expander = [], list(unasked), Expander()
-        for label, call in zip(targets, calls, strict=True):
+        for label, call in zip(endpoints, calls, strict=True):
             try:
                 clock = self._clients[label].clock
                 answers.append(read(label, call.result(), clock, expander, max_bytes))

@@ -1,4 +1,4 @@
-"""The work of the node that leads a job: it diagnoses the whole, and tells every node."""
+"""The work of the node that leads a job: it diagnoses the whole, and sends the verdict."""
 
 import time
 from collections.abc import Callable
@@ -8,49 +8,49 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from fr_agent.cluster.fleet import Fleet
-from fr_agent.cluster.link import Link, Verdict
-from fr_agent.cluster.lookout import SMALL_JOB, Lookout
+from fr_agent.cluster.member import JobMember
 from fr_agent.cluster.merge import merge_members
-from fr_agent.cluster.roster import Member
+from fr_agent.cluster.peer import Peer
+from fr_agent.cluster.peer_set import PeerSet
+from fr_agent.cluster.poller import SMALL_JOB, JobPoller
+from fr_agent.cluster.verdicts import OutgoingVerdict, pack_report
 from fr_agent.diagnose import Diagnosis, Thresholds
 from fr_agent.model import Record, Report, Snapshot
-from fr_agent.wire.reports import pack_report
 
 _MAX_RINGS = 8  # fetched for an incident
 
 
-class Look(NamedTuple):
+class LeaderDiagnosis(NamedTuple):
     snapshot: Snapshot
     diagnosis: Diagnosis
-    covered: dict[str, int]  # by label: the alarm that it takes into account
+    covered_digests: dict[str, int]  # by label: the one that it takes into account
     records: dict[int, list[Record]]  # from other nodes
 
 
 class Leader:
-    def __init__(self, fleet: Fleet, own_label: str, thresholds: Thresholds) -> None:
-        self._fleet, self._own = fleet, own_label
-        self._lookout = Lookout(fleet, None, thresholds, partial(merge_members, own_label))
+    def __init__(self, peer_set: PeerSet, own_label: str, thresholds: Thresholds) -> None:
+        self._peer_set, self._own = peer_set, own_label
+        self._poller = JobPoller(peer_set, None, thresholds, partial(merge_members, own_label))
         self._version = -1
         self._rings: dict[int, list[Record]] = {}
         self._rings_for: object = None
-        self._told: Report | None = None
+        self._sent_report: Report | None = None
 
-    def step(self) -> Look | None:
+    def step(self) -> LeaderDiagnosis | None:
         """It may take seconds."""
-        fleet, lookout, now = self._fleet, self._lookout, time.monotonic()
-        if self._version != fleet.version:
-            self._version, links = fleet.version, fleet.links.values()
-            lookout.update([(link, its) for link in links for its in link.summaries[-1:]], now)
-        while fleet.blocks:
-            lookout.trends.add(fleet.blocks.popleft(), now)
-        if not all(link.heard or link.silence for link in fleet.links.values()):
+        peer_set, poller, now = self._peer_set, self._poller, time.monotonic()
+        if self._version != peer_set.version:
+            self._version, peers = peer_set.version, peer_set.peers.values()
+            poller.update([(peer, its) for peer in peers for its in peer.summaries[-1:]], now)
+        while peer_set.blocks:
+            poller.trends.add(peer_set.blocks.popleft(), now)
+        if not all(peer.heard or peer.silence for peer in peer_set.peers.values()):
             return None  # some have yet to answer or fail
-        for snapshot, diagnose in lookout.step().values():
+        for snapshot, diagnose in poller.step().values():
             diagnosis = diagnose()
             if not diagnosis.settling:
                 records = self._records(snapshot, diagnosis.report)
-                return Look(snapshot, diagnosis, lookout.covered, records)
+                return LeaderDiagnosis(snapshot, diagnosis, poller.covered_digests, records)
         return None
 
     def _records(self, snapshot: Snapshot, report: Report) -> dict[int, list[Record]]:
@@ -59,34 +59,38 @@ class Leader:
         named = [n for finding in critical for n in finding.culprit_ranks or finding.suspect_ranks]
         wanted = set(named[:_MAX_RINGS])
         if self._rings_for != (about := ([finding.key for finding in critical], wanted)):
-            owners: dict[Link, list[int]] = {
-                link: its
-                for label, link in self._fleet.links.items()
-                if wanted and label != self._own and label in self._fleet.expected
-                if (its := list(wanted.intersection(self._fleet.expected[label].ranks)))
+            owners: dict[Peer, list[int]] = {
+                peer: its
+                for label, peer in self._peer_set.peers.items()
+                if wanted and label != self._own and label in self._peer_set.expected
+                if (its := list(wanted.intersection(self._peer_set.expected[label].ranks)))
             }
-            self._rings, self._rings_for = self._fleet.records(owners) if owners else {}, about
+            self._rings, self._rings_for = self._peer_set.records(owners) if owners else {}, about
         ranks = snapshot.ranks.items() if critical and snapshot.world_size <= SMALL_JOB else ()
         return {number: rank.pending for number, rank in ranks if rank.pending} | self._rings
 
-    def tell(self, me: Member, report: Report, covered: dict[str, int]) -> None:
-        if report is self._told:
+    def broadcast(self, me: JobMember, report: Report, covered_digests: dict[str, int]) -> None:
+        if report is self._sent_report:
             return
-        self._told, sender = report, msgspec.json.encode(me)
+        self._sent_report, sender = report, msgspec.json.encode(me)
         findings = [
-            replace(each, saved_on=each.saved_on or me.host * bool(each.incident))
+            replace(each, saved_on=each.saved_on or me.host) if each.incident else each
             for each in report.findings
         ]
         packed = pack_report(replace(report, findings=findings))
-        self._each(lambda link: link.tell(Verdict(packed, covered.get(link.label, 0), sender)))
+
+        def send(peer: Peer) -> None:
+            peer.send_verdict(OutgoingVerdict(packed, covered_digests.get(peer.label, 0), sender))
+
+        self._each(send)
 
     def resign(self) -> None:
-        self._each(lambda link: link.tell(None))
+        self._each(lambda peer: peer.send_verdict(None))
 
-    def _each(self, work: Callable[[Link], None]) -> None:
-        links = [link for label, link in self._fleet.links.items() if label != self._own]
-        self._fleet.on_loop(lambda: list(map(work, links)))
+    def _each(self, work: Callable[[Peer], None]) -> None:
+        peers = [peer for label, peer in self._peer_set.peers.items() if label != self._own]
+        self._peer_set.on_loop(lambda: list(map(work, peers)))
 
     @property
-    def is_telling(self) -> bool:
-        return any(link.is_telling for link in self._fleet.links.values())
+    def is_sending_verdict(self) -> bool:
+        return any(peer.is_sending_verdict for peer in self._peer_set.peers.values())

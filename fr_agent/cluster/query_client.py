@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import grpc
 
 from fr_agent.cluster.answer import Clock
-from fr_agent.cluster.target import Target
+from fr_agent.cluster.endpoint import Endpoint
 from fr_agent.errors import ProtocolError
 from fr_agent.wire.v1 import query_pb2 as pb
 from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
@@ -47,13 +47,13 @@ def _checked(message: object, kind: type[T]) -> T:
 class QueryClient:
     """A call that fails raises ProtocolError, whose text is the reason to show to the user."""
 
-    def __init__(self, target: Target, clock: Clock | None = None) -> None:
-        if target.credentials:
-            options = (*_OPTIONS, ("grpc.ssl_target_name_override", target.tls_name))
-            self._channel = grpc.aio.secure_channel(target.uri, target.credentials, options)
+    def __init__(self, endpoint: Endpoint, clock: Clock | None = None) -> None:
+        if endpoint.credentials:
+            options = (*_OPTIONS, ("grpc.ssl_target_name_override", endpoint.tls_name))
+            self._channel = grpc.aio.secure_channel(endpoint.uri, endpoint.credentials, options)
         else:
-            self._channel = grpc.aio.insecure_channel(target.uri, _OPTIONS)
-        self._stub, self._metadata = QueryServiceStub(self._channel), target.metadata
+            self._channel = grpc.aio.insecure_channel(endpoint.uri, _OPTIONS)
+        self._stub, self._metadata = QueryServiceStub(self._channel), endpoint.metadata
         self._stream: Any = None  # the generated stubs have no types
         self.clock = clock or Clock()
 

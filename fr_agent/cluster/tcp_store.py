@@ -1,4 +1,4 @@
-"""A client of PyTorch's TCPStore, for the few calls with which a job's nodes meet."""
+"""A client of PyTorch's TCPStore, for the few calls with which a job's nodes find each other."""
 
 import socket
 import struct

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from fr_agent.cluster.fleet import Blocks
+from fr_agent.cluster.peer_set import Blocks
 from fr_agent.diagnose.thresholds import HINT_SHARE
 from fr_agent.model import BLOCK
 
@@ -15,12 +15,12 @@ _RECENT_BLOCKS = 4
 _LATE_BLOCKS = 2  # of the recent ones, for which the same node must have come last
 _MAX_OPEN = 8192
 _MAX_REMEMBERED = 4096
-_FIRST_REST_SECONDS = 2.0
-_LONGEST_REST_SECONDS = 120.0
+_FIRST_BACKOFF_SECONDS = 2.0
+_MAX_BACKOFF_SECONDS = 120.0
 
 
 @dataclass
-class _Block:
+class _OpenBlock:
     """One block of one group, over the nodes that have reported it."""
 
     opened_at: float
@@ -35,27 +35,29 @@ class _Block:
 
 class Trends:
     def __init__(self) -> None:
-        self._open: dict[tuple[Hashable, int], _Block] = {}  # oldest first
+        self._open: dict[tuple[Hashable, int], _OpenBlock] = {}  # oldest first
         self._came_last: dict[Hashable, deque[str]] = {}  # by group; empty where nobody was late
-        self._rests: dict[Hashable, tuple[float, float]] = {}  # by hint: until when, and how long
-        self.hinted = self.differs = False  # until the reader has looked
+        # By hint: until when it is ignored, and for how long that was.
+        self._backoffs: dict[Hashable, tuple[float, float]] = {}
+        self.hinted = self.differs = False  # until the next poll
 
     def hint(self, about: Hashable, now: float) -> bool:
         """One that is repeated counts less and less often."""
-        until, seconds = self._rests.get(about, (0.0, 0.0))
+        until, seconds = self._backoffs.get(about, (0.0, 0.0))
         if now < until:
             return False
-        forgotten = now - until > _LONGEST_REST_SECONDS
-        seconds = min(2 * seconds * (not forgotten) or _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS)
-        if len(self._rests) >= _MAX_REMEMBERED:
-            del self._rests[next(iter(self._rests))]
-        self._rests[about], self.hinted = (now + seconds, seconds), True
+        forgotten = now - until > _MAX_BACKOFF_SECONDS
+        seconds = _FIRST_BACKOFF_SECONDS if forgotten or not seconds else 2 * seconds
+        seconds = min(seconds, _MAX_BACKOFF_SECONDS)
+        if len(self._backoffs) >= _MAX_REMEMBERED:
+            del self._backoffs[next(iter(self._backoffs))]
+        self._backoffs[about], self.hinted = (now + seconds, seconds), True
         return True
 
     def add(self, blocks: Blocks, now: float) -> None:
         label, clock_error_ns = blocks.label, blocks.clock_error_ns
         for group in blocks.groups:
-            key = blocks.outline.attempt, group.group, group.device_timed
+            key = blocks.placement.attempt, group.group, group.device_timed
             base_ns, error_ns = (0, 0) if group.device_timed else (blocks.sent_ns, clock_error_ns)
             columns = group.calls, group.sites, group.arrivals, group.duration_microseconds
             for number, calls, sites, arrival, lasted in zip(group.numbers, *columns, strict=False):
@@ -63,7 +65,7 @@ class Trends:
                 earliest, latest = at_ns + error_ns, at_ns - error_ns
                 block = self._open.get((key, number))
                 if block is None:
-                    block = self._open[key, number] = _Block(
+                    block = self._open[key, number] = _OpenBlock(
                         now, calls, sites, lasted * 1000, earliest, latest, label, group.size
                     )
                 if calls != block.calls or (sites and block.sites and sites != block.sites):

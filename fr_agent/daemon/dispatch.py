@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -18,35 +18,14 @@ from fr_agent.model import (
     JobState,
     Record,
     RecordOwner,
-    Report,
     Snapshot,
 )
 from fr_agent.store import incidents
+from fr_agent.store.observed import Deferred, Observed
 
 _SUPERSEDED_SECONDS = 60.0  # a failed attempt stays open this long, so that it is scraped and pages
 _SAVE_SECONDS = 1.0  # for which a verdict waits for its incident's id
 _RESAVE_SECONDS = 600.0
-
-
-@dataclass
-class Observed:
-    """One job at one moment."""
-
-    snapshot: Snapshot
-    diagnose: Callable[[], Diagnosis]
-    records: Callable[[], dict[int, list[Record]]]  # called only for an incident
-    earlier: "Observed | None" = None  # a moment that no daemon saw, to be diagnosed first
-    own: Snapshot | None = None  # this node's part, if `snapshot` holds other nodes' too
-
-
-@dataclass
-class Deferred:
-    """This node's part of a job whose findings come from its leader."""
-
-    snapshot: Snapshot
-    report: Report  # the leader's if `is_news`; else one without findings, for a job that is new
-    is_news: bool
-    leads: bool
 
 
 @dataclass
@@ -68,7 +47,8 @@ class _Tracked:
         """A copy for the outputs."""
         if finding.incident not in self.unannounced:
             return replace(finding)
-        return replace(finding, incident="", trace_id=finding.trace_id * self.traced_unsaved)
+        trace_id = finding.trace_id if self.traced_unsaved else ""
+        return replace(finding, incident="", trace_id=trace_id)
 
     def refresh(self) -> None:
         report = self.tracker.report()

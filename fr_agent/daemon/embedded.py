@@ -53,7 +53,7 @@ class Embedded(Daemon):
             time.sleep(0.02)
         while (waited := time.monotonic() - began) < _LONGEST_WAIT_SECONDS:
             interrupted = signal.sigpending() & {signal.SIGINT, signal.SIGTERM}
-            if interrupted or self.meetings.owe_nothing(waited < _OTHER_NODES_SECONDS):
+            if interrupted or self.coordinator.verdicts_are_current(waited < _OTHER_NODES_SECONDS):
                 return
             time.sleep(0.02)
 

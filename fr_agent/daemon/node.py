@@ -6,11 +6,12 @@ from contextlib import ExitStack, suppress
 from functools import cache, partial
 from weakref import WeakKeyDictionary
 
-from fr_agent.cluster.meeting import Host
+from fr_agent.cluster.coordinator import Coordinator, Job
+from fr_agent.cluster.digest import fault_digest_of, is_uneven
+from fr_agent.cluster.local_jobs import LocalJob, LocalJobs
+from fr_agent.cluster.membership import NodeContext
 from fr_agent.config import Settings
 from fr_agent.context import Context
-from fr_agent.daemon.dispatch import Deferred, Observed
-from fr_agent.daemon.meetings import Job, Meetings
 from fr_agent.daemon.service import Service
 from fr_agent.diagnose import Diagnosis, Thresholds, diagnose, stream_state
 from fr_agent.model import Record, Snapshot
@@ -24,7 +25,7 @@ from fr_agent.sources.network import Network
 from fr_agent.sources.nvml import Nvml
 from fr_agent.sources.py_spy import PySpy
 from fr_agent.sources.source import Poller, Source
-from fr_agent.store.board import Board, Part, alarm_of, is_uneven
+from fr_agent.store.observed import Deferred, Observed
 from fr_agent.store.registry import Attempt, Registry
 from fr_agent.wire import security
 
@@ -55,16 +56,19 @@ class Daemon(Service):
         self._pollers: list[Poller] = []
         self._seen_ended: dict[Attempt, float] = {}
         self._observed_at: WeakKeyDictionary[Attempt, float] = WeakKeyDictionary()
-        self._board, self._alarms = Board(), dict[Hashable, tuple[int, bool]]()
-        self._queries = Query(self.jobs, self._board, self.context)
+        self._local_jobs, self._digests = LocalJobs(), dict[Hashable, tuple[int, bool]]()
+        self._queries = Query(self.jobs, self._local_jobs, self.context)
         credentials = security.client_credentials(settings) if settings.query_address else None
-        host = Host(self.context, self._board, credentials, self.woken.set)
-        self.meetings = Meetings(host, self._queries, self.dispatcher)
+        node = NodeContext(self.context, self._local_jobs, credentials, self.woken.set)
+        self.coordinator = Coordinator(node, self.dispatcher.state, self._open_port)
+
+    def _open_port(self, host: str, stack: ExitStack) -> int:
+        return listeners.listen_for_a_job(host, self.context, self._queries, stack)
 
     def start_sources(self, stack: ExitStack) -> None:
         settings, queries = self.settings, self._queries
         if settings.query_address:
-            self.meetings.query_port = listeners.listen_for_nodes(self.context, queries, stack)
+            self.coordinator.query_port = listeners.listen_for_nodes(self.context, queries, stack)
         ranks = Ingest(self.jobs, self._intake, self.health, settings.stall_after)
         listeners.listen_locally(settings.socket, ranks, queries, stack)
         stack.callback(self._close_spool)
@@ -75,7 +79,7 @@ class Daemon(Service):
 
     def leave(self) -> None:
         with self.health.contain("meeting", "leaving a job's nodes"):
-            self.meetings.close(jobs_end_too=self.command == "run")
+            self.coordinator.close(jobs_end_too=self.command == "run")
 
     def _close_spool(self) -> None:
         with self.jobs.lock:
@@ -88,31 +92,31 @@ class Daemon(Service):
             return attempt.records()
 
     def diagnose_jobs(self, last: bool) -> bool:
-        succeeded, parts = super().diagnose_jobs(last), {}
-        for key, (alarm, uneven) in self._alarms.items():
+        succeeded, latest = super().diagnose_jobs(last), {}
+        for key, (fault_digest, uneven) in self._digests.items():
             if state := self.dispatcher.state(key):
-                parts[key] = Part(state, alarm, uneven)
-        self._board.post(parts)
-        with self.health.contain("meeting", "telling a job's nodes"):
-            self.meetings.after_round(self._alarms)
+                latest[key] = LocalJob(state, fault_digest, uneven)
+        self._local_jobs.publish(latest)
+        with self.health.contain("meeting", "sending a verdict to a job's nodes"):
+            self.coordinator.after_round(self._digests)
         return succeeded
 
     def observe(self, last: bool) -> dict[Hashable, Observed | Deferred | None]:
         own, jobs = self._observe_here(last), dict[Hashable, Observed | Deferred | None]()
-        self._alarms = {job: self._alarms.get(job, (0, False)) for job in own}
+        self._digests = {job: self._digests.get(job, (0, False)) for job in own}
         for job, observed in own.items():
             jobs[job] = observed
             if observed is None:
                 continue
-            self.meetings.add_joining(job, observed.snapshot)
+            self.coordinator.add_joining(job, observed.snapshot)
             diagnosis = None
             with suppress(Exception):  # it is raised again when the dispatcher asks for it
                 diagnosis = observed.diagnose()
             if diagnosis:
-                alarm = alarm_of(observed.snapshot, diagnosis)
-                self._alarms[job] = alarm, is_uneven(diagnosis)
-                with self.health.contain("meeting", "meeting a job's nodes"):
-                    jobs[job] = self.meetings.weigh(job, observed, alarm, last)
+                fault_digest = fault_digest_of(observed.snapshot, diagnosis)
+                self._digests[job] = fault_digest, is_uneven(diagnosis)
+                with self.health.contain("meeting", "joining a job's nodes"):
+                    jobs[job] = self.coordinator.choose_verdict(job, observed, fault_digest, last)
         return jobs
 
     def _observe_here(self, last: bool) -> dict[Job, Observed | None]:
@@ -128,7 +132,7 @@ class Daemon(Service):
                 if attempt.ended_at is not None:
                     self._seen_ended[attempt] = known.get(attempt, now)
                 settled = now - self._seen_ended.get(attempt, now) >= _LATE_EVIDENCE_SECONDS
-                attempt.diagnosed = settled and attempt not in self.meetings
+                attempt.diagnosed = settled and attempt not in self.coordinator
                 attempt.saved = attempt.diagnosed and self.dispatcher.is_saved(attempt)
             self.jobs.expire(now, self.settings.job_expiry)
             self.jobs.launches.expire(now, self.settings.job_expiry)

@@ -12,7 +12,7 @@ from typing import TypeVar
 from fr_agent import garbage
 from fr_agent.config import UNIX, Settings
 from fr_agent.context import Command, Context
-from fr_agent.daemon.dispatch import Deferred, Dispatcher, Observed
+from fr_agent.daemon.dispatch import Dispatcher
 from fr_agent.errors import AgentError
 from fr_agent.export import html, systemd
 from fr_agent.export.act import actions
@@ -29,6 +29,7 @@ from fr_agent.export.traces import traces_from_environment
 from fr_agent.health import Count
 from fr_agent.model import JobState
 from fr_agent.store import incidents
+from fr_agent.store.observed import Deferred, Observed
 from fr_agent.wire import security
 
 # Each gives None when it is switched off.

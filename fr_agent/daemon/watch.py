@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from functools import partial
 
 from fr_agent.cluster.agents import Agents
-from fr_agent.cluster.fleet import Fleet
-from fr_agent.cluster.link import Link, Summary
-from fr_agent.cluster.lookout import Jobs, Lookout
 from fr_agent.cluster.merge import JobKey
+from fr_agent.cluster.peer import NodeSummary, Peer
+from fr_agent.cluster.peer_set import PeerSet
+from fr_agent.cluster.poller import JobPoller, Jobs
 from fr_agent.config import Settings
-from fr_agent.daemon.dispatch import Observed
 from fr_agent.daemon.service import Service
 from fr_agent.diagnose import Thresholds
 from fr_agent.errors import ConfigError
 from fr_agent.model import Record, Snapshot
+from fr_agent.store.observed import Observed
 
 _UNSEEN_SECONDS = 30.0  # for which a job is kept while none of its daemons answers
 
@@ -37,9 +37,9 @@ class Watch(Service):
             raise ConfigError("there is nothing to watch", "Name the nodes' daemons with --agents.")
         self._agents = Agents(settings)
         super().__init__(settings)
-        self._fleet, self._version = Fleet(settings.agent_deadline, threading.Event()), -1
-        self._targets: object = None
-        self._lookouts: dict[str, Lookout] = {}  # by the job's name
+        self._peer_set, self._version = PeerSet(settings.agent_deadline, threading.Event()), -1
+        self._endpoints: object = None
+        self._pollers: dict[str, JobPoller] = {}  # by the job's name
         self._silent: set[str] = set()
         # For each job: when its run began, and when it was last seen.
         self._runs: dict[JobKey, tuple[float, float]] = {}
@@ -47,7 +47,7 @@ class Watch(Service):
 
     def start_sources(self, stack: ExitStack) -> None:
         stack.callback(self._agents.close)
-        stack.callback(self._fleet.close)
+        stack.callback(self._peer_set.close)
 
     def observe(self, last: bool) -> dict[Hashable, Observed | None]:
         observed = {} if last else self._ask_nodes()
@@ -56,38 +56,38 @@ class Watch(Service):
         return {(key, began): observed.get(key) for key, (began, _) in self._runs.items()}
 
     def _sort_summaries(self) -> None:
-        fleet, parts = self._fleet, dict[str, list[tuple[Link, Summary]]]()
-        self._version, silent = fleet.version, fleet.silent()
-        for link in fleet.links.values():
-            for summary in link.summaries:
-                parts.setdefault(summary.outline.name, []).append((link, summary))
-        thresholds, known = Thresholds(self.settings.stall_after), self._lookouts
-        self._lookouts = {n: known.get(n) or Lookout(fleet, n, thresholds) for n in parts}
-        for name, lookout in self._lookouts.items():
-            lookout.update(parts[name], time.monotonic())
+        peer_set, by_job = self._peer_set, dict[str, list[tuple[Peer, NodeSummary]]]()
+        self._version, silent = peer_set.version, peer_set.silent()
+        for peer in peer_set.peers.values():
+            for summary in peer.summaries:
+                by_job.setdefault(summary.placement.name, []).append((peer, summary))
+        thresholds, known = Thresholds(self.settings.stall_after), self._pollers
+        self._pollers = {n: known.get(n) or JobPoller(peer_set, n, thresholds) for n in by_job}
+        for name, poller in self._pollers.items():
+            poller.update(by_job[name], time.monotonic())
         for node in silent:
             if node.address not in self._silent:
                 log.warning("%s is unreachable: %s", node.address, node.reason)
         self._silent = {node.address for node in silent}
 
-    def _look(self) -> Jobs:
-        fleet, jobs = self._fleet, Jobs()
-        if (targets := self._agents.current()) is not self._targets:
-            self._targets, fleet.unasked = targets, targets[1]
-            fleet.follow(targets[0])
-        if self._version != fleet.version:
+    def _poll_jobs(self) -> Jobs:
+        peer_set, jobs = self._peer_set, Jobs()
+        if (endpoints := self._agents.current()) is not self._endpoints:
+            self._endpoints, peer_set.unasked = endpoints, endpoints[1]
+            peer_set.follow(endpoints[0])
+        if self._version != peer_set.version:
             self._sort_summaries()
-        while fleet.blocks:
-            blocks = fleet.blocks.popleft()
-            if lookout := self._lookouts.get(blocks.outline.name):
-                lookout.trends.add(blocks, time.monotonic())
-        for lookout in self._lookouts.values():
+        while peer_set.blocks:
+            blocks = peer_set.blocks.popleft()
+            if poller := self._pollers.get(blocks.placement.name):
+                poller.trends.add(blocks, time.monotonic())
+        for poller in self._pollers.values():
             with self.health.contain("diagnosis", "the diagnosis of a job"):
-                jobs |= lookout.step(routine_among=len(self._lookouts))
+                jobs |= poller.step(routine_jobs=len(self._pollers))
         return jobs
 
     def _ask_nodes(self) -> dict[JobKey, Observed]:
-        jobs, now = self._look(), time.time()
+        jobs, now = self._poll_jobs(), time.time()
         for key, (snapshot, _) in jobs.items():
             began, seen = self._runs.get(key, (snapshot.started_at, now))
             # If every rank started after it last ran, the job has been run again.
@@ -98,7 +98,7 @@ class Watch(Service):
                 self._ended_at.setdefault(key, now)
             else:
                 self._ended_at.pop(key, None)
-        for key in (key for lookout in self._lookouts.values() for key in lookout.keys):
+        for key in (key for poller in self._pollers.values() for key in poller.keys):
             if key in self._runs:
                 self._runs[key] = self._runs[key][0], now
         self._ended_at = {key: at for key, at in self._ended_at.items() if key in self._runs}

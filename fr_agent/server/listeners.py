@@ -2,9 +2,7 @@
 
 import fcntl
 import hmac
-import ipaddress
 import os
-import socket
 import stat
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -146,12 +144,6 @@ def listen_for_nodes(context: Context, queries: query.Query, stack: ExitStack) -
         raise ConfigError("--query-address needs a token or mutual TLS", advice)
     check = _TokenCheck(token, context.health) if token else None
     return _listen_on_tcp(settings.query_address, queries, check, credentials, stack)
-
-
-def published(given: str, reached_at: str) -> str:
-    """The IP address under which other nodes find a listener on the host `given`."""
-    address = str(socket.getaddrinfo(given, None, type=socket.SOCK_STREAM)[0][4][0])
-    return reached_at if ipaddress.ip_address(address).is_unspecified else address
 
 
 def listen_for_a_job(host: str, context: Context, queries: query.Query, stack: ExitStack) -> int:

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import grpc
 
+from fr_agent.cluster.compaction import build_answer
+from fr_agent.cluster.local_jobs import LocalJob, LocalJobs, PeerCallHandler
+from fr_agent.cluster.summaries import Summarizer
 from fr_agent.context import Context
 from fr_agent.errors import ProtocolError
 from fr_agent.health import Count
-from fr_agent.server.summaries import Summaries
-from fr_agent.store.answers import answer
-from fr_agent.store.board import Board, Meeting, Part
 from fr_agent.store.registry import Registry
 from fr_agent.wire.packing import pack
 from fr_agent.wire.security import JOB_SECRET
@@ -26,29 +26,31 @@ _LEAST_GAP_SECONDS = 0.05
 
 
 class Query(QueryServiceServicer):
-    def __init__(self, jobs: Registry, board: Board, context: Context) -> None:
-        self._jobs, self._board, self._context = jobs, board, context
+    def __init__(self, jobs: Registry, local_jobs: LocalJobs, context: Context) -> None:
+        self._jobs, self._local_jobs, self._context = jobs, local_jobs, context
         self._followers = threading.BoundedSemaphore(MAX_FOLLOWERS)
 
-    def _meeting(self, call: grpc.ServicerContext) -> Meeting:
-        meeting = self._board.meeting(str(dict(call.invocation_metadata()).get(JOB_SECRET, "")))
-        if meeting is None:
+    def _handler(self, call: grpc.ServicerContext) -> PeerCallHandler:
+        secret = str(dict(call.invocation_metadata()).get(JOB_SECRET, ""))
+        handler = self._local_jobs.handler(secret)
+        if handler is None:
             self._context.health.add(Count.queries_refused)
             call.abort(grpc.StatusCode.UNAUTHENTICATED, "no job here has that secret")
-        return meeting
+        return handler
 
-    def _scope(self, call: grpc.ServicerContext) -> Meeting | None:
+    def _scope(self, call: grpc.ServicerContext) -> PeerCallHandler | None:
         """The one job that a call may see, or None if it may see all."""
-        return self._meeting(call) if JOB_SECRET in dict(call.invocation_metadata()) else None
+        return self._handler(call) if JOB_SECRET in dict(call.invocation_metadata()) else None
 
-    def _parts(self, scope: Meeting | None) -> Mapping[Hashable, Part]:
-        return {k: p for k, p in self._board.parts.items() if scope is None or k is scope.key}
+    def _visible(self, scope: PeerCallHandler | None) -> Mapping[Hashable, LocalJob]:
+        jobs = self._local_jobs.latest.items()
+        return {key: job for key, job in jobs if scope is None or key is scope.key}
 
     def GetJobs(self, request: pb.GetJobsRequest, call: grpc.ServicerContext) -> pb.GetJobsResponse:
-        parts = list(self._parts(self._scope(call)).values())
+        jobs = list(self._visible(self._scope(call)).values())
         if request.HasField("job"):
-            parts = [part for part in parts if part.state.snapshot.name == request.job]
-        response = answer(parts, request)
+            jobs = [job for job in jobs if job.state.snapshot.name == request.job]
+        response = build_answer(jobs, request)
         response.gpu_status = self._context.gpus.text
         return response
 
@@ -57,13 +59,13 @@ class Query(QueryServiceServicer):
     ) -> Iterator[pb.FollowResponse]:
         shortest, longest = _INTERVAL_SECONDS
         interval = min(longest, max(shortest, request.interval_seconds))
-        summaries, news = Summaries(min(request.max_blocks, _MAX_BLOCKS)), None
+        summaries, version = Summarizer(min(request.max_blocks, _MAX_BLOCKS)), None
         if not self._followers.acquire(blocking=False):
             call.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"over {MAX_FOLLOWERS} readers")
         try:
             while call.is_active():
-                news, scope = self._board.wait(news, interval), self._scope(call)
-                yield summaries.next(self._parts(scope), time.time_ns())
+                version, scope = self._local_jobs.wait(version, interval), self._scope(call)
+                yield summaries.next(self._visible(scope), time.time_ns())
                 time.sleep(_LEAST_GAP_SECONDS)
         finally:
             self._followers.release()
@@ -72,14 +74,14 @@ class Query(QueryServiceServicer):
         self, request: pb.IntroduceRequest, call: grpc.ServicerContext
     ) -> pb.IntroduceResponse:
         try:
-            self._meeting(call).take_introduction(request)
+            self._handler(call).on_introduction(request)
         except ProtocolError as error:
             call.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
         return pb.IntroduceResponse()
 
     def Tell(self, request: pb.TellRequest, call: grpc.ServicerContext) -> pb.TellResponse:
         try:
-            self._meeting(call).take_verdict(request)
+            self._handler(call).on_verdict(request)
         except ProtocolError as error:
             call.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
         return pb.TellResponse()

@@ -5,8 +5,9 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
+from fr_agent.cluster import compaction
+from fr_agent.cluster.aggregator import Aggregator
 from fr_agent.cluster.answer import Answer
-from fr_agent.cluster.poll import Poll
 from fr_agent.context import Context
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.export import terminal
@@ -14,7 +15,6 @@ from fr_agent.export.html import render_incident
 from fr_agent.export.metrics import Metrics
 from fr_agent.export.traces.incident import incident_spans
 from fr_agent.model import Exit, Frame, Gpu, GpuEvent, Incident, JobState, Report, Snapshot, Thread
-from fr_agent.store import answers
 from fr_agent.store.incidents import Incidents, load
 from fr_agent.wire.packing import pack, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
@@ -41,7 +41,7 @@ def verdict(snapshot):
 
 def sent(snapshot, history=32, stack_ranks=()):
     request = pb.GetJobsRequest(history=history, stack_ranks=stack_ranks)
-    return unpack(pack(answers.compact(snapshot, request, verdict(snapshot))), Snapshot)
+    return unpack(pack(compaction.compact(snapshot, request, verdict(snapshot))), Snapshot)
 
 
 def mismatch(ahead, state="scheduled"):
@@ -129,7 +129,7 @@ def test_trimming_changes_no_finding_of_a_random_state():
 
 
 def test_a_moving_rank_of_a_large_job_stays_small(monkeypatch):
-    monkeypatch.setattr(answers, "MAX_SAMPLED_WORLD", 2)
+    monkeypatch.setattr(compaction, "MAX_SAMPLED_WORLD", 2)
     world = World(4, streamed=True)
     for _ in range(200):
         world.issue(range(4))
@@ -149,7 +149,7 @@ def test_watch_agrees_when_each_rank_has_its_own_node(name):
             trimmed = (sent(part, max(history, 32), stack_ranks) for part in parts)
             return [Answer(str(n), "node", [part]) for n, part in enumerate(trimmed)], []
 
-    ((_, diagnosis),) = Poll(Nodes(), Thresholds()).take().jobs.values()
+    ((_, diagnosis),) = Aggregator(Nodes(), Thresholds()).collect().jobs.values()
     found, expected = diagnosis().report.findings, verdict(whole)
     assert [(f.kind, f.culprit_ranks) for f in found] == [
         (f.kind, f.culprit_ranks) for f in expected

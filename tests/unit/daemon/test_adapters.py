@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from fr_agent.cluster.answer import Answer
 from fr_agent.cluster.merge import merge
+from fr_agent.cluster.verdicts import pack_report, unpack_report
 from fr_agent.context import Context
-from fr_agent.daemon.dispatch import Deferred, Dispatcher
+from fr_agent.daemon.dispatch import Dispatcher
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.errors import ProtocolError
 from fr_agent.export import terminal
@@ -22,10 +23,10 @@ from fr_agent.model import Adapter, Incident, JobState, Snapshot
 from fr_agent.server.intake import Intake
 from fr_agent.sources import incident_file
 from fr_agent.store import incidents
+from fr_agent.store.observed import Deferred
 from fr_agent.store.registry import Registry
 from fr_agent.wire import requests
 from fr_agent.wire.packing import pack, unpack
-from fr_agent.wire.reports import pack_report, unpack_report
 from fr_agent.wire.v1 import ingest_pb2 as pb
 from tests.scrapes import finding, samples, values
 

@@ -8,7 +8,7 @@ import pytest
 from fr_agent.config import Settings
 from fr_agent.context import Context
 from fr_agent.daemon import service
-from fr_agent.daemon.dispatch import Dispatcher, Observed
+from fr_agent.daemon.dispatch import Dispatcher
 from fr_agent.daemon.watch import Watch
 from fr_agent.diagnose import Diagnosis, diagnose
 from fr_agent.export import output, systemd, terminal
@@ -18,6 +18,7 @@ from fr_agent.export.output import Event, Output, Worker
 from fr_agent.health import Count
 from fr_agent.model import ErrorGroup, Exit
 from fr_agent.store.incidents import Incidents
+from fr_agent.store.observed import Observed
 from tests.builders import NOW, World, stack
 from tests.dispatching import Listener, hang, observed, started
 from tests.fake_node import FakeNode
@@ -165,7 +166,7 @@ def test_in_watch_one_jobs_exception_loses_no_other_job(settings, monkeypatch):
     snapshots = [hang().snapshot(), hang().snapshot()]
     snapshots[0].job = "bad"
     monkeypatch.setattr(
-        "fr_agent.cluster.poll.diagnose",
+        "fr_agent.cluster.aggregator.diagnose",
         lambda snapshot, *rest: (fail if snapshot.job == "bad" else diagnose)(snapshot, *rest),
     )
     with FakeNode(*snapshots) as node, Watch(replace(settings, agents=node.address)) as watch:

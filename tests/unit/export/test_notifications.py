@@ -10,13 +10,14 @@ import pytest
 
 from fr_agent.config import Settings, given
 from fr_agent.context import Context
-from fr_agent.daemon.dispatch import Deferred, Dispatcher, Observed
+from fr_agent.daemon.dispatch import Dispatcher
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.errors import ConfigError
 from fr_agent.export.notify import post
 from fr_agent.export.notify.alertmanager import alertmanager
 from fr_agent.export.notify.webhook import Webhook
 from fr_agent.model import Exit
+from fr_agent.store.observed import Deferred, Observed
 from tests.builders import NOW, World, error, stack
 from tests.events import gpu_fault
 from tests.servers.receiver import Receiver

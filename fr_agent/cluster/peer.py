@@ -1,4 +1,4 @@
-"""A reader's connection to one daemon: its summaries, its silence, and calls to it.
+"""One daemon that this process follows: its summaries, its silence, and calls to it.
 
 Coroutines run on the background loop. Other threads only read attributes, which are replaced whole.
 """
@@ -11,12 +11,13 @@ from contextlib import aclosing, suppress
 from typing import Literal, NamedTuple, NoReturn, Protocol
 
 from fr_agent.cluster.answer import Clock
+from fr_agent.cluster.endpoint import Endpoint
+from fr_agent.cluster.placement import Placement, parse_placement
 from fr_agent.cluster.query_client import NO_CONNECTION, TOO_SLOW, QueryClient
-from fr_agent.cluster.target import Target
+from fr_agent.cluster.verdicts import OutgoingVerdict
 from fr_agent.errors import ProtocolError
-from fr_agent.model import Node, Outline, Record
-from fr_agent.text import MAX_WORLD_SIZE, unpack_ranks
-from fr_agent.wire.packing import decode, unpack
+from fr_agent.model import Node, Record
+from fr_agent.wire.packing import unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 
 _PROBE_SECONDS = 1.5  # the kernel repeats a lost SYN after one
@@ -29,43 +30,37 @@ _DARK = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ENETDOWN,
 Port = Literal["open", "closed", "dark", "unknown"]
 
 
-class Summary(NamedTuple):
-    outline: Outline
-    alarm: int = 0
+class NodeSummary(NamedTuple):
+    placement: Placement
+    fault_digest: int = 0
     uneven: bool = False
     records_lost: int = 0
 
 
-class Verdict(NamedTuple):
-    """A TellRequest, whose bytes all links share until it is sent."""
-
-    report: bytes
-    alarm: int
-    leader: bytes
-
-
-class Reader(Protocol):
-    """Who holds the link."""
+class PeerOwner(Protocol):
+    """What a peer needs from its PeerSet."""
 
     interval_seconds: float  # between summaries
     deadline_seconds: float  # for an answer
     slack_seconds: float  # for a summary that is due
     max_blocks: int
 
-    def notice(self) -> None:
-        """A link's summaries or silence have changed."""
+    def notify_changed(self) -> None:
+        """A peer's summaries or silence have changed."""
 
-    def take_blocks(
-        self, link: "Link", outline: Outline, groups: Sequence[pb.GroupBlocks], sent_ns: int
+    def add_blocks(
+        self, peer: "Peer", placement: Placement, groups: Sequence[pb.GroupBlocks], sent_ns: int
     ) -> None: ...
 
 
-async def _probe(target: Target) -> Port:
+async def _probe(endpoint: Endpoint) -> Port:
     """gRPC does not say whether a connection was refused, or had no answer."""
-    if not target.address.port:
+    if not endpoint.address.port:
         return "unknown"
     try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(*target.address), _PROBE_SECONDS)
+        _, writer = await asyncio.wait_for(
+            asyncio.open_connection(*endpoint.address), _PROBE_SECONDS
+        )
     except asyncio.TimeoutError:
         return "dark"
     except ConnectionError:
@@ -76,20 +71,13 @@ async def _probe(target: Target) -> Port:
     return "open"
 
 
-def _outline(data: bytes) -> Outline:
-    outline = decode(data, Outline)
-    with suppress(ValueError):
-        ranks = unpack_ranks(outline.ranks)
-        if max(ranks, default=0) < outline.world_size <= MAX_WORLD_SIZE:
-            return outline
-    raise ProtocolError("its answer is malformed")
-
-
-class Link:
-    def __init__(self, label: str, target: Target, reader: Reader, delay: float = 0.0) -> None:
-        self.label, self.target, self._reader = label, target, reader
+class Peer:
+    def __init__(
+        self, label: str, endpoint: Endpoint, owner: PeerOwner, delay: float = 0.0
+    ) -> None:
+        self.label, self.endpoint, self._owner = label, endpoint, owner
         self.clock = Clock()
-        self.summaries: tuple[Summary, ...] = ()
+        self.summaries: tuple[NodeSummary, ...] = ()
         self.heard = False  # at any time
         self.silence = ""  # why it is not heard from; empty while it is, or has yet to fail
         self.failure = ""  # why its last answer was of no use
@@ -98,20 +86,23 @@ class Link:
         self._due_at = time.monotonic()  # its next summary
         self._failures = 0  # streams that have failed since its last summary
         self._client: QueryClient | None = None
-        self._verdict: Verdict | None = None
-        self._told: Verdict | None = None
-        self._telling: asyncio.Task[None] | None = None
+        self._verdict: OutgoingVerdict | None = None
+        self._sent_verdict: OutgoingVerdict | None = None
+        self._sending: asyncio.Task[None] | None = None
         self._following = asyncio.ensure_future(self._keep_following(delay))
 
     def close(self) -> None:
         self._following.cancel()
 
-    def stand_in(self, last_answer: pb.GetJobsResponse, summary: Summary, heard_ns: int) -> None:
+    def use_last_answer(
+        self, last_answer: pb.GetJobsResponse, summary: NodeSummary, heard_ns: int
+    ) -> None:
+        """Stop following a daemon that has left, and answer for it from now on."""
         self.close()
         self.clock.note(last_answer.unix_ns, heard_ns)
         self.last_answer, self.summaries = last_answer, (summary,)
         self.heard, self.silence, self.failure = True, "", ""
-        self._reader.notice()
+        self._owner.notify_changed()
 
     def as_silent(self) -> Node:
         seconds = max(time.monotonic() - self._due_at, 0.0)
@@ -127,21 +118,21 @@ class Link:
     async def _keep_following(self, delay: float) -> None:
         await asyncio.sleep(delay)
         while True:
-            async with aclosing(QueryClient(self.target, self.clock)) as client:
+            async with aclosing(QueryClient(self.endpoint, self.clock)) as client:
                 self._client = client
                 try:
                     while (reason := await self._follow(client)) not in (NO_CONNECTION, TOO_SLOW):
                         self._set_silence(reason, "open")
-                        await asyncio.sleep(_RETRY_SECONDS * self._reader.interval_seconds)
+                        await asyncio.sleep(_RETRY_SECONDS * self._owner.interval_seconds)
                 finally:
                     self._client = None
             self._failures += 1
             while True:
-                port = await _probe(self.target)
+                port = await _probe(self.endpoint)
                 # One late summary from a daemon that still listens is no silence.
                 if port != "open" or self._failures > 1:
                     self._set_silence(reason, port)
-                pause = _RETRY_SECONDS * (self._reader.interval_seconds if self.silence else 0.2)
+                pause = _RETRY_SECONDS * (self._owner.interval_seconds if self.silence else 0.2)
                 await asyncio.sleep(pause)
                 if port in ("open", "unknown"):
                     break
@@ -149,13 +140,13 @@ class Link:
     def _set_silence(self, reason: str, port: Port) -> None:
         if (reason, port) != (self.silence, self._port):
             self.silence, self._port = reason, port
-            self._reader.notice()
+            self._owner.notify_changed()
 
-    def _hear(self, summaries: tuple[Summary, ...], next_in_seconds: float) -> None:
+    def _set_summaries(self, summaries: tuple[NodeSummary, ...], next_in_seconds: float) -> None:
         self._due_at, self._failures = time.monotonic() + next_in_seconds, 0
         if summaries != self.summaries or not self.heard:
             self.summaries, self.heard = summaries, True
-            self._reader.notice()
+            self._owner.notify_changed()
         self._set_silence("", "unknown")
 
     async def _follow(self, client: QueryClient) -> str:
@@ -168,52 +159,52 @@ class Link:
             client.unfollow()
 
     async def _stream(self, client: QueryClient) -> NoReturn:
-        reader, count = self._reader, 0
-        interval, timeout = reader.interval_seconds, reader.deadline_seconds
-        request = pb.FollowRequest(interval_seconds=interval, max_blocks=reader.max_blocks)
+        owner, count = self._owner, 0
+        interval, timeout = owner.interval_seconds, owner.deadline_seconds
+        request = pb.FollowRequest(interval_seconds=interval, max_blocks=owner.max_blocks)
         client.follow(request)
         while True:
-            self._take(await client.next_summaries(timeout), interval)
-            timeout = interval + reader.slack_seconds
+            self._on_summaries(await client.next_summaries(timeout), interval)
+            timeout = interval + owner.slack_seconds
             if not count:
-                self._told = None  # it may have been restarted
-            self._start_telling()
+                self._sent_verdict = None  # it may have been restarted
+            self._start_sending()
             if count % _CLOCK_EVERY == 0 or count == 1 or not self.clock.is_known:
-                await client.get_jobs(pb.GetJobsRequest(job=""), reader.slack_seconds + 1)
-            if (interval, request.max_blocks) != (reader.interval_seconds, reader.max_blocks):
-                interval = request.interval_seconds = reader.interval_seconds
-                request.max_blocks = reader.max_blocks
+                await client.get_jobs(pb.GetJobsRequest(job=""), owner.slack_seconds + 1)
+            if (interval, request.max_blocks) != (owner.interval_seconds, owner.max_blocks):
+                interval = request.interval_seconds = owner.interval_seconds
+                request.max_blocks = owner.max_blocks
                 client.follow(request)
             count += 1
             await asyncio.sleep(_LEAST_GAP_SECONDS)
 
-    def _take(self, message: pb.FollowResponse, interval: float) -> None:
+    def _on_summaries(self, message: pb.FollowResponse, interval: float) -> None:
         summaries = []
         for at, job in enumerate(message.jobs[:_MAX_JOBS]):
             unchanged = not job.outline and at < len(self.summaries)
-            outline = self.summaries[at].outline if unchanged else _outline(job.outline)
-            summaries.append(Summary(outline, job.alarm, job.uneven, job.records_lost))
+            placement = self.summaries[at].placement if unchanged else parse_placement(job.outline)
+            summaries.append(NodeSummary(placement, job.alarm, job.uneven, job.records_lost))
             if job.groups and self.clock.is_known:
                 sent_ns = message.unix_ns - self.clock.offset_ns
-                self._reader.take_blocks(self, outline, job.groups, sent_ns)
-        self._hear(tuple(summaries), interval)
+                self._owner.add_blocks(self, placement, job.groups, sent_ns)
+        self._set_summaries(tuple(summaries), interval)
 
     # Calls
 
     async def ask(self, request: pb.GetJobsRequest) -> pb.GetJobsResponse | None:
         """None if it gives no answer, and then `as_silent` says why."""
-        deadline = time.monotonic() + self._reader.deadline_seconds
+        deadline = time.monotonic() + self._owner.deadline_seconds
         while not (self.last_answer or self.silence):
             if client := self._client:
                 try:
-                    return await client.get_jobs(request, self._reader.deadline_seconds)
+                    return await client.get_jobs(request, self._owner.deadline_seconds)
                 except ProtocolError as error:
                     self.failure = str(error)
                     if self.failure not in (NO_CONNECTION, TOO_SLOW):
                         return None
                 except asyncio.CancelledError:  # its channel was closed
                     pass
-            # The stream is failing too, and the probe that follows will tell more.
+            # The stream is failing too, and the probe that follows will say more.
             if time.monotonic() > deadline + (0 if self._client else _PROBE_SECONDS):
                 return None
             await asyncio.sleep(0.05)
@@ -223,29 +214,31 @@ class Link:
         found, request = {}, pb.GetRecordsRequest(ranks=ranks)
         if client := self._client:
             with suppress(ProtocolError, asyncio.CancelledError):
-                async for part in client.get_records(request, self._reader.deadline_seconds):
+                async for part in client.get_records(request, self._owner.deadline_seconds):
                     if part.rank in ranks:
                         found[part.rank] = unpack(part.records, list[Record])
         return found
 
-    def tell(self, verdict: Verdict | None) -> None:
+    def send_verdict(self, verdict: OutgoingVerdict | None) -> None:
         """It gets the latest verdict now, or else once it answers again."""
         if verdict != self._verdict:
             self._verdict = verdict
-            self._start_telling()
+            self._start_sending()
 
     @property
-    def is_telling(self) -> bool:
-        return self._telling is not None
+    def is_sending_verdict(self) -> bool:
+        return self._sending is not None
 
-    def _start_telling(self) -> None:
-        if self._verdict is not self._told and not self._telling:
-            self._telling = asyncio.ensure_future(self._tell())
+    def _start_sending(self) -> None:
+        if self._verdict is not self._sent_verdict and not self._sending:
+            self._sending = asyncio.ensure_future(self._send())
 
-    async def _tell(self) -> None:
+    async def _send(self) -> None:
         with suppress(ProtocolError, asyncio.CancelledError):
-            while self._client and (verdict := self._verdict) and verdict is not self._told:
-                request = pb.TellRequest(**verdict._asdict())
-                await self._client.tell(request, self._reader.deadline_seconds)
-                self._told = verdict
-        self._telling = None
+            while self._client and (verdict := self._verdict) and verdict is not self._sent_verdict:
+                request = pb.TellRequest(
+                    report=verdict.report, alarm=verdict.fault_digest, leader=verdict.leader
+                )
+                await self._client.tell(request, self._owner.deadline_seconds)
+                self._sent_verdict = verdict
+        self._sending = None

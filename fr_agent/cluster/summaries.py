@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from fr_agent.cluster.local_jobs import LocalJob
+from fr_agent.cluster.placement import placement_of
 from fr_agent.model import BLOCK, History, Progress, Snapshot
-from fr_agent.store.board import Part
 from fr_agent.wire.v1 import query_pb2 as pb
 
 _CHECKSUMS = (1 << 14) - 1  # so that each takes two bytes
@@ -82,22 +83,22 @@ def _groups(snapshot: Snapshot, sent: _Sent, limit: int, now_ns: int) -> list[pb
     return list(groups.values())
 
 
-class Summaries:
+class Summarizer:
     def __init__(self, max_blocks: int) -> None:
         self._max_blocks = max_blocks
-        self._outlines: list[bytes] = []
+        self._placements: list[bytes] = []
         self._sent: dict[Hashable, _Sent] = {}
 
-    def next(self, parts: Mapping[Hashable, Part], now_ns: int) -> pb.FollowResponse:
-        before = dict(enumerate(self._outlines))
-        self._outlines = [
-            msgspec.json.encode(part.state.snapshot.outline) for part in parts.values()
+    def next(self, parts: Mapping[Hashable, LocalJob], now_ns: int) -> pb.FollowResponse:
+        before = dict(enumerate(self._placements))
+        self._placements = [
+            msgspec.json.encode(placement_of(part.state.snapshot)) for part in parts.values()
         ]
         self._sent = {key: self._sent.get(key) or _Sent() for key in parts}
         jobs = [
             pb.JobSummary(
-                outline=b"" if self._outlines[at] == before.get(at) else self._outlines[at],
-                alarm=part.alarm,
+                outline=b"" if self._placements[at] == before.get(at) else self._placements[at],
+                alarm=part.fault_digest,
                 uneven=part.uneven,
                 records_lost=sum(rank.records_lost for rank in part.state.snapshot.ranks.values()),
                 groups=_groups(part.state.snapshot, self._sent[key], self._max_blocks, now_ns),

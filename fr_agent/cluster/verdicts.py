@@ -1,6 +1,6 @@
-"""A report for sending to many nodes. Its long lists of ranks travel as spans."""
+"""The verdict that a leader sends to every node. Its long lists of ranks travel as spans."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,6 +13,21 @@ _SPANS = "$spans"
 _LONG = 32
 _MAX_BYTES = 32 << 20
 _MAX_RANKS = 8 << 20  # in all its lists
+
+
+class OutgoingVerdict(NamedTuple):
+    """The fields of a TellRequest, whose bytes all peers share until it is sent."""
+
+    report: bytes
+    fault_digest: int  # the receiver's, which the verdict takes into account
+    leader: bytes
+
+
+class ReceivedVerdict(NamedTuple):
+    report: Report
+    fault_digest: int
+    leader: int  # its JobMember.number
+    received_at: float
 
 
 def _spanned(value: Any) -> Any:

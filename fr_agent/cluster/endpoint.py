@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import grpc
 
-from fr_agent.cluster.addresses import Name
+from fr_agent.cluster.addresses import Address
 
 SPARE_DESCRIPTORS = 192  # for look-ups, scrapes, pages and incident files
 
 
-class Target(NamedTuple):
-    address: Name
+class Endpoint(NamedTuple):
+    address: Address
     metadata: tuple[tuple[str, str], ...] = ()
     credentials: grpc.ChannelCredentials | None = None
     tls_name: str = ""

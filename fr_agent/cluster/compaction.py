@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from fr_agent.cluster.factored import factor
+from fr_agent.cluster.local_jobs import LocalJob
 from fr_agent.model import Finding, Progress, Rank, Record, Snapshot
-from fr_agent.store.board import Part
 from fr_agent.store.recorder_log import tail
-from fr_agent.wire.factored import factor
 from fr_agent.wire.packing import pack
 from fr_agent.wire.v1 import query_pb2 as pb
 
@@ -69,7 +69,7 @@ def _heads(rank: Rank) -> list[Record]:
 def compact(
     snapshot: Snapshot, request: pb.GetJobsRequest, findings: Sequence[Finding] = ()
 ) -> Snapshot:
-    """Leaves out what no rule reads. test_agreement.py checks that no finding changes."""
+    """Leaves out what no rule reads. A test checks that no finding changes."""
     findings = [finding for finding in findings if not finding.resolved_at]
     wanted = {
         *request.stack_ranks,
@@ -95,17 +95,17 @@ def compact(
     return replace(snapshot, ranks=ranks, sites=sites, interfaces=interfaces)
 
 
-def answer(parts: Sequence[Part], request: pb.GetJobsRequest) -> pb.GetJobsResponse:
-    states = [part.state for part in parts]
+def build_answer(jobs: Sequence[LocalJob], request: pb.GetJobsRequest) -> pb.GetJobsResponse:
+    states = [job.state for job in jobs]
     snapshots = [compact(s.snapshot, request, s.report.findings) for s in states]
     response = pb.GetJobsResponse(
         host=socket.gethostname(),
         reports=pack([state.report for state in states if request.reports]),
-        alarm=parts[-1].alarm if parts else 0,
+        alarm=jobs[-1].fault_digest if jobs else 0,
     )
     if request.factored:
         response.factored = pack([factor(each, not request.untimed) for each in snapshots])
-    else:
+    else:  # for other programs, and for the previous release's `status`
         response.snapshots = pack(snapshots)
     response.unix_ns = time.time_ns()
     return response

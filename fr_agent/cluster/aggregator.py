@@ -27,7 +27,7 @@ class Daemons(Protocol):
 
 
 @dataclass
-class View:
+class Aggregate:
     # A diagnosis is a call, so that its exception reaches the caller for that job alone.
     jobs: dict[JobKey, tuple[Snapshot, Callable[[], Diagnosis]]]
     silent: list[Node]
@@ -51,7 +51,7 @@ def _history_needed(snapshot: Snapshot, finding: Finding) -> int:
     )
 
 
-class Poll:
+class Aggregator:
     def __init__(self, client: Daemons, thresholds: Thresholds, merge: Merge = merge) -> None:
         self._client, self._thresholds, self._merge = client, thresholds, merge
         self._nodes: dict[JobKey, dict[str, Node]] = {}
@@ -67,18 +67,18 @@ class Poll:
         ordered = sorted(merged.items(), key=lambda item: item[1].snapshot.started_at)
         return {key: job.snapshot for key, job in ordered}
 
-    def _ask(self) -> View:
+    def _collect_once(self) -> Aggregate:
         answers, silent = self._client.jobs(self._stack_ranks, history=self._history)
         jobs: dict[JobKey, tuple[Snapshot, Callable[[], Diagnosis]]] = {
             key: (job, cache(partial(diagnose, job, job.taken_at, self._thresholds)))
             for key, job in self.join(answers, silent).items()
         }
-        return View(jobs, silent, len(answers))
+        return Aggregate(jobs, silent, len(answers))
 
-    def take(self) -> View:
+    def collect(self) -> Aggregate:
         """Asks a second time if a finding needs stacks or history that the nodes left out."""
-        view, found = self._ask(), []
-        for snapshot, diagnosis in view.jobs.values():
+        aggregate, found = self._collect_once(), []
+        for snapshot, diagnosis in aggregate.jobs.values():
             with suppress(Exception):  # it is raised again when the caller asks for it
                 found += [(snapshot, finding) for finding in diagnosis().report.findings]
         named = dict.fromkeys(n for _, f in found for n in f.culprit_ranks or f.suspect_ranks)
@@ -93,6 +93,6 @@ class Poll:
             self._stack_ranks = wanted | set(list(self._stack_ranks)[:MAX_STACKS])
         self._history = max(history, self._history)
         if enough:
-            return view
-        del view, found
-        return self._ask()
+            return aggregate
+        del aggregate, found
+        return self._collect_once()

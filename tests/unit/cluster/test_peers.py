@@ -10,16 +10,17 @@ from msgspec.structs import replace
 
 from fr_agent.cluster.answer import TOO_OLD, Clock
 from fr_agent.cluster.client import Client
-from fr_agent.cluster.fleet import Blocks
-from fr_agent.cluster.roster import Member, parse_member
+from fr_agent.cluster.factored import factor
+from fr_agent.cluster.local_jobs import LocalJob
+from fr_agent.cluster.member import JobMember, parse_member
+from fr_agent.cluster.peer_set import Blocks
+from fr_agent.cluster.placement import placement_of
+from fr_agent.cluster.summaries import Summarizer
 from fr_agent.cluster.trends import Trends
 from fr_agent.config import Settings
 from fr_agent.daemon.watch import Watch
 from fr_agent.errors import ProtocolError
 from fr_agent.model import History, JobState, Progress, Snapshot
-from fr_agent.server.summaries import Summaries
-from fr_agent.store.board import Part
-from fr_agent.wire.factored import factor
 from fr_agent.wire.packing import pack, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 from fr_agent.wire.v1.query_pb2_grpc import QueryServiceStub
@@ -57,7 +58,7 @@ def blamed(watching):
     return [f.culprit_ranks for state in watching.states for f in state.report.findings]
 
 
-def test_a_large_healthy_job_is_not_fetched_until_an_alarm(watch):
+def test_a_large_healthy_job_is_not_fetched_until_a_fault(watch):
     nodes = [FakeNode(part(healthy(), ranks, 4096)) for ranks in ([0, 1], [2, 3])]
     watching = watch(*nodes)
     wait_for(lambda: [state.report.coverage.reporting for state in watching.states] == [4])
@@ -151,11 +152,11 @@ def trends_of(late_seconds=lambda rank, step: 0.0, size=lambda rank, step: 8):
                 [rank], at=100 + step / 10 + late_seconds(rank, step), size=size(rank, step)
             )
     for rank in range(3):
-        own = Part(JobState(part(world, [rank]), None), 0, False)
-        message = Summaries(8).next({0: own}, 200 * 10**9)
+        own = LocalJob(JobState(part(world, [rank]), None), 0, False)
+        message = Summarizer(8).next({0: own}, 200 * 10**9)
         assert message.ByteSize() < 300
-        outline = own.state.snapshot.outline
-        trends.add(Blocks(str(rank), outline, message.jobs[0].groups, message.unix_ns, 0), 0.0)
+        placement = placement_of(own.state.snapshot)
+        trends.add(Blocks(str(rank), placement, message.jobs[0].groups, message.unix_ns, 0), 0.0)
     return trends.hinted, trends.differs
 
 
@@ -167,8 +168,8 @@ def test_summaries_hint_at_a_straggler_or_a_mismatch_and_at_nothing_else():
 
 
 def test_few_nodes_are_candidates_however_ranks_are_laid_out():
-    in_blocks = [Member(8 * n, "", f"{8 * n}-{8 * n + 7}") for n in range(2048)]
-    in_turns = [Member(n, "", f"{n}-{n + 7 * 2048}:2048") for n in range(2048)]
+    in_blocks = [JobMember(8 * n, "", f"{8 * n}-{8 * n + 7}") for n in range(2048)]
+    in_turns = [JobMember(n, "", f"{n}-{n + 7 * 2048}:2048") for n in range(2048)]
     for members in (in_blocks, in_turns):
         chosen = [index for index, member in enumerate(members) if member.is_candidate]
         assert chosen == [*range(8), *(2**power for power in range(3, 11))]

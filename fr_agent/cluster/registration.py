@@ -14,18 +14,12 @@ from contextlib import closing, suppress
 from typing import Protocol
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
+from fr_agent.cluster.member import JobMember, parse_member
 from fr_agent.cluster.tcp_store import TcpStore
-from fr_agent.config import split_address
 from fr_agent.errors import AgentError, ProtocolError
-from fr_agent.text import MAX_WORLD_SIZE, unpack_ranks
-from fr_agent.wire.packing import decode
 
-_FIRST_CANDIDATES = 8
-_MAX_MEMBER_BYTES = 4096
-_MAX_RANKS = 1024  # on one node
 _TRIES = 3  # on a port that answers as no store does
 _RETRY_SECONDS = 0.1, 0.5
 _LOOPBACK = "127.0.0.1"
@@ -33,42 +27,7 @@ _LOOPBACK = "127.0.0.1"
 log = logging.getLogger(__name__)
 
 
-class Member(Struct, frozen=True, omit_defaults=True):
-    number: int  # its first rank, or a launcher's node rank. The lowest live candidate leads.
-    host: str
-    ranks: str = ""  # packed by text.pack_ranks
-    address: str = ""  # its daemon's, as IP:PORT
-    tls: bool = False
-
-    @property
-    def is_candidate(self) -> bool:
-        """The first nodes, and a few that are spread over the rest, in case a rack is lost."""
-        ranks = unpack_ranks(self.ranks)
-        in_a_row = ranks and ranks[-1] - ranks[0] + 1 == len(ranks)
-        index = self.number // len(ranks) if in_a_row else self.number
-        return index < _FIRST_CANDIDATES or not index & (index - 1)
-
-    @property
-    def is_on_loopback(self) -> bool:
-        return ipaddress.ip_address(split_address(self.address)[0]).is_loopback
-
-
-def parse_member(data: bytes) -> Member:
-    """Raises ProtocolError."""
-    if len(data) <= _MAX_MEMBER_BYTES:
-        member = decode(data, Member)
-        with suppress(ValueError):
-            host, port = split_address(member.address)
-            sane = (
-                0 <= member.number < MAX_WORLD_SIZE
-                and len(unpack_ranks(member.ranks)) <= _MAX_RANKS
-            )
-            if sane and port and not ipaddress.ip_address(host).is_unspecified:
-                return member
-    raise ProtocolError("that is no node of a job")
-
-
-def _members(listed: bytes) -> list[Member]:
+def _members(listed: bytes) -> list[JobMember]:
     found = []
     for line in listed.splitlines():
         with suppress(ProtocolError):
@@ -76,24 +35,29 @@ def _members(listed: bytes) -> list[Member]:
     return found
 
 
-class Enrolled(Protocol):
-    def take_secret(self, secret: str, on_the_stores_host: bool) -> None: ...
+class RegistrationListener(Protocol):
+    def on_secret(self, secret: str, on_the_stores_host: bool) -> None: ...
 
-    def take_roster(self, me: Member, others: list[Member]) -> None: ...
+    def on_registered(self, me: JobMember, others: list[JobMember]) -> None: ...
 
 
-class Enrolment:
+class Registration:
     """Runs on a thread of its own. `listen` takes an IP address, and returns the one to publish."""
 
     def __init__(
-        self, store: str, prefix: str, me: Member, listen: Callable[[str], str], to: Enrolled
+        self,
+        store: str,
+        prefix: str,
+        me: JobMember,
+        listen: Callable[[str], str],
+        listener: RegistrationListener,
     ) -> None:
         self._address, self._prefix, self._me = store, prefix, me
-        self._listen, self._to = listen, to
+        self._listen, self._listener = listen, listener
         self._store: TcpStore | None = None
         self._closed = threading.Event()
         self.store_answers: bool | None = None  # None until it has been tried
-        threading.Thread(target=self._run, name="enrol", daemon=True).start()
+        threading.Thread(target=self._run, name="register", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
@@ -105,25 +69,25 @@ class Enrolment:
         while failures < _TRIES:
             try:
                 with closing(TcpStore(self._address, self._prefix)) as self._store:
-                    return None if self._closed.is_set() else self._enrol(self._store)
+                    return None if self._closed.is_set() else self._register(self._store)
             except OSError:
                 self.store_answers = False
             except (AgentError, ValueError) as error:
                 failures += 1
                 if failures == _TRIES:
-                    log.warning("cannot meet the other nodes through %s: %s", self._address, error)
+                    log.warning("cannot find the other nodes through %s: %s", self._address, error)
             if self._closed.wait(pause):
                 return
             pause = min(pause * 1.2, longest)
 
-    def _enrol(self, store: TcpStore) -> None:
+    def _register(self, store: TcpStore) -> None:
         secret = store.get_or_set("secret", secrets.token_hex(16).encode())
         if not (len(secret) == 32 and secret.isalnum()):
             raise ProtocolError("what listens there is not a TCPStore")
         if self._me.number < 0:
             self._me = replace(self._me, number=store.count("arrivals"))
         here = store.address == store.own_address or ipaddress.ip_address(store.address).is_loopback
-        self._to.take_secret(secret.decode(), here)
+        self._listener.on_secret(secret.decode(), here)
         self.store_answers = True
         if not here:
             store.set("store", store.address.encode())
@@ -144,4 +108,4 @@ class Enrolment:
         if me.is_candidate:
             store.append("candidates", line)
         listed = store.get_or_set("nodes" if me.is_candidate else "candidates", b"\n")
-        self._to.take_roster(me, _members(listed))
+        self._listener.on_registered(me, _members(listed))
