@@ -44,7 +44,7 @@ def _read_log(path: Path, evidence: Evidence) -> None:
     for raw in lines.select(files.text_of(path, evidence.notes), _WORDS):
         line, evidence.cut = lines.parse(raw, writer), raw.endswith(lines.CUT)
         if line.text and not any(read(line) for read in readers):
-            evidence.chatter += not line.text.startswith(_OF_AN_EXIT)
+            evidence.ordinary_lines += not line.text.startswith(_OF_AN_EXIT)
     python.end()
     native.end()
     evidence.end_file()

@@ -70,7 +70,7 @@ class Loose:
     writer: Writer
     error: Error
     uncaught: bool  # it looks like one that no code caught
-    chatter: int  # Evidence.chatter at its end
+    ordinary_lines: int  # Evidence.ordinary_lines at its end
     threads: tuple[Thread, ...] = ()  # of a crash
     rank: int | None = None  # from a prefix that the job's own output has too
     fatal: bool = False  # it may have ended its process
@@ -93,15 +93,15 @@ class Evidence:
     signalled_dump: bool = False  # NCCL asked every rank for its dump, and each that lives answers
     took_process_down: bool = False
     cut: bool = False  # the line that is being read is a file's last, and has no end
-    chatter: int = 0  # lines that say nothing of a failure, among those that were looked at
+    ordinary_lines: int = 0  # those that were read, and say nothing of a failure
     # These three start again with each file.
     undecided: deque[Loose] = field(default_factory=lambda: deque(maxlen=MAX_LOOSE))
-    stopped_at: int | None = None  # `chatter` when the job was last told to stop
+    stopped_at: int | None = None  # `ordinary_lines` when the job was last told to stop
     timed_out: bool = False
 
     @property
     def stopping(self) -> bool:
-        return self.stopped_at is not None and self.chatter - self.stopped_at < STOP_LINES
+        return self.stopped_at is not None and self.ordinary_lines - self.stopped_at < STOP_LINES
 
     def launcher(self, node: str) -> Launcher:
         return self.launchers.setdefault(node, Launcher())
@@ -128,7 +128,7 @@ class Evidence:
         """The tracebacks just before a launcher or a scheduler says so are what ended it."""
         while self.undecided:
             each = self.undecided.pop()
-            each.near = self.chatter - each.chatter <= _JUST_BEFORE_LINES
+            each.near = self.ordinary_lines - each.ordinary_lines <= _JUST_BEFORE_LINES
             each.fatal = each.uncaught or each.near
 
     def add_loose(self, found: Loose) -> None:
@@ -154,6 +154,6 @@ class Evidence:
     def end_file(self) -> None:
         """An uncaught error that nothing follows has ended its process too."""
         for each in self.undecided:
-            each.fatal = each.uncaught and each.chatter == self.chatter
+            each.fatal = each.uncaught and each.ordinary_lines == self.ordinary_lines
         self.undecided.clear()
         self.files, self.stopped_at, self.timed_out = self.files + 1, None, False

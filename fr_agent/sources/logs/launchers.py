@@ -132,7 +132,7 @@ class Reader:
         return True
 
     def _stop(self, event: LogEvent) -> None:
-        self._evidence.stopped_at = self._evidence.chatter
+        self._evidence.stopped_at = self._evidence.ordinary_lines
         self._evidence.add_event(event)
 
     def _slurm(self, text: str) -> bool:

@@ -51,7 +51,7 @@ class _Block:
     first: Line
     indent: int
     certain: bool  # PyTorch's prefix or torchrun's table says whose it is
-    chatter: int
+    ordinary_lines: int
     grouped: bool = False  # its lines have the margin of an exception group
     copies: int = 1  # processes that print it at once, with nothing to tell them apart
     causes: list[Error] = field(default_factory=list)
@@ -101,7 +101,7 @@ class Reader:
         text = text[2:] if block.grouped and text.startswith("| ") else text
         taken = (self._message if block.type else self._body)(block, text[:_TEXT])
         if taken:
-            block.chatter = self._evidence.chatter
+            block.ordinary_lines = self._evidence.ordinary_lines
         if block.type and block.copies > 1:
             block.copies -= 1
             self._finish(block)
@@ -130,7 +130,7 @@ class Reader:
     def _block(self, line: Line, kind: str, before: str) -> _Block:
         evidence, indent = self._evidence, len(before) if before.isspace() else 0
         certain = line.rank is not None and before in (" ", "   ")
-        block = _Block(line, indent, certain, evidence.chatter, kind.startswith("+"))
+        block = _Block(line, indent, certain, evidence.ordinary_lines, kind.startswith("+"))
         block.late = evidence.stopping
         block.place = (
             len(evidence.rank(line.rank, line).errors) if certain and line.rank is not None else 0
@@ -212,7 +212,9 @@ class Reader:
         elif not self._of_a_launcher(block, error):
             outermost = block.frames[0].function if block.frames else ""
             error = replace(error, source="thread") if outermost in _SIDE else error
-            loose = Loose(line.writer, error, outermost in _PROGRAM, block.chatter, late=block.late)
+            loose = Loose(
+                line.writer, error, outermost in _PROGRAM, block.ordinary_lines, late=block.late
+            )
             loose.fatal, loose.rank = block.quoted, line.rank
             evidence.add_loose(loose)
 
