@@ -6,7 +6,6 @@ the temporary folder. Time is the whole command's. Memory is the sum of the peak
 and its workers. Every run must blame the stalled rank alone. Growth counts as linear if a rank of
 the largest job costs at most 1.25 times the time and memory of a rank of any smaller one.
 
-One more row is for 256 dumps with stacks, written by Python's pickler instead of torch's.
 benchmarks/torchfrtrace.py compares the same input.
 """
 
@@ -16,16 +15,6 @@ from benchmarks import offline
 from benchmarks.rig import scratch
 from benchmarks.table import Row, spread
 from simulator import large
-
-
-def _from_python(size: int) -> Row:
-    job = large(size, offline.ENTRIES)
-    with scratch() as folder:
-        offline.write_from_python(job, folder)
-        costs = [offline.analyze(folder, job.culprit) for _ in range(3)]
-    seconds, megabytes = [c.seconds for c in costs], [c.megabytes for c in costs]
-    measured = f"{spread(seconds, ' s')}; {spread(megabytes, ' MB', '.0f')}"
-    return Row(f"`analyze`, {size} ranks with stacks, from `pickle.dumps`", measured)
 
 
 def run(quick: bool) -> list[Row]:
@@ -49,4 +38,4 @@ def run(quick: bool) -> list[Row]:
         "linear: at most 1.25 times",
         max(time, memory) <= 1.25,
     )
-    return [*rows, growth, _from_python(16 if quick else 256)]
+    return [*rows, growth]

@@ -1,7 +1,6 @@
 """Times a command that reads a simulated job's dump files, and checks whom it blames."""
 
 import json
-import pickle
 import subprocess
 import sys
 import threading
@@ -15,34 +14,14 @@ from tempfile import TemporaryFile
 import psutil
 
 from benchmarks.rig import FR_AGENT, BenchmarkError, environment, peak_megabytes, started
-from simulator import LargeJob
 
 ENTRIES = 2000
-FRAMES = 12
 
 
 @dataclass(frozen=True)
 class Cost:
     seconds: float
     megabytes: float  # the sum of every process's own peak, which is an upper bound
-
-
-def write_from_python(job: LargeJob, folder: Path) -> None:
-    """The job's dumps with a stack in each entry, as plain `pickle.dumps` writes them.
-
-    As in a loaded dump of torch's, each entry has its own list, and the lists share their frames.
-    """
-    stacks: dict[str, list[dict[str, object]]] = {}
-    for rank in range(job.world_size):
-        dump = job.dump(rank)
-        for at, entry in enumerate(dump["entries"]):
-            if (name := entry["profiling_name"]) not in stacks:
-                stacks[name] = [
-                    {"name": f"call{n}", "filename": f"/srv/model/part{n}.py", "line": len(stacks)}
-                    for n in range(FRAMES)
-                ]
-            dump["entries"][at] = {"frames": list(stacks[name]), **entry}
-        (folder / f"trace_{rank}").write_bytes(pickle.dumps(dump))
 
 
 def _watch(pid: int, peaks: dict[int, float], done: threading.Event) -> None:

@@ -10,7 +10,6 @@ import pickle
 import pickletools
 import re
 from functools import cache
-from typing import cast
 
 from fr_agent.errors import DumpError
 
@@ -53,8 +52,7 @@ _CODE = {
 }  # fmt: skip
 _DICT, _MARK, _LONG = pickle.EMPTY_DICT[0], pickle.MARK[0], pickle.LONG1[0]
 _PROTO, _FRAME, _STOP = pickle.PROTO[0], pickle.FRAME[0], pickle.STOP[0]
-_SHORT_GET = pickle.BINGET[0]
-_MEMOIZE, _MEMOIZES = pickle.MEMOIZE[0], re.compile(pickle.MEMOIZE + b"+")
+_SHORT_GET, _MEMOIZE = pickle.BINGET[0], pickle.MEMOIZE[0]
 
 # The unpickler accepts half of a surrogate pair, which no output could then encode.
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
@@ -78,10 +76,13 @@ def _python_entry() -> re.Pattern[bytes]:
     It may write no short slot, and its tuples may read no other, so they cannot nest.
     """
     put = rb"(?:\x94|r.(?:[^\0]\0|.[\x01-\x3f])\0)"  # from _SHORT_SLOTS up to MAX_MEMO_SLOTS
-    # Text that could hold a surrogate is left to the exact walk.
-    short = b"|".join(rb"\x%02x[^\xed]{%d}" % (size, size) for size in range(48))
+
+    def short(lengths: range) -> bytes:
+        # Text that could hold a surrogate is left to the exact walk.
+        return rb"\x8c(?:%s)%s" % (b"|".join(rb"\x%02x[^\xed]{%d}" % (n, n) for n in lengths), put)
+
     long = b"|".join(rb"\x%02x\0\0\0[^\xed]{%d}" % (size, size) for size in range(48))
-    text = rb"\x8c(?:%s)%s|X(?:%s)%s" % (short, put, long, put)
+    text = rb"%s|X(?:%s)%s" % (short(range(48)), long, put)
 
     def list_of(item: bytes) -> bytes:
         return rb"\]%s(?:\((?:%s)+e|(?:%s)a|)" % (put, item, item)
@@ -89,7 +90,9 @@ def _python_entry() -> re.Pattern[bytes]:
     sizes = list_of(rb"K.|M..|J....|\x8a\x08........")
     pair = rb"(?:h.|%s){2}\x86%s" % (text, put)
     item = rb"h.|j....|%s" % text
-    value = b"|".join([_NUMBER, item, list_of(item + b"|" + sizes), pair])
+    place = b"|".join([_NUMBER, item, short(range(48, 256))])
+    frame = rb"\}%s\((?:(?:%s)(?:%s)){1,8}u" % (put, item, place)
+    value = b"|".join([_NUMBER, item, list_of(b"|".join([item, sizes, frame])), pair])
     return re.compile(rb"\}%s\((?:(?:%s)(?:%s)){1,64}u" % (put, item, value), re.DOTALL)
 
 
@@ -125,7 +128,7 @@ class _Walk:
         self.marks: list[int] = []
         self.memo: dict[int, int] = {}
         self.blind = False  # entries that write to the memo were skipped
-        self.odd_keys = self.repeated_puts = 0
+        self.odd_keys = 0
         self.shallow_tree = True
 
     def run(self) -> int:
@@ -147,8 +150,8 @@ class _Walk:
             elif code in _ITEMS:
                 stack.append(_ITEM)
                 at += 1 + _ITEMS[code]
-            elif code == _MEMOIZE and data[at + 1 : at + 2] == pickle.MEMOIZE:
-                at = self._put_many(at)
+            elif code == _MEMOIZE and data[at + 1 : at + 2] == pickle.MEMOIZE:  # no pickler does
+                raise DumpError("the pickle asks for an absurd amount of memory")
             elif code == _STOP:
                 return at + 1
             else:
@@ -214,21 +217,6 @@ class _Walk:
         if self.stack[-1] == _UNKNOWN:
             raise _NeedsExactWalk  # short slots must stay known
         self.memo[slot] = self.stack[-1]
-
-    def _put_many(self, at: int) -> int:
-        """A run of MEMOIZE, such as stands for entries that were cut."""
-        count = len(cast(re.Match[bytes], _MEMOIZES.match(self.data, at))[0])
-        self.repeated_puts += count
-        if self.repeated_puts > MAX_STEPS:
-            raise DumpError("the pickle asks for an absurd amount of memory")
-        known = count if self.exact else min(count, max(_SHORT_SLOTS - len(self.memo), 0))
-        self.blind = self.blind or known < count
-        slots = range(len(self.memo), len(self.memo) + known)
-        if not self.memo.keys().isdisjoint(slots):
-            raise DumpError("the pickle is damaged: it numbers its objects in two ways")
-        self.memo.update(dict.fromkeys(slots, self.stack[-1]))
-        self.shallow_tree = False
-        return at + count
 
     def _take(self, count: int) -> list[int]:
         start = self.marks.pop() if count == _MARKED else len(self.stack) - count

@@ -135,7 +135,7 @@ REFUSED = {
                 for step in range(60)
             )
         ),
-        "tuple nested too deeply",
+        "absurd amount of memory",
     ),
     "unset memo slot": (holding(b"h\x07"), "damaged"),
     "bytes length": (holding(b"\x8e" + (1 << 40).to_bytes(8, "little")), "truncated"),

@@ -1,6 +1,5 @@
 """The short way through a pickle gives what the long way gives."""
 
-import json
 import pickle
 from functools import cache
 
@@ -8,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fr_agent.dumps import pickle_guard
 from fr_agent.dumps.decode import decode
 from fr_agent.dumps.dialects import Entry, checked
 from fr_agent.dumps.repeats import decode_quickly
@@ -97,9 +97,8 @@ def test_an_odd_entry_among_settled_ones(backend, at, odd, monkeypatch):
     assert short == long
 
 
-@each_pickler
-def test_a_loop_is_read_the_short_way(write):
-    assert skipped(loop(write)) == 12
+def test_a_loop_is_read_the_short_way():
+    assert skipped(loop()) == 12
 
 
 STACK = [{"name": f"f{n}", "filename": "/srv/" * 20, "line": n} for n in range(3)]
@@ -107,19 +106,19 @@ STACKS = {
     "one list": lambda: STACK,
     "shared frames": STACK.copy,
     "own frames": lambda: [dict(frame) for frame in STACK],
-    "own text": lambda: [frame | {"name": json.loads('"step"')} for frame in STACK],
+    "own text": lambda: [frame | {"filename": frame["filename"].upper()} for frame in STACK],
 }
 
 
 @pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
-def test_pythons_pickle_of_many_batches_and_frames_is_read_the_short_way(stack):
+def test_pythons_pickle_with_stacks_opens_within_the_guards_limit(stack, monkeypatch):
     listed = [
-        {"frames": stack()} | entry(n, n + 1, time_created_ns=10**12 + n) for n in range(1100)
+        {"frames": stack()} | entry(n, n + 1, time_created_ns=10**18 + n) for n in range(1100)
     ]
-    late = ["made after the cut"]
-    raw = {"long text": "x" * 70_000} | dump(listed) | {"late": late, "again": late}
-    found = decode_quickly(pickle.dumps(raw))
-    assert found == raw | {"entries": checked(listed, list[Entry])}
+    raw = {"long text": "x" * 70_000} | dump(listed)
+    # At ten steps an entry, the real limit is enough for the largest pickle that is read.
+    monkeypatch.setattr(pickle_guard, "MAX_STEPS", 10 * len(listed))
+    assert decode_quickly(pickle.dumps(raw)) == raw
 
 
 def test_an_entry_that_another_part_refers_to_is_not_lost():
