@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from fr_agent.errors import ConfigError
+from fr_agent.files import GZIP_DAMAGE, open_bytes, open_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -250,17 +251,20 @@ OPTIONS = {option.name: option for option in fields(Settings)}
 
 def read_text(path: str, what: str) -> str:
     """A small text file, in any of the encodings that editors save."""
+    text = ""
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ConfigError(f"the {what} {path} is larger than 1 MiB")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            for piece in open_text(open_bytes(file), "strict"):
+                text += piece
+                if len(text) > MAX_FILE_BYTES:
+                    raise ConfigError(f"the {what} {path} is larger than 1 MiB")
+    except GZIP_DAMAGE as error:
+        raise ConfigError(f"the {what} {path} is damaged: {error}") from error
     except OSError as error:
         raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise ConfigError(f"the {what} {path} is not UTF-8", "Save it as UTF-8.") from error
-    return re.sub(r"\r\n?", "\n", text)
+    return text
 
 
 def _parse(name: str, value: object, origin: str, spell: Callable[[str], str] = str) -> Any:

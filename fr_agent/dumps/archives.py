@@ -1,6 +1,5 @@
 """The files in a tar, tar.gz or zip, in order and within limits. Nothing is written to disk."""
 
-import gzip
 import io
 import mmap
 import stat
@@ -13,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from fr_agent.dumps.decode import GZIP_MAGIC, HEAD_BYTES, unzipped_head
 from fr_agent.errors import DumpError
+from fr_agent.files import HEAD_BYTES, open_bytes, unzipped_head
 
 MAX_MEMBERS = 100_000
 MAX_BYTES = 16 << 30  # unpacked
@@ -72,10 +71,8 @@ def members(path: Path) -> Generator[Member, None, None]:
                 raise DumpError("only tar, tar.gz and zip archives can be read", _ADVICE)
             if head.startswith((_ZIP_MEMBER, _ZIP_END)):
                 yield from _zip(file, budget)
-            elif head.startswith(GZIP_MAGIC):
-                yield from _tar(cast(IO[bytes], gzip.GzipFile(fileobj=file)), budget)
             else:
-                yield from _tar(file, budget)
+                yield from _tar(cast(IO[bytes], open_bytes(file)), budget)
     except (EOFError, tarfile.ReadError):
         raise CutShort("the archive is cut short") from None
     except _DAMAGE as error:

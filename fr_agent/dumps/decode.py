@@ -2,9 +2,7 @@
 
 import codecs
 import gc
-import gzip
 import io
-import json
 import pickle
 import zlib
 from typing import Any, Literal, NoReturn
@@ -13,15 +11,13 @@ import msgspec
 
 from fr_agent.dumps import pickle_guard
 from fr_agent.errors import DumpError
+from fr_agent.files import GZIP_MAGIC, HEAD_BYTES, as_text, encoding_of, open_bytes
 
 MAX_DUMP_BYTES = 128 << 20  # before and after decompression
 MAX_PICKLE_BYTES = 32 << 20  # about 250,000 entries
 MAX_CONTAINERS = 2_500_000  # lists and dicts; an entry has about eight
 MAX_ITEMS = 20_000_000  # in all containers, with shared ones counted as often as they appear
 MAX_DEPTH = 32
-
-HEAD_BYTES = 4096  # enough for `sniff`
-GZIP_MAGIC = b"\x1f\x8b"
 
 Format = Literal["pickle", "json"]
 
@@ -56,18 +52,6 @@ def sniff(head: bytes) -> Format | None:
     return "json" if as_text(head).lstrip().startswith("{") else None
 
 
-def unzipped_head(head: bytes) -> bytes:
-    """A file's first bytes, after gunzip if it needs that. Raises zlib.error."""
-    if head.startswith(GZIP_MAGIC):
-        return zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, HEAD_BYTES)
-    return head
-
-
-def as_text(head: bytes) -> str:
-    """The first bytes of a file in whichever Unicode encoding they have."""
-    return head.decode(json.detect_encoding(head), "replace")
-
-
 def _not_a_dump(head: bytes) -> DumpError:
     if not head.strip():
         return DumpError("the dump is empty")
@@ -91,7 +75,7 @@ def _check_containers(data: bytes, openers: bytes) -> None:
 
 def _gunzip(data: bytes) -> bytes:
     try:
-        with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
+        with open_bytes(io.BufferedReader(io.BytesIO(data))) as stream:
             head = stream.read(HEAD_BYTES)
             if (form := sniff(head)) is None:
                 raise _not_a_dump(head)
@@ -128,7 +112,7 @@ def _load_pickle(data: bytes) -> object:
 
 def _load_json(data: bytes) -> object:
     _check_containers(data, b"[{")
-    encoding = json.detect_encoding(data)
+    encoding = encoding_of(data)
     try:
         if encoding != "utf-8":
             # Not final: half a character at the end is then reported as truncated JSON.

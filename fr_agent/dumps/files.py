@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fr_agent.dumps import archives, names
-from fr_agent.dumps.decode import HEAD_BYTES, MAX_DUMP_BYTES, as_text, sniff, unzipped_head
+from fr_agent.dumps.decode import MAX_DUMP_BYTES, sniff
 from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import DumpError
+from fr_agent.files import HEAD_BYTES, as_text, unzipped_head
 from fr_agent.text import count, printable
 
 MAX_PATHS = 200_000

@@ -10,14 +10,13 @@ import os
 import re
 import secrets
 import time
-import zlib
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from fr_agent.errors import AgentError, ConfigError
-from fr_agent.files import create_private
+from fr_agent.files import GZIP_DAMAGE, create_private, open_bytes
 from fr_agent.model import Finding, History, Incident, Report, Snapshot
 from fr_agent.store.resumed import Failure, open_failure
 from fr_agent.text import unpack_ranks
@@ -142,11 +141,9 @@ def is_incident(path: Path) -> bool:
 def _lines(path: Path, count: int, limit: int) -> list[bytes]:
     try:
         with path.open("rb") as raw:
-            zipped = raw.read(2) == b"\x1f\x8b"
-            raw.seek(0)
-            file = gzip.GzipFile(fileobj=raw) if zipped else raw
+            file = open_bytes(raw)
             return [file.readline(limit) for _ in range(count)]
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, *GZIP_DAMAGE) as error:
         raise AgentError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
         ) from error

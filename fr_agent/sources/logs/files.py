@@ -1,9 +1,5 @@
 """Tells logs from other files, and streams their text."""
 
-import codecs
-import gzip
-import io
-import json
 import os
 import re
 import sys
@@ -14,11 +10,11 @@ from itertools import islice
 from pathlib import Path
 
 from fr_agent.dumps import files as dump_files
-from fr_agent.dumps.decode import GZIP_MAGIC, HEAD_BYTES, as_text, sniff, unzipped_head
+from fr_agent.dumps.decode import sniff
 from fr_agent.errors import AgentError
+from fr_agent.files import GZIP_DAMAGE, HEAD_BYTES, as_text, open_bytes, open_text, unzipped_head
 
 STDIN = Path("-")
-_CHUNK_BYTES = 1 << 20
 _LOG_NAME = re.compile(
     r"(\.(log|out|err|txt|[oe]\d+)|^(std(out|err)|dmesg|messages|syslog))([.-]\d+)?(\.gz)?$", re.I
 )
@@ -88,25 +84,17 @@ def _check_pipe(path: Path, head: bytes) -> None:
         raise AgentError(f"{name} is not a log", advice)
 
 
-def _bytes(path: Path) -> Iterator[bytes]:
-    with open(sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN) as raw:
-        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
-        if path == STDIN or not path.is_file():
-            _check_pipe(path, file.peek(HEAD_BYTES)[:HEAD_BYTES])
-        while chunk := file.read1(_CHUNK_BYTES):
-            yield chunk
-
-
 def text_of(path: Path, notes: list[str]) -> Iterator[str]:
     """In pieces, with a newline for each kind of line end. What precedes any damage counts."""
-    decoder = None
     try:
-        for chunk in _bytes(path):
-            decoder = decoder or io.IncrementalNewlineDecoder(
-                codecs.getincrementaldecoder(json.detect_encoding(chunk))("replace"), True
-            )
-            yield decoder.decode(chunk)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        with open(
+            sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN
+        ) as raw:
+            content = open_bytes(raw)
+            if path == STDIN or not path.is_file():
+                _check_pipe(path, content.peek(HEAD_BYTES)[:HEAD_BYTES])
+            yield from open_text(content, "replace")
+    except GZIP_DAMAGE as error:
         notes.append(f"{path} is cut short or damaged, and was read up to there: {error}.")
     except OSError as error:
         raise AgentError(f"cannot read {path}: {error.strerror}") from error
