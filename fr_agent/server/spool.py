@@ -22,7 +22,6 @@ from fr_agent.wire.stack_text import faulthandler_threads
 MAX_ADOPTED_PER_SCAN = 64
 _QUIET_SECONDS = 0.9  # a running rank is heard more often than this
 _RECONNECT_SECONDS = 2.0
-_SILENT_SECONDS = 1.6
 _KEEP_SECONDS = 5.0  # after a death, for the parent's note
 _ABANDONED_SECONDS = 600.0
 _HELLO_BYTES = 8192
@@ -40,7 +39,6 @@ class _Cursor:
     dump_stamp: tuple[int, int] = (0, 0)
     watched: procfs.Watched | None = None
     was_alive: bool = False
-    stopped_at: float = 0.0
     gone_at: float | None = None
 
 
@@ -112,7 +110,7 @@ class Spool:
     def _judge_by_stream(process: Process, now: float) -> None:
         """A process without spool files has ended if it does not reconnect in time."""
         wait = 0.0 if process.ending.goodbye else _RECONNECT_SECONDS
-        wait = _ABANDONED_SECONDS if process.refused or not process.hooked else wait
+        wait = _ABANDONED_SECONDS if process.refused else wait
         since = max(process.disconnected_at, process.heard_at)
         if not process.streams and process.ending.at is None and now - since >= wait:
             process.ending.at = since
@@ -191,7 +189,7 @@ class Spool:
         with self._jobs.lock:
             process.pid = watched.pid if watched else 0
             if process.streams and now - process.heard_at < _QUIET_SECONDS:
-                process.frozen = process.needs_stacks = ending.at = None
+                process.frozen = ending.at = None
                 process.frozen_usage.clear()
                 return
         self._read_dump(token, cursor)
@@ -200,21 +198,12 @@ class Spool:
         with self._jobs.lock:
             if written:
                 process.stacks["spool"] = written_at, written
-            # Without its native library, a rank in which a thread holds the GIL writes no stacks.
-            silent = not (written or ending.goodbye) and now - process.heard_at > _SILENT_SECONDS
-            # A source reads a silent rank's stacks only if they show the GIL held.
-            cursor.stopped_at = now if stopped else cursor.stopped_at
-            since = max(process.heard_at, cursor.stopped_at) + _QUIET_SECONDS
-            traced = silent and any(
-                at > since for by, (at, _) in process.stacks.items() if by != "spool"
-            )
-            process.needs_stacks = "stopped" if stopped else "silent" if silent else None
             if ending.caught_at >= process.heard_at - 0.5 and now - ending.caught_at > 1:
                 # It is writing a core, which can take minutes.
                 ending.at, ending.stacks_written = ending.caught_at, bool(written)
             elif stopped:
                 process.frozen = "stopped"
-            elif (written or traced) and not ending.caught:
+            elif written and not ending.caught:
                 process.frozen = "gil"
                 used = used or self._files.starvation(token)[0]
                 process.frozen_usage.add(now, used, 0, ())

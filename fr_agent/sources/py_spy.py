@@ -12,7 +12,7 @@ import msgspec
 from fr_agent.model import Frame, Thread
 from fr_agent.sources.source import Source, Target
 from fr_agent.store.process import Facts
-from fr_agent.wire.stack_text import HOLDS_GIL, MAIN, OTHER
+from fr_agent.wire.stack_text import MAIN, OTHER
 
 TIMEOUT_SECONDS = 5
 _MAX_FRAMES = 128
@@ -48,15 +48,15 @@ class DumpedThread(msgspec.Struct, frozen=True):
 
 class PySpy(Source):
     name = "py_spy"
-    _asked: frozenset[object] = frozenset()
+    _asked: frozenset[int] = frozenset()
 
     def observe(self, targets: Sequence[Target]) -> Iterator[Facts]:
-        """Reads a process once each time that it stops or falls silent."""
-        needy = {(t.pid, t.needs_stacks): t for t in targets if t.pid and t.needs_stacks}
-        asked, self._asked = self._asked, frozenset(needy)
-        for target in (target for key, target in needy.items() if key not in asked):
+        """Reads a process once each time that it is stopped."""
+        stopped = {target.pid: target for target in targets if target.pid and target.stopped}
+        asked, self._asked = self._asked, frozenset(stopped)
+        for target in (target for pid, target in stopped.items() if pid not in asked):
             began = time.time()
-            if threads := read_stacks(target.pid, target.needs_stacks == "silent"):
+            if threads := read_stacks(target.pid):
                 yield Facts(target.hello, began, threads=threads)
 
 
@@ -82,16 +82,8 @@ def dump(pid: int, variables: bool = False) -> list[DumpedThread]:
     return [t for t in running if not t.frames[-1].filename.endswith("/hook/threads.py")]
 
 
-def read_stacks(pid: int, only_if_gil_held: bool = False) -> tuple[Thread, ...]:
-    dumped = dump(pid)
-    if only_if_gil_held and not any(thread.owns_gil for thread in dumped):
-        return ()
-    threads = [
-        Thread(
-            MAIN if not index else HOLDS_GIL if thread.owns_gil and only_if_gil_held else OTHER,
-            thread.stack,
-            main=not index,
-        )
-        for index, thread in enumerate(dumped)
-    ]
-    return tuple(sorted(threads, key=lambda thread: thread.name != HOLDS_GIL)[:_MAX_THREADS])
+def read_stacks(pid: int) -> tuple[Thread, ...]:
+    return tuple(
+        Thread(OTHER if index else MAIN, thread.stack, main=not index)
+        for index, thread in enumerate(dump(pid)[:_MAX_THREADS])
+    )

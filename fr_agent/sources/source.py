@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fr_agent.context import Context
 from fr_agent.health import Health
 from fr_agent.model import GpuHint
-from fr_agent.store.process import Facts, NeedsStacks
+from fr_agent.store.process import Facts
 from fr_agent.store.registry import Registry
 from fr_agent.wire.messages import Hello
 
@@ -20,7 +20,7 @@ class Target(NamedTuple):
     hello: Hello
     pid: int  # from the kernel, in this PID namespace; 0 if not known
     ended_at: float | None
-    needs_stacks: NeedsStacks | None
+    stopped: bool  # by a signal, so that it cannot give its own stacks
     gpu_hint: GpuHint | None
 
 
@@ -54,13 +54,10 @@ class Poller:
     def _run(self) -> None:
         with self._jobs.lock:
             targets = [
-                Target(p.hello, p.pid, p.ending.at, p.needs_stacks, p.gpu_hint)
+                Target(p.hello, p.pid, p.ending.at, p.frozen == "stopped", p.gpu_hint)
                 for p in self._jobs.processes.values()
             ]
-        known = {target.hello.token for target in targets}
         with self._health.contain(self._source.name):
             for facts in self._source.observe(targets):
                 with self._jobs.lock:
-                    # A process that has expired meanwhile must not come back as a new rank.
-                    if facts.hello.token in self._jobs.processes or facts.hello.token not in known:
-                        self._jobs.add_facts(self._source.name, facts)
+                    self._jobs.add_facts(self._source.name, facts)

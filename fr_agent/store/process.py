@@ -5,7 +5,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from signal import SIGKILL
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -36,17 +36,13 @@ MAX_THROWS = 129
 _NOT_ABOUT_OPERATIONS = ("thread", "child")  # sources of errors
 
 
-NeedsStacks = Literal["stopped", "silent"]  # why a process cannot give its own
-
-
 class Facts(NamedTuple):
-    """What a source saw of one process. A `hello` with a new token introduces a rank."""
+    """What a source saw of one process."""
 
     hello: Hello
     at: float  # Unix time
     threads: tuple[Thread, ...] = ()
     gpu: Gpu | None = None
-    errors: tuple[Error, ...] = ()
 
 
 class LastStall(NamedTuple):
@@ -100,14 +96,12 @@ class Process:
     hello: Hello
     records: RankRecords
     heard_at: float
-    hooked: bool = True  # false if only a source knows of it
     pid: int = 0  # from the kernel, never from the process
     streams: int = 0
     disconnected_at: float = 0.0
     refused: bool = False  # its last stream was ended by us, which says nothing about its life
     ending: Ending = field(default_factory=Ending)
     frozen: RankStatus | None = None  # "gil" or "stopped", as seen from outside
-    needs_stacks: NeedsStacks | None = None
     still_seconds: float = 0.0
     still_at: float = 0.0  # when still_seconds was true
     times_itself: bool = False
@@ -256,7 +250,6 @@ class Process:
             pod=self.hello.pod,
         )
         self.records.fill(rank)
-        rank.whole &= self.hooked
         rank.records_lost += self._lost_at_end()
         # A destroyed group's last entry may never retire. After a failure it shows what went wrong.
         times = (error.at for error in errors if error.source not in _NOT_ABOUT_OPERATIONS)

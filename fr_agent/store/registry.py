@@ -197,15 +197,9 @@ class Registry:
     def add_facts(self, origin: str, facts: Facts) -> None:
         process = self.processes.get(facts.hello.token)
         if process is None:
-            # Provisional, so that it gives way to a hook that reports the same rank.
-            process = self.greet(replace(facts.hello, provisional=True), facts.at)
-            process.hooked, process.behind = False, True
-        if not process.hooked:
-            process.heard_at = max(process.heard_at, facts.at)
+            return  # it has expired meanwhile
         if facts.threads:
             process.stacks[origin] = facts.at, facts.threads
-        for error in facts.errors:
-            process.add_error(f"{origin} {error.type} {error.message}", error)
         process.gpu = facts.gpu or process.gpu
 
     def attempt_of(self, process: Process) -> Attempt | None:
@@ -322,4 +316,4 @@ class Registry:
 
 
 def _failed(process: Process) -> bool:
-    return process.hooked and bool(process.errors or process.ending.signal or process.ending.code)
+    return bool(process.errors or process.ending.signal or process.ending.code)

@@ -3,8 +3,6 @@
 import signal
 from dataclasses import replace
 
-import pytest
-
 from fr_agent.config import Settings
 from fr_agent.daemon.node import Daemon
 from fr_agent.store.process import Ending, Process
@@ -31,21 +29,3 @@ def test_the_spool_changes_a_process_only_under_the_lock(lab, monkeypatch):
         rank.kill()
         wait_for(lambda: daemon.states[0].snapshot.ended)
     assert unlocked == []
-
-
-@pytest.mark.parametrize(("library", "status"), [("PyDLL", "gil"), ("CDLL", "running")])
-def test_without_the_native_library_py_spy_shows_a_held_gil(lab, library, status):
-    hook = lab.path / "hook"
-    lab.cli("install-hook", hook)
-    for built in hook.rglob("*.so"):
-        built.unlink()
-    server = lab.serve()
-    code = f"def holds(): ctypes.{library}(None).sleep(99)\nimport ctypes; holds()"
-    lab.ranks(script(code), server.socket, world=1, env={"PYTHONPATH": str(hook)})
-
-    def seen():
-        every = [rank for snapshot, _ in server.jobs() for rank in snapshot.ranks.values()]
-        inside = [r for r in every if r.threads and r.threads[0].frames[0].function == "holds"]
-        return [rank.status for rank in inside] == [status]
-
-    wait_for(seen, timeout=30)

@@ -11,7 +11,7 @@ from fr_agent.sources.source import Poller, Source
 from fr_agent.store.process import Facts
 from fr_agent.store.registry import Registry
 from fr_agent.wire.messages import Hello
-from tests.builders import NOW, error, stack
+from tests.builders import NOW, stack
 from tests.support import wait_for
 
 HELLO = Hello("hook-0", "job", 0, 2)
@@ -69,11 +69,7 @@ def test_the_newest_stacks_win_in_whatever_order_they_arrive(order):
     assert ranks(jobs)[0].threads == threads("spool")
 
 
-def test_a_source_introduces_a_rank_whose_records_are_unknown_until_a_hook_reports_it():
-    facts = Facts(Hello("logs-1", "job", 1, 2), NOW, errors=(error("bad row"),))
-    poller, jobs, _ = polling(lambda targets: [facts, facts])
-    poller.poll()
-    rank = wait_for(lambda: (rank := ranks(jobs).get(1)) and rank.errors and rank)
-    assert (len(rank.errors), rank.current, rank.whole) == (1, False, False)
-    jobs.greet(Hello("hook-1", "job", 1, 2), NOW)
-    assert [(rank.current, rank.whole) for rank in ranks(jobs).values()] == [(True, True)] * 2
+def test_facts_about_a_process_that_has_expired_do_not_bring_it_back():
+    _, jobs, _ = polling(None)
+    jobs.add_facts("py_spy", Facts(Hello("gone-1", "job", 1, 2), NOW, threads("load")))
+    assert (list(jobs.processes), list(ranks(jobs))) == ([HELLO.token], [0])
