@@ -9,15 +9,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from fr_agent.model import WORKER_EXIT, Error, Frame
+from fr_agent.model import WORKER_EXIT, Error
+from fr_agent.wire.traceback_text import read_traceback
 
 _FORWARDED = re.compile(r"Caught \S+ (?:in|on) (.{1,200}?)\.\nOriginal ")
-_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}), in (.*)\n(?:    (.*)\n)?', re.M)
-_RAISED = re.compile(r"^([A-Za-z_][\w.<>]*)(?:: |$)", re.M)
-_LINK = re.compile(
-    r"\n\n(The above exception was the direct cause|During handling of the above).*\n\n"
-)
-_GROUP_MARGIN = re.compile(r"^  [|+] ", re.M)
 _DIED = re.compile(
     r"DataLoader worker \(pid(?:\(s\))? (\d{1,9})[\d, ]*\) "
     r"(?:is killed by signal: ([^.]+)|exited unexpectedly)"
@@ -28,25 +23,6 @@ _NOTICED_SECONDS = 30.0  # the rank may first use the batches that it already ha
 _SIGNALS = {signal.strsignal(number): number.name for number in signal.Signals}
 
 
-def _exception(text: str, relation: str) -> Error | None:
-    """One exception as Python prints it. Its message may hold anything, a traceback too."""
-    if "Exception Group Traceback" in text.lstrip().partition("\n")[0]:
-        text = _GROUP_MARGIN.sub("", text.partition("\n  +-+-")[0])
-    if not (raised := _RAISED.search(text)):
-        return None
-    found = reversed(list(_FRAME.finditer(text, 0, raised.start())))
-    frames = tuple(Frame(f[3], f[1], int(f[2]), (f[4] or "").strip()) for f in found)
-    message = text[raised.end() :].rstrip().removesuffix('\n"""').rstrip()
-    return Error(raised[1], message, where=relation, frames=frames)
-
-
-def _printed(text: str) -> list[Error | None]:
-    """The exceptions in a traceback's text, the last raised first."""
-    parts = _LINK.split(text)
-    relations = ["caused by" if "direct" in link else "while handling" for link in parts[1::2]]
-    return list(map(_exception, parts[::2], [*relations, ""]))[::-1]
-
-
 def with_own_line(error: Error) -> Error:
     """For a DataLoader's worker, and a pool's. Their tracebacks come as text."""
     remote = next((c for c in error.causes[:1] if c.type.endswith("RemoteTraceback")), None)
@@ -54,7 +30,7 @@ def with_own_line(error: Error) -> Error:
     if not (remote or forwarded):
         return error
     text = remote.message if remote else error.message[forwarded.end() if forwarded else 0 :]
-    own, *earlier = _printed(text)
+    own = read_traceback(text.rstrip().removesuffix('\n"""'))  # a pool puts it in quotes
     if own is None or not own.frames:
         return error
     return replace(
@@ -63,7 +39,7 @@ def with_own_line(error: Error) -> Error:
         message=own.message,
         where=error.where or (forwarded[1] if forwarded else "a pool's worker process"),
         frames=own.frames + error.frames,
-        causes=(*filter(None, earlier), *error.causes[bool(remote) :]),
+        causes=(*own.causes, *error.causes[bool(remote) :]),
     )
 
 

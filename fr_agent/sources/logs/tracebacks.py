@@ -3,7 +3,7 @@
 import re
 import signal
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from fr_agent.model import Error, Frame, LogEvent
 from fr_agent.sources.logs.evidence import MAX_ERRORS, Ending, Evidence, Loose
 from fr_agent.sources.logs.lines import Line, Writer
 from fr_agent.store.worker_errors import with_own_line
+from fr_agent.wire.traceback_text import HEADER, RAISED, Traceback, frame_of, link_of
 
 LEADING = ("Traceback (most", 'File "', "terminated with the following")
 
@@ -19,14 +20,8 @@ MAX_MESSAGE_LINES = 200
 MAX_CHAIN = 8
 MAX_OPEN = 1 << 16
 _TEXT = 2000  # of one line
-_HEADER = re.compile(
-    r"(\+ Exception Group |Original |traceback : )?Traceback \(most recent call last\):$"
-)
-_FRAME = re.compile(r'File "(.*)", line (\d{1,9}), in (.*)')
-_RAISED = re.compile(r"([A-Za-z_][\w.<>]{0,300})(?::(?: (.*))?)?")
 _TYPE = re.compile(r"\w(Error|Exception|Interrupt|Exit|Timeout|Iteration|Warning|Group)\b")
 _ECHO_TYPE = re.compile(r"RuntimeError|Dist\w+Error")
-_LINK = re.compile(r"The above exception was the direct cause|During handling of the above")
 _MORE = re.compile(
     r"nccl[A-Z]\w+: |Last error:|NCCL Last Error|socket\w+: |NET/|CUDA kernel errors"
 )
@@ -45,31 +40,20 @@ _Key = tuple[Writer, int | None]
 
 
 @dataclass
-class _Block:
-    """One exception that is being read."""
+class _Block(Traceback):
+    """A traceback that is being read, and where in the log it stands."""
 
     first: Line
     indent: int
     certain: bool  # PyTorch's prefix or torchrun's table says whose it is
     ordinary_lines: int
-    grouped: bool = False  # its lines have the margin of an exception group
     copies: int = 1  # processes that print it at once, with nothing to tell them apart
-    causes: list[Error] = field(default_factory=list)
-    frames: list[Frame] = field(default_factory=list)
     in_frames: bool = False  # its last line was indented
-    type: str = ""
-    message: list[str] = field(default_factory=list)
-    link: str = ""  # how the exception that follows is related to it
     forwarded: bool = False  # its message holds a worker's traceback
     late: bool = False
     cut: bool = False  # the log ends within the exception's line
     quoted: bool = False  # by a launcher
     place: int = 0  # among its rank's errors
-
-    def error(self) -> Error:
-        message = sys.intern("\n".join(self.message).strip())
-        frames, causes = tuple(self.frames[::-1]), tuple(self.causes[::-1])
-        return Error(self.type, message, where=self.link, frames=frames, causes=causes)
 
 
 class Reader:
@@ -85,7 +69,7 @@ class Reader:
         """Whether the line belongs to a traceback."""
         key, text = (line.writer, line.rank), line.text
         block = self._open.get(key)
-        if text.endswith("last):") and (header := _HEADER.search(text)):
+        if text.endswith("last):") and (header := HEADER.search(text)):
             self._begin(key, line, header)
             return True
         if spawned := _SPAWNED.search(text):
@@ -98,7 +82,7 @@ class Reader:
 
     def _go_on(self, block: _Block, text: str) -> bool:
         text = text[block.indent :] if text[: block.indent].isspace() else text
-        text = text[2:] if block.grouped and text.startswith("| ") else text
+        text = block.without_margin(text)
         taken = (self._message if block.type else self._body)(block, text[:_TEXT])
         if taken:
             block.ordinary_lines = self._evidence.ordinary_lines
@@ -114,9 +98,8 @@ class Reader:
             block.message.append(header[0])
             block.link = ""
         elif block and block.link:
-            if len(block.causes) < MAX_CHAIN:
-                block.causes.append(replace(block.error(), causes=()))
-            block.frames, block.type, block.message, block.link = [], "", [], ""
+            block.begin_next()
+            del block.causes[MAX_CHAIN:]
         elif block and not block.type and not block.certain:
             block.copies += 1
         elif not (block and block.grouped and before.endswith("| ")):
@@ -130,7 +113,7 @@ class Reader:
     def _block(self, line: Line, kind: str, before: str) -> _Block:
         evidence, indent = self._evidence, len(before) if before.isspace() else 0
         certain = line.rank is not None and before in (" ", "   ")
-        block = _Block(line, indent, certain, evidence.ordinary_lines, kind.startswith("+"))
+        block = _Block(line, indent, certain, evidence.ordinary_lines, grouped=kind.startswith("+"))
         block.late = evidence.stopping
         block.place = (
             len(evidence.rank(line.rank, line).errors) if certain and line.rank is not None else 0
@@ -146,11 +129,11 @@ class Reader:
 
     def _body(self, block: _Block, text: str) -> bool:
         if text.startswith(" "):
-            if found := _FRAME.fullmatch(text.strip()):
-                self._add_frame(block, Frame(found[3], found[1], int(found[2])))
+            if frame := frame_of(text):
+                self._add_frame(block, frame)
             block.in_frames = True
             return True
-        raised = _RAISED.fullmatch(text)
+        raised = RAISED.fullmatch(text)
         # Another process's line may come in between, and may look like an exception's.
         expected = block.certain or (block.in_frames and block.first.writer.local_rank is not None)
         if raised and (
@@ -170,8 +153,8 @@ class Reader:
             del block.frames[:-MAX_FRAMES]
 
     def _message(self, block: _Block, text: str) -> bool:
-        if link := _LINK.match(text):
-            block.link = "caused by" if "direct" in link[0] else "while handling"
+        if link := link_of(text):
+            block.link = link
             block.message += ["", text, ""] * block.forwarded
             return True
         workers = block.forwarded and (text.startswith(" ") or _TYPE.search(text.partition(":")[0]))
