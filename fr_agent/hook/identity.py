@@ -30,15 +30,23 @@ _LAUNCHERS = {
 
 
 class Identity:
-    def __init__(self, rank: int, world_size: int, address: str, local_world_size: int = 0) -> None:
-        get = os.environ.get
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        address: str,
+        local_world_size: int = 0,
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        """`environment` is another process's. By default it is this one's."""
+        get = (os.environ if environment is None else environment).get
         run_id = "" if get("TORCHELASTIC_RUN_ID") == "none" else get("TORCHELASTIC_RUN_ID")
         self.rank, self.world_size, self.local_world_size = rank, world_size, local_world_size
         self.network = self.store = ""
         if address.removeprefix("tcp://").startswith(("127.", "localhost", "::1", "[::1]")):
             address = f"{os.uname().nodename}:{address.rpartition(':')[2]}"
             self.network = namespace("net")
-        under_mpirun = any(name in os.environ for name in _MPI_LOCAL_RANKS)
+        under_mpirun = any(get(name) is not None for name in _MPI_LOCAL_RANKS)
         step = "" if under_mpirun else get("SLURM_STEP_ID", "")
         self.rendezvous = address.removeprefix("tcp://") or step
         self.job = get("FR_AGENT_JOB") or get("SLURM_JOB_ID") or run_id or self.rendezvous
@@ -66,8 +74,9 @@ def namespace(kind: str) -> str:
         return "0"
 
 
-def master_address() -> str:
-    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+def master_address(environment: dict[str, str] | None = None) -> str:
+    get = (os.environ if environment is None else environment).get
+    host, port = get("MASTER_ADDR"), get("MASTER_PORT")
     return f"{host}:{port}" if host and port else ""
 
 

@@ -11,6 +11,7 @@ from fr_agent.config import Settings
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.errors import AgentError
 from fr_agent.gpu.monitor import GpuMonitor
+from fr_agent.hook import identity
 from fr_agent.model import Gpu, GpuHint, Snapshot
 from fr_agent.sources import py_spy
 from fr_agent.sources.inspection import processes
@@ -53,11 +54,10 @@ def _gpu(monitor: GpuMonitor, member: Member) -> Gpu | None:
     return gpus.get(monitor.resolve(hint) or "") if process.on_gpu else None
 
 
-def _job_name(member: Member) -> str:
-    get = member.process.environment.get
-    run = "" if get("TORCHELASTIC_RUN_ID") == "none" else get("TORCHELASTIC_RUN_ID")
-    address = get("MASTER_PORT") and f"{get('MASTER_ADDR', '')}:{get('MASTER_PORT')}"
-    return get("FR_AGENT_JOB") or get("SLURM_JOB_ID") or run or address or "unnamed"
+def job_name(environment: dict[str, str]) -> str:
+    """As the hook would name the job of a rank on this node."""
+    address = identity.master_address(environment)
+    return identity.Identity(0, 0, address, environment=environment).job or "unnamed"
 
 
 def inspect(pids: Sequence[int], seconds: float, settings: Settings) -> Snapshot:
@@ -86,7 +86,7 @@ def inspect(pids: Sequence[int], seconds: float, settings: Settings) -> Snapshot
             f"The job may have ended. If not, `py-spy dump --pid {ranks[0].pid}` says why.",
         )
     return Snapshot(
-        _job_name(members[0]),
+        job_name(members[0].process.environment),
         max(members[0].world_size, *(rank.rank + 1 for rank in ranks)),
         time.time(),
         started_at=began,
