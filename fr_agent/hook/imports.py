@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
 
 class ImportWatcher:
@@ -63,20 +64,36 @@ class ImportWatcher:
         return None
 
     def _follow(self, name: str, spec: ModuleSpec) -> None:
-        if spec.loader is None:
-            return
-        execute = spec.loader.exec_module
+        if spec.loader is not None:
+            spec.loader.exec_module = _Execution(self, name, spec.loader)  # type: ignore[method-assign]
 
-        def exec_module(module: ModuleType) -> None:
-            ours = module.__name__ == name  # a loader may serve many modules
-            if ours:
-                self._run_before(name)
-            try:
-                execute(module)
-            except BaseException as error:
-                hide_frame(error)
-                raise
-            if ours:
-                self._run_after(name, module)
 
-        spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+class _Execution:
+    """Stands in for a loader's `exec_module` until it has run the watched module."""
+
+    def __init__(self, watcher: ImportWatcher, name: str, loader: Any) -> None:
+        self._watcher, self._name, self._loader = watcher, name, loader
+        self._execute, self._replaced = loader.exec_module, vars(loader).get("exec_module")
+
+    def __call__(self, module: ModuleType) -> None:
+        ours = module.__name__ == self._name  # a loader may serve many modules
+        if ours:
+            self._step_aside()
+            self._watcher._run_before(self._name)
+        try:
+            self._execute(module)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        if ours:
+            self._watcher._run_after(self._name, module)
+
+    def _step_aside(self) -> None:
+        if vars(self._loader).get("exec_module") is self:
+            del self._loader.exec_module
+            if self._replaced is not None:
+                self._loader.exec_module = self._replaced
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A spec that was found and never loaded pickles with its loader's own method."""
+        return getattr, (self._loader, "exec_module")
