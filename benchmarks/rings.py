@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.rig import ROOT, BenchmarkError, scratch, serve, workload
 from benchmarks.table import Row, spread
-from fr_agent.hook.cadence import TICK_SECONDS
+from fr_agent.hook.periods import TICK
 from fr_agent.launch import HOOK_PATH
 
 _PYTHONS = {"nccl2": ".venv-newest", "legacy NCCL": ".venv-legacy"}
@@ -50,7 +50,7 @@ def _counters() -> Row:
         result = workload("counters", None, variables={"FR_AGENT_READ_RING": in_place})
         if not result["complete"]:
             raise BenchmarkError("a group's counters were not read")
-        return [seconds / TICK_SECONDS * 100 for seconds in result["seconds"]]
+        return [seconds / TICK * 100 for seconds in result["seconds"]]
 
     ours, theirs = percent("1"), percent("0")
     return Row(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,6 @@ from fr_agent.cluster.answer import TOO_OLD
 from fr_agent.cluster.client import Client
 from fr_agent.config import Settings
 from fr_agent.gpu.monitor import GpuMonitor
-from fr_agent.hook import native
 from fr_agent.sources import py_spy
 
 _PROBE = Path(__file__).parent / "hook" / "probe.py"
@@ -68,16 +66,11 @@ def _torch(python: str) -> Iterator[Check]:
 
 
 def _native() -> Check:
-    if native.load():
-        return Check("ok", "native library", "C++ exceptions, and last records at a fatal signal")
-    why = "cannot be loaded here" if os.path.exists(native.PATH) else "was not built"
-    return Check(
-        "missing",
-        "native library",
-        f"it {why}, so C++ throw sites and a dying rank's last records are lost, "
-        "and a held GIL is seen only through py-spy. "
-        f"{'Reinstall' if shutil.which('cc') else 'Install a C compiler and reinstall'} fr-agent.",
-    )
+    try:
+        import fr_agent.hook.native  # noqa: F401
+    except OSError as error:
+        return Check("missing", "native library", f"{error}. Reinstall fr-agent on this platform.")
+    return Check("ok", "native library", "it loads")
 
 
 def _ptrace() -> Check:

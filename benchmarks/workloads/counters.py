@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fr_agent.hook import flight, native
+from fr_agent.hook import flight
 
 GROUPS, MEMBERS = 4, 16_384
 _READINGS = 50
@@ -27,7 +27,6 @@ def _wide_group(number: int) -> object:
 
 def main(store: str) -> dict[str, object]:
     groups = [_wide_group(number) for number in range(GROUPS)]
-    native.load()
     recorder, seconds = flight.FlightRecorder(torch, "gloo"), []
     for _ in range(_READINGS):
         time.sleep(0.02)

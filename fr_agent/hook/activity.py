@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import threading
-import time
 from collections.abc import Callable
+from os import environ
+from typing import Any
 
 from fr_agent.hook import (
     connections,
     describe,
     descriptors,
     exits,
+    frames,
     identity,
     pb,
     spool,
     streams,
     threads,
 )
+from fr_agent.hook.builtin import posix, time
 from fr_agent.hook.guard import contained
-from fr_agent.hook.system_calls import OpenFiles, SystemCalls
+from fr_agent.hook.system_calls import OpenFiles, SystemCalls, polled_lock
 
 MAX_THREADS = 32
 MAX_CHILDREN = 128
 _MAX_LISTED = 512  # of a child's threads
 _IDLE_CPU_SECONDS = 0.002  # between two samples
 _BLOCKED_SECONDS = 1.0  # of standing still, from which a rank's system calls are looked at
-_CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
+_LISTS_CHILDREN = posix.access("/proc/thread-self/children", posix.F_OK)
+_BRIEF_DEPTH = 24
+_CLOCK_TICKS = posix.sysconf("SC_CLK_TCK")
 
 
 def _io_bytes(directory: str) -> int:
@@ -40,7 +43,7 @@ def _stat(directory: str) -> list[bytes]:
 
 
 def _numbers(directory: str) -> list[int]:
-    return descriptors.numbered_entries(directory)[:_MAX_LISTED]
+    return descriptors.numbered_entries(directory, _MAX_LISTED)
 
 
 def _children(pid: int, tasks: list[int]) -> list[int]:
@@ -51,15 +54,10 @@ def _children(pid: int, tasks: list[int]) -> list[int]:
     ]
 
 
-def _task(thread: threading.Thread) -> int:
-    """Its id in the kernel. After os.fork, `native_id` is still the parent's."""
-    return os.getpid() if thread is threading.main_thread() else thread.native_id or 0
-
-
 def _descendants() -> list[int]:
-    tasks = list(filter(None, map(_task, threading.enumerate())))
-    if os.path.exists("/proc/thread-self/children"):
-        found = _children(os.getpid(), tasks[:MAX_THREADS])
+    tasks = [thread.task for thread in frames.job_threads().values() if thread.task]
+    if _LISTS_CHILDREN:
+        found = _children(posix.getpid(), tasks[:MAX_THREADS])
         for pid in found:
             found += (
                 _children(pid, _numbers(f"/proc/{pid}/task")) if len(found) < MAX_CHILDREN else []
@@ -78,7 +76,7 @@ def _descendants_by_search() -> list[int]:
         del _parents[pid]
     for pid in alive - _parents.keys():
         _parents[pid] = int([*_stat(f"/proc/{pid}"), b"0", b"0"][1])
-    found = [os.getpid()]
+    found = [posix.getpid()]
     for parent in found:
         if len(found) <= MAX_CHILDREN:
             found += [pid for pid, its in _parents.items() if its == parent and pid not in found]
@@ -94,7 +92,7 @@ def _thread_cpu_seconds(task: int) -> float:
 
 
 def _usage(token: str, calls: SystemCalls | None) -> bytes:
-    times = os.times()
+    times = posix.times()
     cpu = time.process_time() + times.children_user + times.children_system
     cpu -= sum(map(_thread_cpu_seconds, [*threads.own.values()]))
     tcp_bytes, retransmitting = connections.survey()
@@ -115,17 +113,19 @@ def _usage(token: str, calls: SystemCalls | None) -> bytes:
     return totals + b"".join(workers) + retransmitting
 
 
-def in_flight() -> list[tuple[BaseException, str]]:
+def in_flight() -> list[tuple[describe.Raised, str]]:
     """The exceptions that the job's threads are handling or cleaning up after, and where."""
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    errors: list[tuple[BaseException, str]] = []
-    for ident, found in sys._current_exceptions().items():
-        error = found[1] if isinstance(found, tuple) else found
-        if isinstance(error, SystemExit):
-            error = exits.cause_of(error)
-        if ident in names and isinstance(error, Exception):
-            errors.append((error, names[ident]))
-    return errors[:MAX_THREADS]
+    listed = frames.job_threads()
+
+    def look(exceptions: dict[int, Any]) -> list[tuple[describe.Raised, str]]:
+        found: list[tuple[describe.Raised, str]] = []
+        for ident, error in exceptions.items():
+            cause = exits.cause_of(error) if issubclass(type(error), SystemExit) else error
+            if ident in listed and issubclass(type(cause), Exception) and len(found) < MAX_THREADS:
+                found.append((describe.Raised(cause), listed[ident].name))  # type: ignore[arg-type]
+        return found
+
+    return frames.with_exceptions(look)
 
 
 def _in_flight() -> bytes:
@@ -141,11 +141,13 @@ def _cuda_uuid() -> str:
     return "" if index is None else str(sys.modules["torch"].cuda.get_device_properties(index).uuid)
 
 
-def _blocked_in(calls: SystemCalls, listed: list[threading.Thread]) -> dict[int | None, bytes]:
+def _blocked_in(calls: SystemCalls, listed: dict[int, frames.Thread]) -> dict[int, bytes]:
     """Thread.blocked_in, by Python's thread id."""
-    found = {t.ident: calls.blocked_in(os.getpid(), _task(t)) for t in listed}
-    main = threading.main_thread().ident or 0
-    found[main] = found.get(main) or calls.polled_lock(sys._current_frames().get(main))
+    found = {ident: calls.blocked_in(posix.getpid(), each.task) for ident, each in listed.items()}
+    main = frames.main_thread()
+    if not found[main]:
+        path = frames.with_frames(lambda innermost: polled_lock(innermost.get(main)))
+        found[main] = b"" if path is None else calls.lock_on(path)
     return {ident: pb.Thread.blocked_in(call) for ident, call in found.items() if call}
 
 
@@ -159,7 +161,7 @@ class Observer:
         self.blocked_call: Callable[[], bytes] = bytes  # Activity.call, once there is an NCCL group
 
     def _gpu(self, communicating: bool) -> bytes:
-        get = os.environ.get
+        get = environ.get
         if communicating and not self._uuid:
             with contained:
                 self._uuid = _cuda_uuid()
@@ -176,14 +178,13 @@ class Observer:
 
     def sample(self, still_seconds: float, communicating: bool) -> bytes:
         """An Activity request: a brief one, unless the rank or its main thread stands still."""
-        main = threading.main_thread()
-        before, self._main_cpu = self._main_cpu, _thread_cpu_seconds(_task(main))
+        main = frames.main_thread()
+        before, self._main_cpu = self._main_cpu, _thread_cpu_seconds(posix.getpid())
         main_idle = self._main_cpu - before < _IDLE_CPU_SECONDS
         blocked = still_seconds >= _BLOCKED_SECONDS or (main_idle and self._main_was_idle)
         still, self._main_was_idle = bool(still_seconds) or main_idle, main_idle
-        listed = threading.enumerate()[:MAX_THREADS] if still else [main]
-        names = {thread.ident: thread.name for thread in listed}
-        stacks = {i: describe.stack(f) for i, f in sys._current_frames().items() if i in names}
+        listed = dict([*frames.job_threads().items()][: MAX_THREADS if still else 1])
+        stacks = frames.stacks(listed) if still else frames.stacks(listed, _BRIEF_DEPTH)
         calls, blocked_in, locks = None, {}, b""
         with contained:
             if blocked:
@@ -191,9 +192,9 @@ class Observer:
                 blocked_in, locks = _blocked_in(calls, listed), calls.locks()
         parts = [
             pb.Activity.threads(
-                pb.Thread.name(names[ident]),
-                describe.frames(pb.Thread.frames, places if still else places[:24], 1 + still),
-                pb.Thread.main(ident == main.ident),
+                pb.Thread.name(listed[ident].name),
+                describe.frames(pb.Thread.frames, places, 1 + still),
+                pb.Thread.main(ident == main),
                 pb.Thread.id(str(ident)),
                 blocked_in.get(ident, b""),
             )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 import sys
-import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 from fr_agent.hook import connections, flight, identity, p2p, pb, process
+from fr_agent.hook.builtin import time
 from fr_agent.hook.guard import contained, hide_frame, wrap
 from fr_agent.hook.nccl_calls import NcclCalls
 from fr_agent.hook.operations import Log, Operation, Series, group_request, note_failure

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from fr_agent.hook import periods
 from fr_agent.hook.stalls import Stalls
 
-TICK_SECONDS = 0.2
 _SHORTEST_TICK_SECONDS = 0.01
 _ROUTINE_SECONDS = 2.0
 _QUIET_SECONDS = 0.4
@@ -67,9 +67,9 @@ class Cadence:
 
     def tick_seconds(self, now: float) -> float:
         if self._sampled or now - self._changed_at > _ROUTINE_SECONDS:
-            return TICK_SECONDS
+            return periods.TICK
         rate = max(self._rate, 500.0)
-        return min(TICK_SECONDS, max(self._ring_size / 4 / rate, _SHORTEST_TICK_SECONDS))
+        return min(periods.TICK, max(self._ring_size / 4 / rate, _SHORTEST_TICK_SECONDS))
 
     def due(self, now: float, wall: float, stall_after: float) -> bool:
         quiet, since = now - self._changed_at, now - self._dumped_at

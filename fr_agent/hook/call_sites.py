@@ -9,12 +9,12 @@ import os
 import sys
 from collections import deque
 from functools import partial
-from time import time_ns
 from types import FrameType
 from typing import Any
 
 from fr_agent.hook import describe, pb
 from fr_agent.hook.announced import ALL_TO_ALL, COLLECTIVES, ROOTED, Announced
+from fr_agent.hook.builtin import time
 
 PER_SECOND = 250  # stacks of each method, on average
 MAX_FRAMES = 12
@@ -117,7 +117,7 @@ class CallSites:
         return self._groups.get(id(group))
 
     def _note(self, op: str, group: _Group) -> None:
-        now, group.calls = time_ns(), group.calls + 1
+        now, group.calls = time.time_ns(), group.calls + 1
         spent_until = max(self._spent_until[op], now - _BURST_NS)
         sampled = spent_until < now or group.calls % _PERIOD < _WINDOW
         if spent_until < now:
@@ -138,7 +138,7 @@ class CallSites:
         model = frame and frame.f_locals.get("self")
         if group := self._known(getattr(model, "process_group", None)):
             group.forward_call = group.calls
-            self._calls.append((group, time_ns(), self._site(_BACKWARD, None, "", frame)))
+            self._calls.append((group, time.time_ns(), self._site(_BACKWARD, None, "", frame)))
 
     def _arguments(self, op: str, group: _Group, values: Any, now: int) -> tuple[int | None, str]:
         if op in ALL_TO_ALL and group.size <= MAX_SPLIT_MEMBERS:

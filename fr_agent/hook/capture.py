@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import TypeVar
 
-from fr_agent.hook import native
+from fr_agent.hook import native, threads
+from fr_agent.hook.builtin import thread, time
 from fr_agent.hook.guard import wrap
 
 T = TypeVar("T")
 _LONGEST_WAIT_SECONDS = 5.0
 
-_lock = threading.Lock()
+_lock = thread.allocate_lock()
 _captures: set[int] = set()
 _querying = 0
 _happened = False
@@ -45,13 +44,12 @@ def _count(graph: object, capturing: bool) -> None:
     with _lock:
         before = len(_captures)
         (_captures.add if capturing else _captures.discard)(id(graph))
-        if native.library:
-            native.library.fr_capture(len(_captures) - before)
+        native.library.fr_capture(len(_captures) - before)
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while capturing and time.monotonic() < deadline:
-        if not _querying and not (native.library and native.library.fr_capture(0)):
+        if not _querying and not native.library.fr_capture(0):
             break
-        time.sleep(0.001)
+        threads.sleep(0.001)
 
 
 def attach(module: ModuleType) -> None:

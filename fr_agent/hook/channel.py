@@ -5,11 +5,13 @@ grpcio would start threads that make forking unsafe, cost 21 MB, and tie the job
 
 from __future__ import annotations
 
-import socket
+import ctypes
 import struct
 from collections import deque
 
-from fr_agent.hook import descriptors
+from fr_agent.hook import descriptors, threads
+from fr_agent.hook.descriptors import checked
+from fr_agent.hook.native import address_of, libc
 
 _SERVICE = b"/fr_agent.wire.v1.IngestService/"
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -22,6 +24,11 @@ _MAX_FRAME = 16384
 _STREAM = 1
 _STALL_AFTER_TAG, _TEXT_TAG = b"\x09", b"\x12"  # a reply has one of these two fields
 _MAX_REPLY_BYTES = 1 << 20
+# The C library is called directly, since the job may replace `socket` and `select`.
+_AF_UNIX = _SOCK_STREAM = _SOL_SOCKET = _POLLIN = 1
+_SO_SNDBUF, _MSG_NOSIGNAL, _POLLOUT = 7, 0x4000, 4
+_MAX_PATH_BYTES = 107
+_connect, _poll = address_of("connect", libc), address_of("poll", libc)
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b"") -> bytes:
@@ -41,31 +48,34 @@ def _headers(method: bytes) -> bytes:
     return b"".join(bytes([0, len(name)]) + name + bytes([len(v)]) + v for name, v in pairs)
 
 
-class _Borrowed(socket.socket):
-    """A socket that does not close its descriptor when it is collected."""
-
-    def __del__(self) -> None:
-        self.detach()
+def wait(channel: Channel | None, wakeup: int, seconds: float) -> tuple[bool, bool]:
+    """Until the channel can go on or `wakeup` is readable. Returns whether each can be read."""
+    number, wanted = (channel.fileno(), channel.wants_to_write) if channel else (-1, False)
+    polled = (ctypes.c_int * 4)(number, _POLLIN | _POLLOUT * wanted, wakeup, _POLLIN)
+    threads.call(_poll, polled, 2, int(seconds * 1000) + 1 if seconds > 0 else 0)
+    return bool(polled[1] >> 16 & ~_POLLOUT), bool(polled[3] >> 16)
 
 
 class Channel:
     """Any method raises OSError once the stream is of no more use."""
 
     def __init__(self, path: str, method: bytes = b"Report") -> None:
-        self._descriptor = descriptors.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        name = path.encode("utf-8", "surrogateescape")
+        if len(name) > _MAX_PATH_BYTES:
+            raise OSError("the socket's path is too long")
+        self._descriptor = descriptors.socket(_AF_UNIX, _SOCK_STREAM)
         try:
-            self._borrowed = _Borrowed(
-                socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, self.fileno()
-            )
-            self._socket.setblocking(False)  # whatever default timeout the job has set
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
-            self._socket.connect(path)
+            room, address = ctypes.c_int(1 << 20), struct.pack("H108s", _AF_UNIX, name)
+            libc.setsockopt(self.fileno(), _SOL_SOCKET, _SO_SNDBUF, ctypes.byref(room), 4)
+            # Finding the path may block, though the connection does not.
+            checked(threads.call(_connect, self.fileno(), address, len(address)))
         except OSError:
             self.close()
             raise
         self._out = bytearray(_PREFACE + _frame(_SETTINGS, 0, 0))
         self._out += _frame(_HEADERS, _END_HEADERS, _STREAM, _headers(method))
         self._queue: deque[memoryview] = deque()
+        self._buffer = ctypes.create_string_buffer(_MAX_FRAME)
         self._in = b""
         self._reply = b""
         self._windows = [_DEFAULT_WINDOW, _DEFAULT_WINDOW]  # the connection's and the stream's
@@ -85,11 +95,6 @@ class Channel:
     @property
     def is_open(self) -> bool:
         return self._descriptor.ours
-
-    @property
-    def _socket(self) -> socket.socket:
-        self.fileno()  # raises if the job has closed it
-        return self._borrowed
 
     @property
     def wants_to_write(self) -> bool:
@@ -120,18 +125,21 @@ class Channel:
         if self._out:
             try:
                 # The job may have restored SIGPIPE's default, which kills.
-                del self._out[: self._socket.send(self._out, socket.MSG_NOSIGNAL)]
+                data = (ctypes.c_char * len(self._out)).from_buffer_copy(self._out)
+                size = ctypes.c_size_t(len(data))
+                del self._out[: checked(libc.send(self.fileno(), data, size, _MSG_NOSIGNAL))]
             except BlockingIOError:
                 pass
 
     def read(self) -> None:
         try:
-            received = self._socket.recv(65536)
+            size = ctypes.c_size_t(len(self._buffer))
+            count = checked(libc.recv(self.fileno(), self._buffer, size, 0))
         except BlockingIOError:
             return
-        if not received:
+        if not count:
             raise ConnectionError("the daemon closed the connection")
-        self._in += received
+        self._in += ctypes.string_at(self._buffer, count)
         while len(self._in) >= 9:
             head, flags, stream = struct.unpack_from(">IBI", self._in)
             end = 9 + (head >> 8)

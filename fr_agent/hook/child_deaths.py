@@ -9,10 +9,11 @@ import functools
 import os
 import re
 import sys
-import time
 from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, SIGTERM
 
 from fr_agent.hook import describe, descriptors, heartbeat, identity, pb, process, spool
+from fr_agent.hook.builtin import time
+from fr_agent.hook.frames import Place
 from fr_agent.hook.guard import contained, hide_frame, wrap
 from fr_agent.hook.oom import OomKills
 
@@ -46,7 +47,7 @@ class _Crash:
         thread = thread or re.search(r"(?ms)\(main thread\):$.*", text)
         self._text = thread[0] if thread else ""
 
-    def stack(self) -> list[describe.Place]:
+    def stack(self) -> list[Place]:
         escape = r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U00(?:0[0-9a-f]|10)[0-9a-f]{4}"
         text = re.sub(escape, lambda found: chr(int(found[0][2:], 16)), self._text)
         frames = re.findall(r'(?m)^  File "(.*)", line (?:(\d{1,9})|\?\?\?) in (.*)$', text)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import socket
 from collections.abc import Iterator
 
 from fr_agent.hook import descriptors, pb
+from fr_agent.hook.native import libc
 
 _MAX_DESCRIPTORS = 512
 _MAX_REPORTED = 32
@@ -14,17 +14,15 @@ _TCP_INFO_BYTES = 136  # up to tcpi_bytes_acked and tcpi_bytes_received
 _STATE, _RETRANSMITS, _PROBES = 0, 2, 3  # offsets in tcp_info
 _ESTABLISHED = 1
 _LEAST_RETRANSMITS = 2  # one lost packet is usual
-_libc = ctypes.PyDLL(None)
+_IPPROTO_TCP, _TCP_INFO, _AF_INET, _AF_INET6 = 6, 11, 2, 10
 
 
 def _each() -> Iterator[tuple[int, memoryview]]:
     """Each one's descriptor, and its tcp_info."""
     info = ctypes.create_string_buffer(_TCP_INFO_BYTES)
-    for descriptor in descriptors.numbered_entries("/proc/self/fd")[:_MAX_DESCRIPTORS]:
+    for descriptor in descriptors.numbered_entries("/proc/self/fd", _MAX_DESCRIPTORS):
         size = ctypes.c_uint32(_TCP_INFO_BYTES)
-        failed = _libc.getsockopt(
-            descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)
-        )
+        failed = libc.getsockopt(descriptor, _IPPROTO_TCP, _TCP_INFO, info, ctypes.byref(size))
         if not failed and size.value == _TCP_INFO_BYTES:
             yield descriptor, memoryview(info).cast("B")
 
@@ -32,13 +30,14 @@ def _each() -> Iterator[tuple[int, memoryview]]:
 def _end(function: str, descriptor: int) -> tuple[str, int]:
     """The address and port that getsockname or getpeername gives, if it is an IP socket."""
     buffer, size = ctypes.create_string_buffer(28), ctypes.c_uint32(28)
-    getattr(_libc, function)(descriptor, buffer, ctypes.byref(size))
+    getattr(libc, function)(descriptor, buffer, ctypes.byref(size))
     family = ctypes.c_uint16.from_buffer(buffer).value
-    if family not in (socket.AF_INET, socket.AF_INET6):
+    if family not in (_AF_INET, _AF_INET6):
         return "", 0
-    address = buffer.raw[4:8] if family == socket.AF_INET else buffer.raw[8:24]
-    text = socket.inet_ntop(family, address).removeprefix("::ffff:")
-    return text, int.from_bytes(buffer.raw[2:4], "big")
+    address = buffer.raw[4:8] if family == _AF_INET else buffer.raw[8:24]
+    text = ctypes.create_string_buffer(46)
+    libc.inet_ntop(family, address, text, len(text))
+    return text.value.decode().removeprefix("::ffff:"), int.from_bytes(buffer.raw[2:4], "big")
 
 
 def peer(descriptor: int) -> str:

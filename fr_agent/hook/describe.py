@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import os
 import re
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from types import FrameType, TracebackType
+from posixpath import join, normpath
+from types import GetSetDescriptorType, MemberDescriptorType, TracebackType, WrapperDescriptorType
+from typing import Any, NamedTuple
 
-from fr_agent.hook import descriptors, native, pb
+from fr_agent.hook import filesystem, pb, threads, throws
+from fr_agent.hook.builtin import posix, time
 from fr_agent.hook.files import Files
+from fr_agent.hook.frames import Place, stack
 
 MAX_FRAMES = 100
 MAX_MESSAGE = 8000
 MAX_CAUSES = 32
-MAX_SOURCE_BYTES = 4 << 20
-_HOOK = os.path.dirname(__file__) + os.sep
+_HOOK = f"{__file__.rpartition('/')[0]}/"
 _ENDS_THE_JOB = re.compile(r"\braise\b|destroy_process_group|\b_?exit\(|\babort\(")
 _NAMED_FILE = re.compile(r"\[Errno \d+\] [^:\n]{1,80}: b?['\"]([^'\"\n]{1,1024})['\"]")
 _ids = itertools.count()
-
-Place = tuple[str, str, int]  # function, file, line
-
-
-def stack(frame: FrameType | None) -> list[Place]:
-    places = []
-    while frame is not None:
-        places.append((frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno or 0))
-        frame = frame.f_back
-    return places
+_PLAIN = (str, int, float, bool, bytes, type(None))
+_OS_ERROR_FIELDS = ("errno", "strerror", "filename", "filename2")
+_NOT_CALLED = "(its text is unknown: the job's own __str__ is not called from outside its thread)"
 
 
 def _traceback(traceback: TracebackType | None) -> list[Place]:
@@ -44,18 +35,8 @@ def _traceback(traceback: TracebackType | None) -> list[Place]:
     return places[::-1]
 
 
-@functools.lru_cache(maxsize=256)
-def _source(file: str) -> list[str]:
-    """A file's lines. linecache would read them through a descriptor that nobody checks."""
-    known = getattr(sys.modules.get("linecache"), "cache", {}).get(file, ())
-    if len(known) == 4:  # such as a notebook's cell, which is in no file
-        return list(known[2])
-    text = descriptors.read(file, MAX_SOURCE_BYTES) if os.path.isfile(file) else b""
-    return [line.decode(errors="replace") for line in text.splitlines()]
-
-
 def _line(file: str, number: int) -> str:
-    return "".join(_source(file)[number - 1 : number]).strip()[:200] if number > 0 else ""
+    return "".join(filesystem.source(file)[number - 1 : number]).strip()[:200] if number > 0 else ""
 
 
 def frames(field: Callable[..., bytes], places: Iterable[Place], with_source: int) -> bytes:
@@ -74,9 +55,42 @@ def frames(field: Callable[..., bytes], places: Iterable[Place], with_source: in
     )
 
 
+def _attribute(error: BaseException, name: str) -> Any:
+    """On the hook's threads, without any property or `__getattr__` of the job's."""
+    if not threads.is_own():
+        return getattr(error, name, None)
+    for kind in type(error).__mro__:
+        if type(field := vars(kind).get(name)) in (GetSetDescriptorType, MemberDescriptorType):
+            return field.__get__(error)  # type: ignore[union-attr]
+    return vars(BaseException)["__dict__"].__get__(error).get(name)
+
+
+def _is_plain(value: Any, depth: int = 3) -> bool:
+    """Whether Python alone can turn it into text."""
+    if type(value) in (tuple, list):
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in value)
+    return type(value) in _PLAIN
+
+
+def _text(value: Any, depth: int = 3) -> str:
+    """As `str`, which on the hook's threads may not run the job's code."""
+    if not threads.is_own() or _is_plain(value):
+        return str(value)
+    if not depth or not issubclass(type(value), BaseException):
+        return f"<{type(value).__qualname__}>"
+    method: Any = type(value).__str__
+    if type(method) is not WrapperDescriptorType or method.__objclass__.__module__ != "builtins":
+        return _NOT_CALLED
+    arguments = _attribute(value, "args")
+    if _is_plain([arguments, *(_attribute(value, name) for name in _OS_ERROR_FIELDS)], 4):
+        return str(value)
+    return ", ".join(_text(argument, depth - 1) for argument in arguments)
+
+
 def _message(error: BaseException) -> str:
     try:
-        return "\n".join([str(error), *map(str, getattr(error, "__notes__", ()))])
+        notes = _attribute(error, "__notes__")
+        return "\n".join(map(_text, [error, *(notes if type(notes) is list else ())]))
     except Exception:
         return "(its __str__ failed)"
 
@@ -107,25 +121,48 @@ def _related(error: BaseException) -> Iterator[tuple[str, BaseException]]:
     """The chain and every group member, nearest first."""
     seen, waiting = {id(error)}, [error]
     for current in waiting:
-        links = [("caused by", current.__cause__)]
-        if not current.__suppress_context__:
-            links.append(("while handling", current.__context__))
-        elif current.__cause__ is None:  # `from None` may hide that a peer went away
-            links.append(("in place of", current.__context__))
-        members = getattr(current, "exceptions", ())
-        if isinstance(members, tuple | list):
+        cause, context = _attribute(current, "__cause__"), _attribute(current, "__context__")
+        links = [("caused by", cause)]
+        if not _attribute(current, "__suppress_context__"):
+            links.append(("while handling", context))
+        elif cause is None:  # `from None` may hide that a peer went away
+            links.append(("in place of", context))
+        members = _attribute(current, "exceptions")
+        if type(members) in (tuple, list):
             links += [("including", member) for member in members]
         for relation, other in links:
-            if isinstance(other, BaseException) and id(other) not in seen:
+            if issubclass(type(other), BaseException) and id(other) not in seen:
                 seen.add(id(other))
                 waiting.append(other)
                 yield relation, other
 
 
+class _Link(NamedTuple):
+    kind: str
+    message: str
+    places: list[Place]
+
+
+def _link(error: BaseException) -> _Link:
+    return _Link(_type_name(error), _message(error), _traceback(_attribute(error, "__traceback__")))
+
+
+class Raised:
+    """An exception as plain data. Making one reads no file, and it keeps nothing of the job's."""
+
+    def __init__(self, error: BaseException) -> None:
+        related, traceback = list(_related(error)), _attribute(error, "__traceback__")
+        self.own = _link(error)
+        self.causes = [(relation, _link(other)) for relation, other in related[:MAX_CAUSES]]
+        self.hidden = len(related) - len(self.causes)
+        # The stack of the frame that it has reached so far.
+        self.reached = stack(traceback.tb_frame) if traceback else []
+
+
 def failure(kind: str, message: str, source: int, where: str, places: Iterable[Place]) -> bytes:
     """The body of an Error message."""
     return (
-        pb.Error.id(f"{os.getpid()}-{next(_ids)}")
+        pb.Error.id(f"{posix.getpid()}-{next(_ids)}")
         + pb.Error.source(source)
         + pb.Error.unix_ns(time.time_ns())
         + pb.Error.where(where)
@@ -133,24 +170,25 @@ def failure(kind: str, message: str, source: int, where: str, places: Iterable[P
     )
 
 
-def exception(error: BaseException, source: int, where: str = "") -> bytes:
+def exception(error: BaseException | Raised, source: int, where: str = "") -> bytes:
     """The body of an Error message. Native frames are found only on the thread that raised."""
-    message, places = _message(error), _traceback(error.__traceback__)
-    if source in (pb.ERROR_SOURCE_TRAPPED, pb.ERROR_SOURCE_HANDLED) and error.__traceback__:
-        places += stack(error.__traceback__.tb_frame.f_back)
-    parts = [failure(_type_name(error), message, source, where, places)]
-    related = list(_related(error))
-    for relation, other in related[:MAX_CAUSES]:
-        summary = _summary(_type_name(other), _message(other), _traceback(other.__traceback__))
-        parts.append(pb.Error.causes(summary, pb.Error.where(relation)))
-        message += _message(other)
-    if (hidden := len(related) - MAX_CAUSES) > 0:
-        parts.append(pb.Error.causes(pb.Error.type(f"[{hidden} more hidden]")))
-    if thrown := native.throw_behind(message):
+    raised = error if isinstance(error, Raised) else Raised(error)
+    kind, message, places = raised.own
+    if source in (pb.ERROR_SOURCE_TRAPPED, pb.ERROR_SOURCE_HANDLED):
+        places = places + raised.reached[1:]
+    parts = [failure(kind, message, source, where, places)]
+    for relation, link in raised.causes:
+        parts.append(pb.Error.causes(_summary(*link), pb.Error.where(relation)))
+        message += link.message
+    if raised.hidden:
+        parts.append(pb.Error.causes(pb.Error.type(f"[{raised.hidden} more hidden]")))
+    if thrown := throws.behind(message):
         parts.append(pb.Error.native(thrown))
     if named := _NAMED_FILE.search(message):  # a loader worker's OSError comes only as text
-        with suppress(OSError):  # the working folder may have gone
-            parts.append(pb.Error.file(Files().describe(os.path.abspath(named[1]))))
+        try:
+            parts.append(pb.Error.file(Files().describe(normpath(join(posix.getcwd(), named[1])))))
+        except OSError:
+            pass  # the working folder has gone
     return b"".join(parts)
 
 
@@ -158,23 +196,21 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-def is_handled(error: BaseException, without_source: bool = False) -> bool:
+def is_handled(raised: Raised, without_source: bool = False) -> bool:
     """Whether an exception in flight is inside an `except` block that will not pass it on.
 
     Python shows that and a `finally` or `__exit__` alike, so the source decides. It goes by
     indentation, because the ast module is not safe beside the job's own use of it.
     """
-    traceback = error.__traceback__
-    if traceback is None:
+    if not raised.reached:
         return True
-    frame = traceback.tb_frame
-    lines = _source(frame.f_code.co_filename)
-    at = (frame.f_lineno or 0) - 1
+    _, file, line = raised.reached[0]
+    lines, at = filesystem.source(file), line - 1
     if not 0 <= at < len(lines):
         return without_source
     depth = _indent(lines[at]) + 1
     # The handler follows the line that raised. A `with` statement's exit stands before it.
-    for header in range(at, max((traceback.tb_lineno or 0) - 1, -1), -1):
+    for header in range(at, max(raised.own.places[-1][2] - 1, -1), -1):
         code = lines[header].strip()
         if not code or code.startswith(("#", ")")) or _indent(lines[header]) >= depth:
             continue

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 
 from fr_agent.hook import descriptors, pb
+
+
+def decoded(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
 
 
 def _mounts() -> list[tuple[str, str]]:
@@ -15,7 +18,7 @@ def _mounts() -> list[tuple[str, str]]:
         fields, _, rest = line.partition(b" - ")
         if rest:
             point = re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), fields.split()[4])
-            found.append((os.fsdecode(point), os.fsdecode(rest.split()[0])))
+            found.append((decoded(point), decoded(rest.split()[0])))
     return found[::-1]
 
 

@@ -207,7 +207,7 @@ class FlightRecorder:
 
     def offer_last_dump(self) -> None:
         """Let the native library dump this recorder when Python no longer can."""
-        if native.library and isinstance(self._entries, _Exported) and self.mode != COUNTED:
+        if isinstance(self._entries, _Exported) and self.mode != COUNTED:
             function, release = self._entries.function, self._entries.release
             handle = self._ring.handle if self._ring and self.reads_in_place else None
             native.library.fr_add_source(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
+
+from fr_agent.hook.builtin import posix, thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,17 +14,25 @@ if TYPE_CHECKING:
     from types import FrameType, TracebackType
     from typing import Any
 
+_HOOK = f"{__file__.rpartition('/')[0]}/"
+
+
+def _code_of(handler: Any) -> object:
+    """Only of the kinds whose attributes run none of the job's code."""
+    if type(handler).__name__ in ("partial", "method"):
+        return _code_of(handler.func if type(handler).__name__ == "partial" else handler.__func__)
+    return handler.__code__ if type(handler) is type(_code_of) else None
+
 
 def is_signal_handler(frame: FrameType) -> bool:
     """It is installed as one, or was passed the frame that it interrupted."""
-    import signal
-
     code, caller = frame.f_code, frame.f_back
-    if code.co_filename.startswith(os.path.dirname(__file__)):
+    if code.co_filename.startswith(_HOOK):
         return False
-    handlers = map(signal.getsignal, signal.valid_signals())
-    if any(getattr(getattr(h, "func", h), "__code__", None) is code for h in handlers):
+    if any(_code_of(_signal.getsignal(n)) is code for n in range(1, _signal.NSIG)):
         return True
+    if thread.get_native_id() != posix.getpid():
+        return False  # reading another thread's variables could free their old values here
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]
     values = (v if type(v) is tuple else (v,) for v in map(frame.f_locals.get, names))
     return caller is not None and any(item is caller for value in values for item in value)
@@ -77,6 +88,24 @@ def hide_frame(error: BaseException) -> None:
 _NOTHING: Any = object()
 
 
+class _Function:
+    """Stands in for a built-in function. A Python one would become a method in a class's body."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call, self._hide = call, hide_frame
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._call(*args, **kwargs)
+        except BaseException as error:
+            self._hide(error)
+            raise
+
+    def __reduce__(self) -> str:
+        name: str = vars(self)["__name__"]
+        return name
+
+
 def wrap(
     owner: Any,
     name: str,
@@ -89,7 +118,7 @@ def wrap(
     `before` gets its arguments. The other two get what `before` gave, and the result or the error.
     """
     # Popen calls some methods from __del__, when this module's globals may be gone.
-    original, guard, nothing = getattr(owner, name), contained, _NOTHING
+    original, guard, nothing, hide = getattr(owner, name), contained, _NOTHING, hide_frame
 
     def wrapper(self: Any = nothing, /, *args: Any, **kwargs: Any) -> Any:
         args, state = args if self is nothing else (self, *args), None
@@ -98,7 +127,7 @@ def wrap(
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            hide_frame(error)
+            hide(error)
             if raised:
                 with guard:
                     raised(state, error)
@@ -111,11 +140,22 @@ def wrap(
     # pybind11 takes a Python function on the class for a subclass's override, and calls it again
     # unless the running frame has the method's name and `self` as its first argument.
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
-        setattr(wrapper, attribute, getattr(original, attribute, name) or "")
-    vars(wrapper)["__wrapped__"] = original
-    setattr(owner, name, wrapper)
+    stand_in(owner, name, wrapper)
     return wrapper
+
+
+def stand_in(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    """Replace a function with one that binds, pickles and describes itself as the original does."""
+    original, in_a_module = getattr(owner, name), isinstance(owner, type(sys))
+    binds = not in_a_module or isinstance(original, type(wrap))
+    installed: Any = function if binds else _Function(function)
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(installed, attribute, getattr(original, attribute, name) or "")
+    if in_a_module:  # pickle finds a function by these
+        installed.__module__, installed.__name__ = owner.__name__, name
+        installed.__qualname__ = name
+    installed.__wrapped__ = original
+    setattr(owner, name, installed)
 
 
 def untraced(function: Callable[..., Any]) -> None:

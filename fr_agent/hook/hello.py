@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from fr_agent.hook import identity, pb
+from fr_agent.hook.builtin import posix
 
 _MAX_NODE_LIST = 4096
 
@@ -22,8 +23,8 @@ def common(who: identity.Identity) -> bytes:
         pb.Hello.rendezvous(who.rendezvous),
         pb.Hello.world_size(who.world_size),
         pb.Hello.local_world_size(who.local_world_size),
-        pb.Hello.host(os.uname().nodename),
-        pb.Hello.pid(os.getpid()),
+        pb.Hello.host(posix.uname().nodename),
+        pb.Hello.pid(posix.getpid()),
         pb.Hello.network(who.network),
         pb.Hello.store(who.store),
         pb.Hello.node_list(nodes if len(nodes) <= _MAX_NODE_LIST else ""),

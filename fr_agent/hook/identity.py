@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from fr_agent.hook.builtin import posix
+
 # Set by a reporting process for its descendants, as `token pid claim`.
 PARENT = "FR_AGENT_PARENT"
 
@@ -44,7 +46,7 @@ class Identity:
         self.rank, self.world_size, self.local_world_size = rank, world_size, local_world_size
         self.network = self.store = ""
         if address.removeprefix("tcp://").startswith(("127.", "localhost", "::1", "[::1]")):
-            address = f"{os.uname().nodename}:{address.rpartition(':')[2]}"
+            address = f"{posix.uname().nodename}:{address.rpartition(':')[2]}"
             self.network = namespace("net")
         under_mpirun = any(get(name) is not None for name in _MPI_LOCAL_RANKS)
         step = "" if under_mpirun else get("SLURM_STEP_ID", "")
@@ -69,7 +71,7 @@ def local_rank() -> int | None:
 
 def namespace(kind: str) -> str:
     try:
-        return str(os.stat(f"/proc/self/ns/{kind}").st_ino)
+        return str(posix.stat(f"/proc/self/ns/{kind}").st_ino)
     except OSError:
         return "0"
 
@@ -121,7 +123,7 @@ def expected() -> Identity | None:
     if is_launcher(sys.orig_argv):
         return None
     _, pid, inherited = parent()
-    return None if inherited == claim() and pid != os.getpid() else found
+    return None if inherited == claim() and pid != posix.getpid() else found
 
 
 def confirmed(known: Identity | None, rank: int, world_size: int, address: str) -> Identity:
@@ -133,7 +135,7 @@ def confirmed(known: Identity | None, rank: int, world_size: int, address: str) 
         stated = from_environment()
         local = stated.local_world_size if stated and stated.world_size == world_size else 0
         result = Identity(rank, world_size, address or master_address(), local)
-        result.job = result.job or f"{os.uname().nodename}-{os.getppid()}"
+        result.job = result.job or f"{posix.uname().nodename}-{posix.getppid()}"
         result.launch_index = known.launch_index if known else None
     result.provisional = False
     return result

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from fr_agent.hook import describe, pb, process
+from fr_agent.hook.frames import Place
 from fr_agent.hook.guard import contained
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
@@ -20,7 +21,7 @@ class DeviceErrors(ValueError):
     _fr_agent_devices: tuple[bytes, ...] = ()
 
 
-def _places(error: Any) -> list[describe.Place]:
+def _places(error: Any) -> list[Place]:
     frames = getattr(getattr(error, "traceback_info", None), "frames", ())
     places = [(frame.function_name, frame.file_name, frame.line_num) for frame in frames]
     return [place for place in places if not _LIBRARY.search(place[1])] or places
@@ -73,7 +74,7 @@ def throw(errors: Any) -> None:
     failures = _failures(jax, errors)
     if not failures:
         return
-    groups: dict[tuple[str, tuple[describe.Place, ...]], list[tuple[str, str]]] = {}
+    groups: dict[tuple[str, tuple[Place, ...]], list[tuple[str, str]]] = {}
     for where, error in failures:
         key = (_NUMBER.sub("#", str(error)), tuple(_places(error)[:1]))
         groups.setdefault(key, []).append((where, str(error)))

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import re
 import sys
-import threading
-import time
 from collections import deque
 from types import FrameType, MethodType
 from typing import Any
 
-from fr_agent.hook import flight, pb
+from fr_agent.hook import flight, frames, native, pb
 from fr_agent.hook.announced import COLLECTIVES, Announced
+from fr_agent.hook.builtin import time
 from fr_agent.hook.pb import BlockedCall
 from fr_agent.hook.streams import NO_GROUP, Probe
 
@@ -62,13 +61,10 @@ def _waits_at_once(frame: FrameType | None) -> bool:
     return False
 
 
-def _innermost_frames() -> list[FrameType]:
+def _innermost_frames(innermost: dict[int, FrameType]) -> list[FrameType]:
     """Of the job's threads, without the wrappers around their calls."""
-    frames, found = sys._current_frames(), []
-    # Our own would make a cycle, which would hold every thread's tensors until it is collected.
-    del frames[threading.get_ident()]
-    for thread in threading.enumerate():
-        frame = frames.get(thread.ident or 0)
+    found = []
+    for frame in map(innermost.get, frames.job_threads()):
         while frame and frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
             frame = frame.f_back
         found += [frame] if frame else []
@@ -180,9 +176,13 @@ class NcclCalls:
         Legacy NCCL makes a communicator in a group's first collective and in a pair's first
         transfer, and records the operation only afterwards.
         """
+        # Without a GIL, reading a running frame's variables can crash.
+        return frames.with_frames(self._blocked_call) if self._legacy and native.HAS_GIL else b""
+
+    def _blocked_call(self, innermost: dict[int, FrameType]) -> bytes:
         before, self._since = self._since, {}
         calls = []
-        for frame in _innermost_frames() if self._legacy else ():
+        for frame in _innermost_frames(innermost):
             place, now = (id(frame), frame.f_lasti), time.monotonic()
             self._since[place] = before.get(place, now)
             # Reading a frame's variables keeps their values alive, so the call has to have lasted.

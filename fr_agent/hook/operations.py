@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic, time_ns
+from operator import index
 from typing import Any, Protocol
 
 from fr_agent.hook import pb
+from fr_agent.hook.builtin import thread, time
 from fr_agent.hook.stalls import Stalls
 
 RING_SIZE = 8192
 _BATCH = 1024
+_MAX_SHAPES = 1024
+_Call = tuple[str, tuple[tuple[int, ...], ...], str, int | None]  # op, shapes, dtype and peer
 
 
 class Event(Protocol):
@@ -45,7 +47,7 @@ class Series:
         `peer` is the group-local other side of a "send" or "recv". The operation completes by
         itself once `event.query()` is true.
         """
-        operation = Operation(self, op, sizes, dtype, peer)
+        operation = Operation(self, _plain_call(op, sizes, dtype, peer))
         log = self._log
         with log.lock:
             if self._epoch != log.epoch:  # ranks may have queued different amounts before a reset
@@ -78,22 +80,20 @@ class Operation:
     id: int
     epoch: int
 
-    def __init__(
-        self, series: Series, op: str, sizes: object, dtype: object, peer: int | None
-    ) -> None:
-        self.series, self._call = series, (op, sizes, dtype, peer)
+    def __init__(self, series: Series, call: _Call) -> None:
+        self.series, self._call = series, call
         self.seq = self.thread = self._started_ns = self._completed_ns = 0
         self._error: str | None = None
-        self._created_ns = time_ns()
+        self._created_ns = time.time_ns()
 
     def started(self, event: Event | None = None) -> None:
         """It has left the queue. It completes by itself once `event.query()` is true."""
-        self._started_ns = time_ns()
+        self._started_ns = time.time_ns()
         if event is not None:
             self.series._log.watch(self, event)
 
     def completed(self) -> None:
-        self._completed_ns = time_ns()
+        self._completed_ns = time.time_ns()
 
     def failed(self, error: object) -> None:
         """It has failed, with the library's own text."""
@@ -118,15 +118,20 @@ def note_failure(operation: Operation | None, error: BaseException) -> None:
         operation.failed(error)
 
 
-def _encode_call(op: str, sizes: Any, dtype: object, peer: int | None) -> bytes:
+def _plain_call(op: object, sizes: Any, dtype: object, peer: Any) -> _Call:
+    """On the caller's thread, so that none of ours runs these objects' methods or frees them."""
     try:
-        shapes = [sizes] if len(sizes) and isinstance(sizes[0], int) else sizes
-        dims = [pb.Call.sizes(pb.Shape.dims(max(d, 0) for d in s)) for s in shapes[:1024]]
-        other = pb.Call.peer(peer)
+        listed = (sizes,) if len(sizes) and isinstance(sizes[0], int) else sizes[:_MAX_SHAPES]
+        shapes = tuple([tuple(map(index, shape)) for shape in listed])
+        return str(op), shapes, str(dtype), None if peer is None else index(peer)
     except (TypeError, ValueError, LookupError):
-        dims, other = [], b""  # the operation still counts, with its sizes unknown
-    name = pb.Call.dtype(str(dtype).removeprefix("torch."))
-    return pb.Record.call(pb.Call.op(str(op)), *dims, name, other)
+        return str(op), (), str(dtype), None  # the operation still counts, with its sizes unknown
+
+
+def _encode_call(op: str, shapes: Sequence[Sequence[int]], dtype: str, peer: int | None) -> bytes:
+    dims = [pb.Call.sizes(pb.Shape.dims(max(d, 0) for d in shape)) for shape in shapes]
+    name = pb.Call.dtype(dtype.removeprefix("torch."))
+    return pb.Record.call(pb.Call.op(op), *dims, name, pb.Call.peer(peer))
 
 
 class Log:
@@ -134,7 +139,7 @@ class Log:
 
     def __init__(self, name: str, blocking: bool) -> None:
         self.name = name
-        self.lock = threading.Lock()
+        self.lock = thread.allocate_lock()
         self.epoch = self.next_id = 0
         self.fresh: deque[Operation] = deque(maxlen=RING_SIZE)
         self.on_failure: Callable[[Operation, str, str], None] = lambda *_: None
@@ -145,7 +150,7 @@ class Log:
         self._recent: deque[Operation] = deque(maxlen=2048)  # to send again after a reconnect
         self._unsent: dict[Operation, None] = {}
         self._sent_epoch = 0
-        self._calls: dict[str, bytes] = {}
+        self._calls: dict[_Call, bytes] = {}
 
     def reset(self) -> None:
         with self.lock:
@@ -166,7 +171,7 @@ class Log:
             self._unsent[operation] = None
         completing = {op.series for op in changed + fresh if op not in self._open}
         pending = {op.series for op in self._open if op.epoch == self.epoch}
-        self.stalls.observe(pending, completing, monotonic())
+        self.stalls.observe(pending, completing, time.monotonic())
         if len(self._unsent) > 2 * RING_SIZE:
             self._unsent = {}
             self.forget()
@@ -202,11 +207,11 @@ class Log:
         ]
 
     def _encode(self, operation: Operation) -> bytes:
-        key = repr(operation._call)
+        key = operation._call
         if key not in self._calls:
             if len(self._calls) > 1024:
                 self._calls.clear()
-            self._calls[key] = _encode_call(*operation._call)
+            self._calls[key] = _encode_call(*key)
         return pb.Records.records(
             pb.Record.id(operation.id),
             pb.Record.epoch(operation.epoch),

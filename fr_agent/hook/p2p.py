@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from fr_agent.hook.builtin import thread
 from fr_agent.hook.guard import untraced, wrap
 from fr_agent.hook.operations import Log, Operation, Series, note_failure
 from fr_agent.hook.reporter import Reporter
@@ -43,7 +43,7 @@ class _Tracker:
             self._series[key] = Series(self._log, key[1], generation, _timeout_ms(group))
         sizes = [tuple(tensor.shape) for tensor in tensors]
         operation = self._series[key].record(op, sizes, tensors[0].dtype if tensors else "", peer)
-        operation.thread = threading.get_ident()
+        operation.thread = thread.get_ident()
         operation.started()
         return operation
 

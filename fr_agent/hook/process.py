@@ -6,16 +6,29 @@ import atexit
 import os
 import sys
 import threading
-from types import TracebackType
 
-from fr_agent.hook import describe, exits, identity, native, pb, spool, startup, threads
-from fr_agent.hook.guard import contained
+from fr_agent.hook import (
+    collector,
+    describe,
+    exits,
+    filesystem,
+    frames,
+    identity,
+    native,
+    pb,
+    spool,
+    startup,
+    threads,
+    throws,
+)
+from fr_agent.hook.builtin import posix, thread
+from fr_agent.hook.guard import contained, wrap
 from fr_agent.hook.reporter import MAX_ERRORS, Reporter
 
 RESERVED_NAMES = {"setup", "comm_split", "p2p", "gloo", "nccl", "nccl2"}
 
 current: Reporter | None = None
-_lock = threading.RLock()
+_lock = thread.RLock()
 _hooked = False
 _reported = 0  # the id of the main thread's last uncaught exception
 _exited_on: object = None
@@ -29,9 +42,12 @@ def begin(who: identity.Identity) -> Reporter:
         if current:
             current.identify(who)
             return current
+        collector.guard()
+        throws.intercept()
+        filesystem.start()
         current = Reporter(who)
         current.each_second.append(_find_unreported)
-        os.environ[identity.PARENT] = f"{current.token} {os.getpid()} {identity.claim()}"
+        os.environ[identity.PARENT] = f"{current.token} {posix.getpid()} {identity.claim()}"
         catch_exceptions()
         if sections := sys.modules.get("fr_agent.hook.sections"):
             sections.tell()
@@ -62,7 +78,10 @@ def report(error: bytes, fatal: bool = False) -> None:
     elif (token := identity.parent()[0]) and _child_errors < MAX_ERRORS:
         _child_errors += 1
         if _child_errors == MAX_ERRORS:
-            text, where = "this and any later errors of the child are hidden", f"pid {os.getpid()}"
+            text, where = (
+                "this and any later errors of the child are hidden",
+                f"pid {posix.getpid()}",
+            )
             error = describe.failure("TooManyErrors", text, pb.ERROR_SOURCE_CHILD, where, ())
         spool.append(spool.path(token, "journal"), pb.ReportRequest.error(error))
 
@@ -96,14 +115,16 @@ def report_uncaught(error: BaseException, child: str = "") -> None:
         report(describe.exception(error, pb.ERROR_SOURCE_MAIN), fatal=True)
     else:
         report(
-            describe.exception(error, pb.ERROR_SOURCE_CHILD, f"{child} (pid {os.getpid()})".strip())
+            describe.exception(
+                error, pb.ERROR_SOURCE_CHILD, f"{child} (pid {posix.getpid()})".strip()
+            )
         )
 
 
 def _find_unreported() -> None:
     """Catch up on an exception that went to a hook which replaced ours and did not chain."""
     error = getattr(sys, "last_value", None)
-    if isinstance(error, BaseException) and not threading.main_thread().is_alive():
+    if isinstance(error, BaseException) and getattr(threading, "_SHUTTING_DOWN", False):
         traceback = error.__traceback__
         # Test runners and shells also leave one there, but theirs did not unwind the whole stack.
         if traceback and traceback.tb_frame.f_back is None:
@@ -115,36 +136,27 @@ def catch_exceptions() -> None:
     if _hooked:
         return
     _hooked = True
-    previous, previous_for_threads = sys.excepthook, threading.excepthook
-    previous_for_the_rest = sys.unraisablehook
 
-    def excepthook(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        with contained:
-            report_uncaught(error)
-        previous(kind, error, traceback)
+    def excepthook(_kind: object, error: BaseException, _traceback: object) -> None:
+        report_uncaught(error)
 
     def thread_excepthook(arguments: threading.ExceptHookArgs) -> None:
-        with contained:
-            error, name = arguments.exc_value, arguments.thread.name if arguments.thread else ""
-            if error is not None and not isinstance(error, SystemExit):
-                where = f"thread {name}" if current else f"thread {name} of pid {os.getpid()}"
-                report(describe.exception(error, pb.ERROR_SOURCE_THREAD, where))
-        previous_for_threads(arguments)
+        error, name = arguments.exc_value, arguments.thread.name if arguments.thread else ""
+        if error is not None and not isinstance(error, SystemExit):
+            where = f"thread {name}" if current else f"thread {name} of pid {posix.getpid()}"
+            report(describe.exception(error, pb.ERROR_SOURCE_THREAD, where))
 
     def unraisablehook(arguments: sys.UnraisableHookArgs) -> None:
-        with contained:
-            error, bare_thread = arguments.exc_value, "thread started" in (arguments.err_msg or "")
-            if error is not None and bare_thread:
-                report(describe.exception(error, pb.ERROR_SOURCE_THREAD, "an unnamed thread"))
-        previous_for_the_rest(arguments)
+        error, bare_thread = arguments.exc_value, "thread started" in (arguments.err_msg or "")
+        if error is not None and bare_thread:
+            report(describe.exception(error, pb.ERROR_SOURCE_THREAD, "an unnamed thread"))
 
-    sys.excepthook, threading.excepthook = excepthook, thread_excepthook
-    sys.unraisablehook = unraisablehook
+    wrap(sys, "excepthook", excepthook)
+    wrap(threading, "excepthook", thread_excepthook)
+    wrap(sys, "unraisablehook", unraisablehook)
     exits.watch(_report_exit)
     atexit.register(end)
-    os.register_at_fork(after_in_child=_forked)
+    posix.register_at_fork(after_in_child=_forked)
 
 
 def end(exit_code: int | None = None) -> None:
@@ -157,10 +169,11 @@ def end(exit_code: int | None = None) -> None:
 
 def _forked() -> None:
     global current, _lock
-    inherited, current, _lock = current, None, threading.RLock()
+    inherited, current, _lock = current, None, thread.RLock()
     threads.own.clear()
     with contained:
-        if native.library:
-            native.library.fr_forget()
+        native.library.fr_forget()
+        frames.find_main()
+        filesystem.forget()
         if inherited:
             inherited.abandon()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import queue
-import time
 from collections import deque
 from collections.abc import Callable
 
-from fr_agent.hook import flight, pb, threads
-from fr_agent.hook.cadence import TICK_SECONDS, Cadence
+from fr_agent.hook import flight, pb, periods, threads
+from fr_agent.hook.builtin import time
+from fr_agent.hook.cadence import Cadence
 from fr_agent.hook.guard import contained
 
 MAX_DUMP_BYTES = 30 << 20
@@ -20,8 +19,8 @@ class DumpScheduler:
     def __init__(self, wake: Callable[[], None], call_sites: Callable[[], list[bytes]]) -> None:
         self._wake, self._call_sites = wake, call_sites
         self._sources: list[tuple[flight.FlightRecorder, Cadence]] = []
-        self._wanted: queue.SimpleQueue[tuple[flight.FlightRecorder, Cadence, int, int | None]]
-        self._wanted = queue.SimpleQueue()
+        self._wanted: deque[tuple[flight.FlightRecorder, Cadence, int, int | None]] = deque()
+        self._asked = threads.Event()
         self._done: deque[tuple[Cadence, int, float, bytes, int | None]] = deque()
         self.batches: Callable[[], bytes] = bytes  # RawDump.batches, once there is an NCCL group
         self._needs_full: set[Cadence] = set()
@@ -49,7 +48,7 @@ class DumpScheduler:
 
     def tick_seconds(self, now: float) -> float:
         return min(
-            (cadence.tick_seconds(now) for _, cadence in self._sources), default=TICK_SECONDS
+            (cadence.tick_seconds(now) for _, cadence in self._sources), default=periods.TICK
         )
 
     @property
@@ -113,7 +112,8 @@ class DumpScheduler:
             follows = (
                 self._round if recorder.reads_in_place and cadence not in self._needs_full else None
             )
-            self._wanted.put((recorder, cadence, cadence.begin(now, wall), follows))
+            self._wanted.append((recorder, cadence, cadence.begin(now, wall), follows))
+            self._asked.set()
             self._needs_full.discard(cadence)
 
     @property
@@ -145,7 +145,10 @@ class DumpScheduler:
 
     def _run(self) -> None:
         while True:
-            recorder, cadence, version, follows = self._wanted.get()
+            while not self._wanted:
+                self._asked.wait()
+                self._asked.clear()
+            recorder, cadence, version, follows = self._wanted.popleft()
             began, request = time.thread_time(), b""
             with contained:
                 request = self._dump(recorder, full=follows is None)

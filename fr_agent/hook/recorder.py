@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import operator
 import sys
-import threading
-import time
 from collections import deque
 from collections.abc import Iterable
 
-from fr_agent.hook import capture, describe, native, pb, process, threads
+from fr_agent.hook import capture, describe, frames, pb, process, threads, throws
 from fr_agent.hook.guard import contained
 from fr_agent.hook.operations import RING_SIZE, Event, Log, Operation, Series, group_request
 from fr_agent.hook.reporter import Reporter
@@ -30,14 +28,14 @@ class Recorder:
         self.rank, self.world_size = rank, world_size
         self._generations: dict[str, int] = {}
         self._watched: deque[tuple[Operation, Event]] = deque(maxlen=RING_SIZE)
-        self._work = threading.Event()
+        self._work = threads.Event()
         self._polling = False
         self._log = Log(name, blocking=False)
         self._reporter: Reporter | None = None
         with contained:
             self._reporter = process.join(rank, world_size)
         if self._reporter:
-            native.catch_terminate()
+            throws.catch_terminate()
             taken = {log.name for log in self._reporter.logs} | process.RESERVED_NAMES
             while self._log.name in taken:
                 self._log.name += "+"
@@ -68,7 +66,7 @@ class Recorder:
         with contained:
             where = f"{op} of group {operation.series.name}"
             message = f"{text} (rank {self.rank} of {self.world_size})"
-            places = describe.stack(sys._getframe())
+            places = frames.stack(sys._getframe())
             process.report(
                 describe.failure(
                     "OperationFailed", message, pb.ERROR_SOURCE_OPERATION, where, places
@@ -87,7 +85,7 @@ class Recorder:
     def _poll(self) -> None:
         """On a thread of its own, since a query may block inside a driver."""
         while self._work.wait():
-            time.sleep(_POLL_SECONDS)
+            threads.sleep(_POLL_SECONDS)
             self._work.clear()
             for _ in range(len(self._watched)):
                 self._query(*self._watched.popleft())

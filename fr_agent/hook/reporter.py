@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-import select
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -17,15 +16,18 @@ from fr_agent.hook import (
     identity,
     native,
     pb,
+    periods,
     startup,
     stderr,
     threads,
+    throws,
 )
 from fr_agent.hook.activity import Observer, in_flight
+from fr_agent.hook.builtin import posix, time
 from fr_agent.hook.call_sites import CallSites
-from fr_agent.hook.channel import Channel
+from fr_agent.hook.channel import Channel, wait
 from fr_agent.hook.guard import contained
-from fr_agent.hook.heartbeat import Heartbeat
+from fr_agent.hook.heartbeat import Heartbeat, each_beat
 from fr_agent.hook.nccl_calls import NcclCalls
 from fr_agent.hook.operations import Log
 from fr_agent.hook.reader import DumpScheduler
@@ -35,12 +37,8 @@ from fr_agent.hook.stall_file import StallFile
 EXIT_SECONDS = 1.2
 MAX_ERRORS = 100
 MAX_REPEATED_GROUPS = 4096  # told again to a daemon that has restarted
-_RETRY_SECONDS = 0.5
-_PULSE_SECONDS = 0.35
 _STILL_SECONDS = 0.35
-_IDLE_TICK_SECONDS = 0.4
 _KEPT_STALL_SECONDS = 2.0  # from when a stall is kept, unless a daemon has said what it calls one
-_THROWS_SECONDS = 5.0
 _BEFORE_THE_SIGNAL_NS = 500_000_000  # an error dated after the signal would count as its effect
 _BACKLOG_BYTES = 1 << 18  # beyond this the daemon is not keeping up, and nothing routine is added
 
@@ -55,14 +53,14 @@ def _seconds(text: str) -> float:
 
 class Reporter:
     def __init__(self, who: identity.Identity) -> None:
-        self.token = os.urandom(8).hex()
+        self.token = posix.urandom(8).hex()
         self.identity = who
         self.sites = CallSites()
         self.reader = DumpScheduler(self.wake, self.sites.drain)
         self.logs: list[Log] = []
         self.each_second: list[Callable[[], None]] = []
         self._parent_token = identity.parent()[0]
-        self._launcher = f"{identity.namespace('pid')}-{os.getppid()}"
+        self._launcher = f"{identity.namespace('pid')}-{posix.getppid()}"
         self._started_ns = time.time_ns()
         self._observer = Observer(self.token)
         self._groups: list[bytes] = []
@@ -87,16 +85,16 @@ class Reporter:
         self._urgent = self._was_still = False
         self._deadline: float | None = None
         self._exit_code: int | None = None
-        self._goodbye = b""
-        self._wakeup = descriptors.eventfd()
+        self._goodbye, self._left_ns = b"", 0
+        self._wakeup, self._wakeups = descriptors.eventfd(), ctypes.create_string_buffer(8)
         self._open_spool()
-        self._running = threads.start(self._run)
+        self._ended = threads.start(self._run)
 
     # Called from the job's threads.
 
     def wake(self) -> None:
         try:
-            os.eventfd_write(self._wakeup.fileno(), 1)
+            posix.eventfd_write(self._wakeup.fileno(), 1)
         except OSError:
             pass  # the job closed it; the thread makes another when its wait ends
 
@@ -150,17 +148,17 @@ class Reporter:
             return
         if self._heartbeat:
             self._heartbeat.stop()
-        self._exit_code = exit_code
+        self._beat(last=True)
+        self._exit_code, self._left_ns = exit_code, time.time_ns()
         self._goodbye = pb.ReportRequest.goodbye(
-            pb.Goodbye.exit_code(exit_code), pb.Goodbye.unix_ns(time.time_ns())
+            pb.Goodbye.exit_code(exit_code), pb.Goodbye.unix_ns(self._left_ns)
         )
         self._deadline = time.monotonic() + EXIT_SECONDS
         self.wake()
         if self._nccl:
             self._nccl.probe.stop()
-        self._running.acquire(timeout=max(self._deadline + 0.3 - time.monotonic(), 0))
-        if native.library:
-            native.library.fr_drop_sources()
+        self._ended.wait(self._deadline + 0.3 - time.monotonic())
+        native.library.fr_drop_sources()
 
     def abandon(self) -> None:
         """In a forked child: close the parent's descriptors, and send nothing."""
@@ -204,7 +202,14 @@ class Reporter:
         with contained:
             for request in self._introduction():
                 spool.note(request)
-            self._heartbeat = Heartbeat(spool.stacks, spool, when_dying=self._note_last)
+            self._heartbeat = Heartbeat(spool)
+            self._heartbeat.lend_descriptors(self._wakeup.fileno())
+
+    @staticmethod
+    def _beat(last: bool) -> None:
+        for task in each_beat:
+            with contained:
+                task(last)
 
     def _note_last(self) -> None:
         """A fatal signal has come. An exception held up in cleanup would go with the process."""
@@ -245,18 +250,22 @@ class Reporter:
     def _run(self) -> None:
         while self._deadline is None:
             now = time.monotonic()
+            if self._heartbeat and self._heartbeat.asked.value:
+                with contained:
+                    self._note_last()
+                self._heartbeat.asked.value = 0
             with contained:
-                if not self._channel and self._is_due("connect", now, _RETRY_SECONDS):
+                if not self._channel and self._is_due("connect", now, periods.RECONNECT):
                     self._connect()
                 self._send(self.reader.collect())
-                tick = _IDLE_TICK_SECONDS if self._still > 2 else self.reader.tick_seconds(now)
+                tick = periods.IDLE_TICK if self._still > 2 else self.reader.tick_seconds(now)
                 if self._is_due("tick", now, tick) or self._urgent:
                     self._tick(now)
             failures = contained.failures
             with contained:
                 self._exchange(self._due["tick"])
             if contained.failures > failures:
-                time.sleep(_RETRY_SECONDS)  # the job may have used up its descriptors
+                threads.sleep(periods.RECONNECT)  # the job may have used up its descriptors
         self._finish(self._deadline)
 
     def _send(self, requests: list[bytes]) -> None:
@@ -271,19 +280,17 @@ class Reporter:
         """Write what can be written, then wait for the daemon, a wake-up or `until`."""
         if not self._wakeup.ours:
             self._wakeup = descriptors.eventfd()
-        poll, wakeup, channel = select.poll(), self._wakeup.fileno(), self._channel
-        poll.register(wakeup, select.POLLIN)
+        channel = self._channel
         try:
             if channel:
                 channel.write()
-                poll.register(channel, select.POLLIN | select.POLLOUT * channel.wants_to_write)
-            for descriptor, events in poll.poll(max(until - time.monotonic(), 0) * 1000):
-                if descriptor == wakeup:
-                    os.eventfd_read(self._wakeup.fileno())
-                elif channel and events & ~select.POLLOUT:
-                    channel.read()
-                    while channel.texts:
-                        stderr.write(channel.texts.pop(0))
+            answered, woken = wait(channel, self._wakeup.fileno(), until - time.monotonic())
+            if woken:
+                native.libc.eventfd_read(self._wakeup.fileno(), self._wakeups)
+            if channel and answered:
+                channel.read()
+                while channel.texts:
+                    stderr.write(channel.texts.pop(0))
         except OSError:
             self._channel = None
             if channel:
@@ -297,7 +304,11 @@ class Reporter:
         self._ticked_at = now
         if moved:
             self._due["tick"] = now + self.reader.tick_seconds(now)
-        if self._is_due("second", now, 1.0):
+        self._beat(last=False)
+        with contained:
+            if self._heartbeat:
+                self._heartbeat.lend_descriptors(self._wakeup.fileno())
+        if self._is_due("second", now, periods.ROUTINE):
             for task in self.each_second:
                 with contained:
                     task()
@@ -314,7 +325,7 @@ class Reporter:
             self._sent_section = self._section
             self._send(self._sent_section)
         still = self._still >= _STILL_SECONDS
-        due = self._is_due("pulse", now, _PULSE_SECONDS) or (self._was_still and not still)
+        due = self._is_due("pulse", now, periods.PULSE) or (self._was_still and not still)
         pulse = [self._pulse()] if due else []
         records = [request for log in self.logs for request in log.drain()]
         # Records go before a pulse that says it is still, as a diagnosis may fall between the two.
@@ -324,12 +335,13 @@ class Reporter:
         if still and not self._was_still:
             self._due["activity"] = 0.0
         self._was_still = still
-        if self._is_due("activity", now, 0.5 if watched else 2.0 if still else 1.0):
+        period = periods.STALLED_STACKS if watched else periods.IDLE_STACKS
+        if self._is_due("activity", now, period if still else periods.STACK):
             communicating = bool(self._groups) and not self.identity.provisional
             self._send([self._observer.sample(self._still if still else 0.0, communicating)])
-        if self._nccl and self._is_due("arrivals", now, 1.0):
+        if self._nccl and self._is_due("arrivals", now, periods.ROUTINE):
             self._send(self._nccl.probe.drain())
-        if self._is_due("throws", now, _THROWS_SECONDS):
+        if self._is_due("throws", now, periods.THROWS):
             self._send(self._throws())
 
     def _since_completion(self) -> float:
@@ -365,8 +377,7 @@ class Reporter:
 
     @staticmethod
     def _throws() -> list[bytes]:
-        thrown = native.new_throws() if native.reports_every_throw() else []
-        return [pb.ReportRequest.thrown(body) for body in thrown]
+        return [pb.ReportRequest.thrown(body) for body in throws.new()]
 
     def _finish(self, deadline: float) -> None:
         """Hand over the last records: to the daemon, and to the spool in case it does not last."""
@@ -401,10 +412,12 @@ class Reporter:
         failed = bool(self._errors or self._exit_code or exits.failing or spool.others_wrote())
         if not failed and self._stalled_seconds() < _KEPT_STALL_SECONDS:
             self._stall_file.delete()
-        if not (failed or self._had_daemon):
-            spool.delete()  # nothing went wrong, and nobody is there to clean up
+        unwanted = not (failed or self._had_daemon)  # nobody is there to clean up
+        if unwanted and self._exit_code is not None:
+            spool.delete()
             return
         for log in self.logs if failed or not delivered else ():
             log.forget()
             last = [*log.drain(), *last]
         spool.keep_last(last)
+        spool.await_status(self._left_ns, deletes=unwanted)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import re
 import struct
 from collections.abc import Iterator
 
-from fr_agent.hook import descriptors, native, ring_layout
+from fr_agent.hook import descriptors, native, ring_layout, threads
+from fr_agent.hook.builtin import posix
 
 # Those on which its dumps have been compared with PyTorch's own, by test_ring_reader.py.
 RELEASES = ("2.9.1", "2.13.0", "2.14.1", "2.16.0")
@@ -71,8 +71,7 @@ def _is_recorder(address: int, at: dict[str, int], capacity: int) -> bool:
 class Ring:
     def __init__(self, library: ctypes.PyDLL, handle: int) -> None:
         self.handle = ctypes.c_void_p(handle)
-        self._library, self._dump = library, native.blocking().fr_dump_ring
-        self._dump.restype = ctypes.c_void_p
+        self._library, self._dump = library, native.address_of("fr_dump_ring")
         self._misread = ctypes.c_bool.from_address(handle)
         self._numbers = (ctypes.c_int64 * (3 * _MAX_GROUPS))()
         self._counters: dict[int, tuple[int, int]] = {}
@@ -92,7 +91,7 @@ class Ring:
 
     def dump(self, extent: int) -> bytes | None:
         size = ctypes.c_size_t()
-        data = self._dump(self.handle, extent, ctypes.byref(size))
+        data = threads.call(self._dump, self.handle, extent, ctypes.byref(size))
         try:
             return ctypes.string_at(data, size.value) if data else None
         finally:
@@ -108,9 +107,7 @@ def find(
     has_watchdog: bool,
 ) -> Ring:
     """Raises Unreadable if in doubt. `exported` is its address, where PyTorch tells it."""
-    if not native.library:
-        raise Unreadable("the native library is missing")
-    if os.uname().machine != "x86_64":
+    if posix.uname().machine != "x86_64":
         raise Unreadable("the machine is not x86-64")
     layout = ring_layout.read(f"{torch_folder}/include")
     if not layout or (has_events and not layout.knows_events):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fr_agent.hook import pb
+from fr_agent.hook.builtin import time
 from fr_agent.hook.guard import contained
 
 _open: dict[object, tuple[str, float]] = {}  # each one's name and deadline

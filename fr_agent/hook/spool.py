@@ -11,9 +11,8 @@ pid-NS-PID      a second name of the journal, by which the parent process finds 
 
 from __future__ import annotations
 
-import os
-
 from fr_agent.hook import identity, proto, startup
+from fr_agent.hook.builtin import posix
 
 MAX_JOURNAL_BYTES = 8 << 20
 
@@ -32,20 +31,20 @@ def alias(pid: int) -> str:
 
 def remove(name: str) -> None:
     try:
-        os.unlink(name)
+        posix.unlink(name)
     except OSError:
         pass
 
 
 def append(name: str, request: bytes) -> None:
     """Add to another process's journal, if there is one."""
-    if not os.path.exists(name):
+    if not posix.access(name, posix.F_OK):
         return
     from fr_agent.hook import descriptors  # it needs ctypes, which most launchers never load
 
     try:
         with descriptors.open_to_write(name, descriptors.TEMPORARY) as file:
-            if os.fstat(file.fileno()).st_size < MAX_JOURNAL_BYTES:
-                os.write(file.fileno(), proto.framed(request))
+            if posix.fstat(file.fileno()).st_size < MAX_JOURNAL_BYTES:
+                descriptors.write(file.fileno(), proto.framed(request))
     except OSError:
         pass

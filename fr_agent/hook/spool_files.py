@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
 import struct
-import threading
 
-from fr_agent.hook import descriptors, proto, spool, startup
+from fr_agent.hook import descriptors, native, proto, spool, startup
+from fr_agent.hook.builtin import posix, thread
 
 _ACL_VERSION, _NO_ID = 2, 0xFFFFFFFF
 _OWNER, _NAMED_USER, _GROUP, _MASK, _OTHERS = 0x01, 0x02, 0x04, 0x10, 0x20
@@ -23,12 +21,21 @@ def _readable_by(user: int) -> bytes:
     return struct.pack("<I", _ACL_VERSION) + b"".join(packed)
 
 
+def _make_folders(path: str) -> None:
+    if path and not posix.access(path, posix.F_OK):
+        _make_folders(path.rpartition("/")[0])
+        try:
+            posix.mkdir(path)
+        except FileExistsError:
+            pass  # another rank was quicker
+
+
 class File:
     """Raises OSError when it cannot be made."""
 
     def __init__(self, path: str, tag: int) -> None:
         self._path, self._tag = path, tag
-        self._reopening = threading.RLock()
+        self._reopening = thread.RLock()
         self._closed = False
         self._descriptor = self._open(create=True)
         self.share()
@@ -39,7 +46,7 @@ class File:
             if self._tag == descriptors.LOCK:
                 # Forked children do not inherit this kind of lock, and the kernel tells the daemon
                 # who holds it, in the daemon's own PID namespace.
-                fcntl.lockf(descriptor.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                posix.lockf(descriptor.fileno(), posix.F_TLOCK, 0)
         except OSError:
             descriptor.close()
             raise
@@ -56,19 +63,21 @@ class File:
     def share(self) -> None:
         """Let the daemon's user read it, and if possible no other. Repeated at each connection."""
         try:
-            daemon = os.stat(f"{startup.socket_path}.lock")  # unlike the socket, it stays
-            if daemon.st_uid == os.geteuid():
-                os.fchmod(self.fileno(), 0o600)
+            daemon = posix.stat(f"{startup.socket_path}.lock")  # unlike the socket, it stays
+            if daemon.st_uid == posix.geteuid():
+                posix.fchmod(self.fileno(), 0o600)
             else:
-                os.setxattr(self.fileno(), "system.posix_acl_access", _readable_by(daemon.st_uid))
+                posix.setxattr(
+                    self.fileno(), "system.posix_acl_access", _readable_by(daemon.st_uid)
+                )
         except OSError:
             self._share_with_group()
 
     def _share_with_group(self) -> None:
         """No daemon has run here yet, or the filesystem has no access control lists."""
         try:
-            os.fchmod(self.fileno(), 0o640)
-            os.fchown(self.fileno(), -1, os.stat(startup.socket_path).st_gid)
+            posix.fchmod(self.fileno(), 0o640)
+            posix.fchown(self.fileno(), -1, posix.stat(startup.socket_path).st_gid)
         except OSError:
             pass
 
@@ -82,9 +91,9 @@ class Spool:
 
     def __init__(self, token: str) -> None:
         directory = spool.directory()
-        if not os.path.isdir(directory):
-            os.makedirs(directory, exist_ok=True)
-            os.chmod(directory, os.stat(os.path.dirname(directory)).st_mode | 0o1000)
+        if not posix.access(directory, posix.F_OK):
+            _make_folders(directory)
+            posix.chmod(directory, posix.stat(f"{directory}/..").st_mode | 0o1000)
         self._token = token
         self._files: list[File] = []
         self._written: list[int] = []  # any thread may add to it
@@ -97,9 +106,9 @@ class Spool:
             self.delete()
             self.close()
             raise
-        spool.remove(spool.alias(os.getpid()))
+        spool.remove(spool.alias(posix.getpid()))
         try:
-            os.link(spool.path(token, "journal"), spool.alias(os.getpid()))
+            posix.link(spool.path(token, "journal"), spool.alias(posix.getpid()))
         except OSError:
             pass  # only the parent's notes are lost
 
@@ -112,22 +121,33 @@ class Spool:
             file.share()
 
     def note(self, request: bytes, reserve: int = 0) -> None:
-        if os.fstat(self.journal.fileno()).st_size < spool.MAX_JOURNAL_BYTES - reserve:
-            self._written.append(os.write(self.journal.fileno(), proto.framed(request)))
+        if posix.fstat(self.journal.fileno()).st_size < spool.MAX_JOURNAL_BYTES - reserve:
+            self._written.append(descriptors.write(self.journal.fileno(), proto.framed(request)))
 
     def others_wrote(self) -> bool:
         """Whether the journal has a child's error, or the parent's note."""
-        return os.fstat(self.journal.fileno()).st_size > sum(self._written)
+        return posix.fstat(self.journal.fileno()).st_size > sum(self._written)
 
     def keep_last(self, requests: list[bytes]) -> None:
         data = b"".join(map(proto.framed, requests))
-        os.ftruncate(self.dump.fileno(), 0)
-        os.write(self.dump.fileno(), data)
+        posix.ftruncate(self.dump.fileno(), 0)
+        descriptors.write(self.dump.fileno(), data)
+
+    def _paths(self) -> list[str]:
+        suffixes = "journal", "stacks", "dump", "stall", "lock"
+        return [spool.alias(posix.getpid()), *(spool.path(self._token, s) for s in suffixes)]
 
     def delete(self) -> None:
-        spool.remove(spool.alias(os.getpid()))
-        for suffix in ("journal", "stacks", "dump", "stall", "lock"):
-            spool.remove(spool.path(self._token, suffix))
+        for path in self._paths():
+            spool.remove(path)
+
+    def await_status(self, left_ns: int, deletes: bool) -> None:
+        """Add a failing exit status to the last records. `deletes`: after a success, delete all."""
+        paths = "".join(f"{path}\0" for path in (self._paths() if deletes else ()))
+        listed = paths.encode("utf-8", "surrogateescape") + b"\0"
+        awaited = native.library.fr_await_status(self.dump.fileno(), left_ns, listed, len(listed))
+        if deletes and not awaited:
+            self.delete()
 
     def close(self) -> None:
         for file in self._files:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import time
-
 from fr_agent.hook import descriptors, pb, proto, spool
+from fr_agent.hook.builtin import posix, time
 from fr_agent.hook.spool_files import File
 
 _SAMPLED_SECONDS = 4.0  # beyond stall_after, after each operation, and ever more seldom later on
@@ -46,7 +44,7 @@ class StallFile:
                 self._exists = True
             if self._file and now - self._touched_at >= 1.0:
                 self._touched_at = now
-                os.utime(self._path)
+                posix.utime(self._path)
         except OSError:
             self.close()  # the spool is full or gone
         self.is_sampling = bool(self._file) and now < self._sampled_until
@@ -59,7 +57,7 @@ class StallFile:
         data = b"".join(map(proto.framed, [moment, *requests]))
         self._bytes += len(data)
         try:
-            if self._bytes > _MAX_BYTES or os.write(self._file.fileno(), data) < len(data):
+            if self._bytes > _MAX_BYTES or descriptors.write(self._file.fileno(), data) < len(data):
                 self.close()
         except OSError:
             self.close()

@@ -37,7 +37,9 @@ def install(socket: str | None) -> None:
             _later("process", "begin")(expected)
         watcher = ImportWatcher()
         sys.meta_path.insert(0, watcher)
-        watcher.watch("torch", _later("native", "catch_terminate"), before=_later("native", "load"))
+        watcher.watch(
+            "torch", _later("throws", "catch_terminate"), before=_later("throws", "intercept")
+        )
         for name, module, function in (
             ("torch.distributed.distributed_c10d", "c10d", "attach"),
             ("torch.cuda.graphs", "capture", "attach"),

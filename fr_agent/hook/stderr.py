@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import os
+from fr_agent.hook import descriptors
+from fr_agent.hook.builtin import posix
 
 
 def _file() -> tuple[int, int] | None:
     try:
-        found = os.fstat(2)
+        found = posix.fstat(2)
     except OSError:
         return None
     return found.st_dev, found.st_ino
@@ -20,6 +21,6 @@ def write(text: bytes) -> None:
     """Does nothing once the job has put another file under that descriptor."""
     try:
         while text and _original and _file() == _original:
-            text = text[os.write(2, text) :]
+            text = text[descriptors.write(2, text) :]
     except OSError:
         pass

@@ -6,11 +6,10 @@ import ctypes
 import itertools
 import os
 import sys
-import threading
-import time
 from collections import deque
 
 from fr_agent.hook import capture, identity, native, pb, threads
+from fr_agent.hook.builtin import time
 
 NO_GROUP = -1
 _POLL_SECONDS = 0.2
@@ -49,7 +48,7 @@ def device() -> int | None:
 def bind_thread() -> bool:
     """Let the calling thread query events without making a context or disturbing a capture."""
     index = device()
-    if native.library and index is not None and native.blocking().fr_bind_thread(index):
+    if index is not None and threads.call(native.address_of("fr_bind_thread"), index) & 1:
         return True
     for index in _contexts()[-1:]:  # any context of the job's keeps CUDA from making another
         sys.modules["torch"].cuda.set_device(index)
@@ -66,15 +65,15 @@ class Probe:
         self._arrivals: deque[list[int]] = deque(maxlen=64)
         self._busy: deque[bool] = deque(maxlen=_SHARE_SAMPLES)
         self._oldest_ns, self._held_seconds, self._polled_at = 0, 0.0, float("-inf")
-        self._stopping = threading.Event()
-        self._running: threads.Lock | None = None
+        self._stopping = threads.Event()
+        self._running: threads.Event | None = None
         self.device: int | None = None  # set while the job's threads may record events
 
     def add_group(self, name: str, generation: int) -> int:
         """The number by which `mark` knows an NCCL group. The first starts the probe."""
         wanted = os.environ.get("FR_AGENT_STREAM_PROBE", "").lower() not in ("0", "off", "false")
-        if not self._running and wanted and native.library:
-            self._mark = native.blocking().fr_mark
+        if not self._running and wanted:
+            self._mark = ctypes.CDLL(native.PATH).fr_mark
             self._mark.argtypes, self._mark.restype = (ctypes.c_void_p, ctypes.c_int), None
             self._running = threads.start(self._run)
         self._groups[number := next(self._numbers)] = name, generation
@@ -98,15 +97,15 @@ class Probe:
         self.device = None
         self._stopping.set()
         if self._running:
-            self._running.acquire(timeout=_POLL_SECONDS)
+            self._running.wait(_POLL_SECONDS)
 
     def _run(self) -> None:
         while not capture.unless_capturing(bind_thread):
             if self._stopping.wait(_POLL_SECONDS / 4):
                 return
-        poll = native.blocking().fr_poll_streams
+        poll = native.address_of("fr_poll_streams")
         while not self._stopping.is_set():
-            healthy = capture.unless_capturing(lambda: poll(self._reading))
+            healthy = capture.unless_capturing(lambda: threads.call(poll, self._reading) & 1)
             if healthy == 0:
                 break
             if healthy:

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import dis
-import fcntl
-import os
 import re
 import struct
-import time
+from posixpath import join, normpath, realpath
 from types import FrameType
 from typing import NamedTuple
 
-from fr_agent.hook import connections, descriptors, pb, spool
-from fr_agent.hook.files import Files
+from fr_agent.hook import connections, descriptors, filesystem, native, pb, spool
+from fr_agent.hook.builtin import posix, time
+from fr_agent.hook.files import Files, decoded
 
 MAX_DESCRIPTORS = 512
 MAX_LOCKS = 16
 _PATH_BYTES = 1024
 _SCAN_SECONDS = 0.05
-_F_OFD_SETLKW = 38
+_F_SETLKW, _F_OFD_SETLKW = 7, 38
 _FD, _PATH, _PATH_AT, _POLLED = range(4)  # how a call's arguments name what it waits for
 # Each call's name and kind of argument, and its numbers on x86-64 and on AArch64.
 _CALLS = (
@@ -39,13 +38,12 @@ _CALLS = (
     ("change", _PATH, (82, 83, 84, 87), ()),
     ("change", _PATH_AT, (258, 263, 264, 316), (34, 35, 38, 276)),
 )
-_MACHINE = os.uname().machine
+_MACHINE = posix.uname().machine
 _BY_NUMBER = {
     number: (name, kind)
     for name, kind, on_x86, on_arm in _CALLS
     for number in {"x86_64": on_x86, "aarch64": on_arm}.get(_MACHINE, ())
 }
-_libc = ctypes.PyDLL(None)
 
 
 class _Open(NamedTuple):
@@ -56,7 +54,7 @@ class _Open(NamedTuple):
 
 def _link(path: str) -> str:
     try:
-        return os.readlink(path)
+        return posix.readlink(path)
     except OSError:
         return ""
 
@@ -76,15 +74,14 @@ def _memory(pid: int, address: int, size: int) -> bytes:
 
 
 def _path_argument(pid: int, folder: int, address: int) -> _Open:
-    path = os.fsdecode(_memory(pid, address, _PATH_BYTES).partition(b"\0")[0])
+    path = decoded(_memory(pid, address, _PATH_BYTES).partition(b"\0")[0])
     base = _link(f"/proc/{pid}/fd/{folder}" if folder >= 0 else f"/proc/{pid}/cwd")
-    return _Open(os.path.normpath(os.path.join(base, path)) if path or folder >= 0 else "")
+    return _Open(normpath(join(base, path)) if path or folder >= 0 else "")
 
 
 def _polled_file(path: str) -> _Open:
-    """Its poller has just opened it and now sleeps, so this filesystem answers."""
     try:
-        return _Open(os.path.realpath(path), os.stat(path).st_ino)
+        return _Open(realpath(path), posix.stat(path).st_ino)
     except OSError:
         return _Open(path)
 
@@ -102,6 +99,22 @@ def _is_polling(frame: FrameType) -> bool:
     )
 
 
+def polled_lock(frame: FrameType | None) -> str | None:
+    """Whether a thread tries a file lock again and again, and sleeps in between.
+
+    If so, this is the lock's path, which is empty unless the `filelock` package does the trying.
+    """
+    if frame and _is_polling(frame):
+        return ""
+    # Without a GIL, reading a running frame's variables can crash.
+    while native.HAS_GIL and frame and "/filelock/" in frame.f_code.co_filename:
+        if "lock_filename" in frame.f_code.co_varnames:
+            path = frame.f_locals.get("lock_filename")
+            return path if type(path) is str else None
+        frame = frame.f_back
+    return None
+
+
 class OpenFiles:
     """Each read waits for the GIL, so a busy job's are read a few at a time."""
 
@@ -111,15 +124,15 @@ class OpenFiles:
 
     def read(self) -> list[_Open]:
         deadline, unread = time.monotonic() + _SCAN_SECONDS, _Open("")
-        listed = descriptors.numbered_entries(f"/proc/{self._pid or 'self'}/fd")
-        numbers = dict.fromkeys(listed[:MAX_DESCRIPTORS])
+        listed = descriptors.numbered_entries(f"/proc/{self._pid or 'self'}/fd", MAX_DESCRIPTORS)
+        numbers = dict.fromkeys(listed)
         known = {number: file for number, file in self._files.items() if number in numbers}
         files = {number: unread for number in numbers if number not in known} | known
         for number in sorted(files, key=lambda number: not files[number].locked):
             if not files[number].locked and time.monotonic() > deadline:
                 break
             del files[number]
-            files[number] = _open_file(self._pid or os.getpid(), number)
+            files[number] = _open_file(self._pid or posix.getpid(), number)
         self._files = files
         return [file for file in files.values() if file.inode]
 
@@ -128,7 +141,7 @@ class SystemCalls:
     """One look at a process and its children."""
 
     def __init__(self, open_files: OpenFiles) -> None:
-        self._files, self._pid, self._open = Files(), os.getpid(), open_files.read()
+        self._files, self._pid, self._open = Files(), posix.getpid(), open_files.read()
         self._holders: dict[int, int] | None = None
 
     def locks(self) -> bytes:
@@ -171,24 +184,15 @@ class SystemCalls:
             if len(polled) < 4:
                 return b""
             (descriptor,) = struct.unpack("i", polled)
-        if name == "fcntl" and second not in (fcntl.F_SETLKW, _F_OFD_SETLKW):
+        if name == "fcntl" and second not in (_F_SETLKW, _F_OFD_SETLKW):
             return b""
         peer = connections.peer(descriptor) if pid == self._pid else ""
         return self._message("lock" if name == "fcntl" else name, _open_file(pid, descriptor), peer)
 
-    def polled_lock(self, frame: FrameType | None) -> bytes:
-        """The same for a thread that tries a file lock again and again, and sleeps in between."""
-        if frame and _is_polling(frame):
-            wanted = (file for file in self._open if not file.locked)
-            taken = next((file for file in wanted if self._holder(file.inode) is not None), None)
-            return self._message("lock", taken) if taken else b""
-        while frame and "/filelock/" in frame.f_code.co_filename:
-            if frame.f_code.co_name == "acquire":
-                path = getattr(frame.f_locals.get("self"), "lock_file", None)
-                return self.lock_on(path) if path else b""
-            frame = frame.f_back
-        return b""
-
     def lock_on(self, path: str) -> bytes:
-        """The same for a thread that is known to poll this file's lock."""
-        return self._message("lock", _polled_file(path))
+        """The same for a thread that polls this file's lock, or without a path, an open file's."""
+        if path:
+            return self._message("lock", filesystem.ask(_polled_file, path) or _Open(path))
+        wanted = (file for file in self._open if not file.locked)
+        taken = next((file for file in wanted if self._holder(file.inode) is not None), None)
+        return self._message("lock", taken) if taken else b""

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import select
-import time
 
 from fr_agent.hook import hello, identity, pb, startup, stderr, threads
-from fr_agent.hook.channel import Channel
+from fr_agent.hook.builtin import posix, time
+from fr_agent.hook.channel import Channel, wait
 from fr_agent.hook.guard import contained, wrap
 
 TYPE_CHECKING = False
@@ -38,14 +37,14 @@ class _Launch:
         self._rounds = 0
         self._waiting_since: float | None = None
         self._channel: Channel | None = None
-        self._reporting: threads.Lock | None = None
+        self._reporting: threads.Event | None = None
         self._over = self._printed = False
 
     def wait(self, handler: Any = None) -> None:
         self._handler = handler
         if self._nodes > 1:
             self._waiting_since = self._waiting_since or time.monotonic()
-        if self._has_news() and not (self._reporting and self._reporting.locked()):
+        if self._has_news() and (not self._reporting or self._reporting.is_set()):
             self._reporting = threads.start(self._report)
 
     def joined(self) -> None:
@@ -56,7 +55,7 @@ class _Launch:
         """After a crash no rank may be left to print the verdict."""
         deadline = time.monotonic() + _LAST_VERDICT_SECONDS * (failed and identity.prints())
         while self._channel and not self._printed and time.monotonic() < deadline:
-            time.sleep(0.05)
+            threads.sleep(0.05)
         self._over = True
 
     def _has_news(self) -> bool:
@@ -72,8 +71,8 @@ class _Launch:
         parts = (
             pb.LaunchRequest.hello(
                 hello.common(self._who),
-                pb.Hello.token(f"launcher-{os.getpid()}"),
-                pb.Hello.launcher(f"{identity.namespace('pid')}-{os.getpid()}"),
+                pb.Hello.token(f"launcher-{posix.getpid()}"),
+                pb.Hello.launcher(f"{identity.namespace('pid')}-{posix.getpid()}"),
                 pb.Hello.stall_after(os.environ.get("FR_AGENT_STALL_AFTER", "")[:64]),
             ),
             b"" if since is None else pb.LaunchRequest.waiting_seconds(time.monotonic() - since),
@@ -84,9 +83,7 @@ class _Launch:
 
     def _exchange(self, channel: Channel) -> None:
         channel.write()
-        poll = select.poll()
-        poll.register(channel, select.POLLIN)
-        if poll.poll(_REPEAT_SECONDS * 1000):
+        if wait(channel, -1, _REPEAT_SECONDS)[0]:
             channel.read()
         while channel.texts:
             stderr.write(channel.texts.pop(0))
@@ -109,7 +106,7 @@ class _Launch:
             ended, self._channel = self._channel, None
             if ended:
                 ended.close()
-            time.sleep(_REPEAT_SECONDS * self._has_news())
+            threads.sleep(_REPEAT_SECONDS * self._has_news())
 
 
 def attach(module: ModuleType) -> None:

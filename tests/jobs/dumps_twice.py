@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fr_agent.hook import flight, native
+from fr_agent.hook import flight
 
 SCRATCH, RANK, BACKEND = Path(os.environ["SCRATCH"]), int(os.environ["RANK"]), sys.argv[1]
 DEVICE = f"cuda:{RANK}" if BACKEND == "nccl" else "cpu"
@@ -51,7 +51,6 @@ dist.init_process_group(BACKEND)
 own, late = dist.new_group([0]), dist.new_group(group_desc="a group with a long description")
 small = ones(4)
 dist.all_reduce(small, group=late)
-native.load()
 backend = dist.group.WORLD._get_backend(torch.device(DEVICE)).name().lower()
 recorders = [flight.FlightRecorder(torch, name) for name in flight.recorder_names(torch, {backend})]
 (recorder,) = [each for each in recorders if each.counters()]

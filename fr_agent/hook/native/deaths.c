@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <pthread.h>
 #include <sched.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -28,23 +27,22 @@ typedef struct {
 } source;
 
 // Written from Python.
-EXPORT volatile int fr_beat;  // rises while Python threads can run; 0 means do not watch
+EXPORT volatile int fr_watching;  // 0 once the hook's Python threads have been told to end
 EXPORT volatile int fr_stall_ms = 5000;
 EXPORT volatile int fr_asked;  // set here to ask for the exceptions in flight, and cleared there
 static atomic_int capturing, dumping;
 
 static source sources[MAX_SOURCES];
 static atomic_int source_count;
-static int journal_fd = -1, stacks_fd = -1, dump_fd = -1, lock_fd = -1;
+static int journal_fd = -1, stacks_fd = -1, dump_fd = -1, lock_fd = -1, wakeup_fd = -1;
 static pid_t owner, watcher_thread;
-static sem_t wake, ask;
 static atomic_int dying_signal, dying_thread, flush_wanted, flush_result;
 static struct sigaction previous[NSIG];
-static atomic_bool stacks_written;  // since the last beat
+static atomic_bool stacks_written;  // since the hook's threads last had the GIL
 
 static pid_t this_thread(void) { return (pid_t)syscall(SYS_gettid); }
 
-static bool write_request(int fd, int field, const message *body, const char *tail, size_t extra) {
+bool write_request(int fd, int field, const message *body, const char *tail, size_t extra) {
   char buffer[32];
   message head = {buffer, 4, sizeof buffer};
   put_length(&head, field, body->size + extra);
@@ -106,7 +104,7 @@ static int walk(void *unused) {
   int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
   for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
     sigaction(faults[i], &(struct sigaction){.sa_handler = give_up}, NULL);
-  // The GIL can pass from one thread that keeps it to another, with no beat between them.
+  // The GIL can pass from one thread that keeps it to another, with no turn of ours in between.
   void *holder = gil_holder(), *before = seen;
   seen = holder;
   if (stacks_written && (!holder || holder == shown || holder != before)) return 0;
@@ -137,16 +135,16 @@ static bool any_sampled(void) {
 // It counts its own ticks, not time, so that a suspended process does not look starved.
 static void *watch(void *unused) {
   watcher_thread = this_thread();
-  int last_beat = 0, ticks = 0;
+  unsigned last_turns = 0;
+  int ticks = 0;
   bool dumped = false;
   for (;;) {
-    int64_t until = now_ns(CLOCK_REALTIME) + TICK_MS * 1000000LL;
-    sem_timedwait(&wake, &(struct timespec){until / 1000000000, until % 1000000000});
+    fr_wait(&flush_wanted, TICK_MS);
     if (atomic_exchange(&flush_wanted, 0)) flush_result = dump_all() ? 1 : -1;
     if (dying_signal) continue;
-    if (!fr_beat || fr_beat != last_beat) {
-      if (ticks >= TICKS_UNTIL_STARVED) (void)!ftruncate(checked(lock_fd, LOCK), 0);
-      last_beat = fr_beat, ticks = 0, dumped = stacks_written = false;
+    if (!is_kept_from_gil(&last_turns) || !fr_watching) {
+      if (ticks >= TICKS_UNTIL_STARVED) clear_stacks(), (void)!ftruncate(checked(lock_fd, LOCK), 0);
+      ticks = 0, dumped = stacks_written = false;
       continue;
     }
     if (++ticks < TICKS_UNTIL_STARVED) continue;
@@ -189,11 +187,10 @@ static void on_signal(int number, siginfo_t *info, void *context) {
     dying_thread = this_thread();
     note_signal(number, from_parent, false);
     flush_result = 0;
-    flush_wanted = 1;
-    sem_post(&wake);
+    fr_wake(&flush_wanted);
     write_stacks_of_dying(number);
-    fr_asked = fr_beat != 0;
-    sem_post(&ask);
+    fr_asked = fr_watching;
+    (void)!write(checked(wakeup_fd, WAKEUP), &(uint64_t){1}, sizeof(uint64_t));
     wait_for_flush(began);
     if (flush_result > 0) note_signal(number, from_parent, true);
     // A previous handler may recover, and the next signal is then a first one again.
@@ -232,19 +229,17 @@ static void catch_signal(int number) {
 
 // Begins to watch this process, or takes its reopened files. A child that is not a rank passes -1
 // for all but `stacks`.
-EXPORT int fr_start(int journal, int stacks, int dump, int lock) {
+EXPORT int fr_start(int journal, int stacks, int dump, int lock, int wakeup) {
   bool catching = has_journal();
-  journal_fd = journal, stacks_fd = stacks, dump_fd = dump, lock_fd = lock;
+  journal_fd = journal, stacks_fd = stacks, dump_fd = dump, lock_fd = lock, wakeup_fd = wakeup;
   int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
   if (owner != getpid()) {
     owner = getpid();
-    source_count = dying_signal = capturing = dumping = fr_beat = 0;
+    source_count = dying_signal = capturing = dumping = flush_wanted = 0;
+    fr_watching = 1;
     fr_asked = stacks_written = false;
-    sem_init(&wake, 0, 0), sem_init(&ask, 0, 0);
-    sigset_t all, before;
-    sigfillset(&all);
-    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) sigdelset(&all, faults[i]);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigset_t before;
+    block_signals(&before);
     pthread_t thread;
     int failed = pthread_create(&thread, NULL, watch, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -260,6 +255,7 @@ EXPORT int fr_start(int journal, int stacks, int dump, int lock) {
 
 // Gives a forked child the handlers that it would have had without this library.
 EXPORT void fr_forget(void) {
+  forget_threads();
   forget_worker_handlers();
   for (int number = 1; number < NSIG; number++) {
     struct sigaction current;
@@ -275,12 +271,6 @@ EXPORT void fr_add_source(void *dump, void *release, const char *name, int event
   *added = (source){dump, release, {0}, events, sampled, ring};
   strncpy(added->name, name, sizeof added->name - 1);
   source_count++;
-}
-
-// The heartbeat's sleep, which a fatal signal cuts short.
-EXPORT void fr_pause(int milliseconds) {
-  int64_t until = now_ns(CLOCK_REALTIME) + milliseconds * 1000000LL;
-  sem_timedwait(&ask, &(struct timespec){until / 1000000000, until % 1000000000});
 }
 
 // Libraries are torn down after this, so they may not be called any more.

@@ -5,6 +5,8 @@
 #pragma once
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -14,7 +16,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 // Field numbers of ReportRequest in ingest.proto.
-enum { RAW_DUMP = 5, SIGNAL = 9, TERMINATE = 10 };
+enum { RAW_DUMP = 5, GOODBYE = 8, SIGNAL = 9, TERMINATE = 10 };
 
 // A protobuf message in a caller's buffer. Nothing here allocates, so signal handlers may use it.
 // A field that does not fit is left out.
@@ -61,7 +63,7 @@ static inline void put_digits(message *m, uint64_t value, unsigned base) {
 
 // The job may have closed a descriptor, and opened a file of its own under that number. Ours carry
 // the tags of descriptors.py. This gives -1 for any other, on which every call fails.
-enum { JOURNAL = 1, STACKS, DUMP, LOCK };
+enum { JOURNAL = 1, STACKS, DUMP, LOCK, CHANNEL, WAKEUP, TEMPORARY };
 static inline int checked(int fd, int tag) { return fcntl(fd, F_GETSIG) == tag ? fd : -1; }
 
 static inline int64_t now_ns(clockid_t clock) {
@@ -69,6 +71,24 @@ static inline int64_t now_ns(clockid_t clock) {
   clock_gettime(clock, &now);
   return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
+
+// Around a call that may block. The first returns what the second takes.
+void *release_gil(void);
+void take_gil(void *state);
+
+// Whether a thread of the hook's wants the GIL, and none has had it since the last call.
+bool is_kept_from_gil(unsigned *last_turns);
+
+// With the GIL. Returns whether the caller has to switch the collector on again.
+int pause_collector(void);
+
+void block_signals(sigset_t *before);
+void forget_threads(void);
+EXPORT long fr_wait(atomic_int *flag, long milliseconds);
+EXPORT void fr_wake(atomic_int *flag);
+
+// Appends one ReportRequest to a file. The last `extra` bytes of its body are in `tail`.
+bool write_request(int fd, int field, const message *body, const char *tail, size_t extra);
 
 int has_journal(void);
 

@@ -1,11 +1,9 @@
 """A job that closes the hook's descriptors, and opens files of its own under their numbers."""
 
-import shutil
 import signal
 
 import pytest
 
-from fr_agent.launch import HOOK_PATH
 from tests.e2e.hook.takeover import PRELUDE, shards
 from tests.harness import script
 from tests.support import wait_for
@@ -51,28 +49,6 @@ def test_the_jobs_files_are_left_alone(lab, job):
     (rank,) = lab.ranks(script(PRELUDE + code), lab.serve().socket, world=1)
     assert rank.wait(60) == exit_code, rank.output
     assert shards(lab) == {b"x" * 1000}
-
-
-def test_without_the_native_library_a_crash_is_written_to_the_reopened_file(lab):
-    hook = HOOK_PATH.parent
-    copy = lab.path / "copy" / "fr_agent"
-    shutil.copytree(hook, copy / "hook", ignore=shutil.ignore_patterns("*.so"))
-    (copy / "__init__.py").touch()
-    code = """
-from fr_agent.hook import native, process
-assert native.library is None
-old = take_over(6)
-while set(process.current._heartbeat._lent) & set(old):
-    time.sleep(0.01)
-def decode(): ctypes.string_at(0)
-decode()
-"""
-    server = lab.serve()
-    env = {"PYTHONPATH": f"{copy.parent}:{copy}/hook/site"}
-    (rank,) = lab.ranks(script(PRELUDE + code), server.socket, world=1, env=env)
-    assert rank.wait(60) == -signal.SIGSEGV, rank.output
-    assert shards(lab) == {b"x" * 1000}
-    wait_for(lambda: "decode" in str([s.ranks[0].threads for s, _ in server.jobs()]))
 
 
 def test_a_rank_that_closed_everything_is_still_followed_and_not_taken_for_dead(lab):

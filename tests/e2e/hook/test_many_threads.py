@@ -53,9 +53,10 @@ crash()
     "side holds": "crowd(hold); trainer()",
     "handed over": """
 def brief(): ctypes.PyDLL(None).sleep(2)
-from fr_agent.hook import native, process
-process.current._heartbeat._stopped = True  # as if no beat got between the two
-native.variable("fr_beat").value = -1
+from fr_agent.hook import process
+parked = threading.Event()  # as if no thread of the hook's got a turn between the two
+process.current.each_second.append(lambda: (parked.set(), threading.Event().wait()))
+parked.wait()
 crowd(hold); brief(); trainer()
 """,
     "healthy": "crowd(); trainer()",

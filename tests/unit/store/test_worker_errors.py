@@ -12,7 +12,7 @@ from torch._utils import ExceptionWrapper
 
 from fr_agent.hook import describe, slow_section
 from fr_agent.hook import pb as encoders
-from fr_agent.hook.system_calls import OpenFiles, SystemCalls
+from fr_agent.hook.system_calls import OpenFiles, SystemCalls, polled_lock
 from fr_agent.model import Error, Frame
 from fr_agent.store.worker_errors import with_dead_workers, with_own_line
 from fr_agent.wire import convert
@@ -102,7 +102,8 @@ def test_only_a_loop_that_tries_a_lock_waits_for_it(tmp_path, function, name):
             )
             files = OpenFiles()
             wait_for(lambda: sum(file.path == held.name for file in files.read()) == 2)
-            found = SystemCalls(files).polled_lock(sys._current_frames()[thread.ident])
+            path = polled_lock(sys._current_frames()[thread.ident])
+            found = b"" if path is None else SystemCalls(files).lock_on(path)
         finally:
             done.append(True)
             thread.join()

@@ -1,0 +1,23 @@
+// The functions of Python's stable ABI that the library calls. The interpreter supplies them, so
+// one build serves every release. They are weak, so that a program without Python can load it.
+#pragma once
+#include <sys/types.h>
+
+#define PYTHON extern __attribute__((weak))
+
+typedef struct { ssize_t references; } PyObject;
+
+PYTHON PyObject *PyObject_CallFunction(PyObject *, const char *, ...), *PyObject_CallNoArgs(PyObject *);
+PYTHON PyObject *PyObject_GetAttr(PyObject *, PyObject *), *PyUnicode_InternFromString(const char *);
+PYTHON PyObject *Py_BuildValue(const char *, ...), *PyDict_New(void), *PyList_New(ssize_t);
+PYTHON PyObject *PyList_GetItem(PyObject *, ssize_t), *PyList_GetSlice(PyObject *, ssize_t, ssize_t);
+PYTHON PyObject *PyFrame_GetCode(PyObject *), *PyFrame_GetBack(PyObject *), *PyErr_Occurred(void);
+PYTHON ssize_t PyList_Size(PyObject *);
+PYTHON int PyList_SetSlice(PyObject *, ssize_t, ssize_t, PyObject *), PyList_Append(PyObject *, PyObject *);
+PYTHON int PyDict_Next(PyObject *, ssize_t *, PyObject **, PyObject **);
+PYTHON int PyDict_SetItem(PyObject *, PyObject *, PyObject *), PySequence_Contains(PyObject *, PyObject *);
+PYTHON int PyArg_ParseTuple(PyObject *, const char *, ...), PyFrame_GetLineNumber(PyObject *);
+PYTHON int PyGC_Enable(void), PyGC_Disable(void), Py_AddPendingCall(int (*)(void *), void *);
+PYTHON void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void);
+PYTHON void *PyEval_SaveThread(void), *PyThreadState_Get(void);
+PYTHON void PyEval_RestoreThread(void *), PyThreadState_EnterTracing(void *);  // the latter from 3.11

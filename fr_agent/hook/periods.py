@@ -1,0 +1,11 @@
+"""How often the hook looks at the job, in seconds. Each is read at every use."""
+
+TICK = 0.2  # the counters, and the children
+IDLE_TICK = 0.4  # the same once nothing has moved for a while
+PULSE = 0.35
+STACK = 1.0  # the main thread's, while operations go on
+STALLED_STACKS = 0.5  # every thread's, from when they stop until it is a hang
+IDLE_STACKS = 2.0  # the same afterwards
+ROUTINE = 1.0  # what is merely polled, such as the list of groups
+THROWS = 5.0
+RECONNECT = 0.5

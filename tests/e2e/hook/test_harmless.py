@@ -1,0 +1,175 @@
+"""Healthy jobs that do unusual things. Each must end as it does without the hook."""
+
+import pytest
+
+from tests.harness import script
+from tests.support import wait_for
+
+PRELUDE = """
+import gc, os, pickle, sys, threading, time
+from fr_agent.hook import Recorder, periods
+group = Recorder(0, 1).group("world", [0])
+def hurry_the_hook():
+    for name in filter(str.isupper, vars(periods)):
+        setattr(periods, name, 0.001)
+def hook_cpu_seconds():
+    tasks = sys.modules["fr_agent.hook.threads"].own.values()
+    return sum(time.clock_gettime(~task << 3 | 6) for task in tasks)
+def while_the_hook_works(function):
+    hurry_the_hook()
+    enough = hook_cpu_seconds() + 0.3
+    while hook_cpu_seconds() < enough:
+        function()
+"""
+
+JOBS = {
+    "finalizers": """
+foreign, main, finalized = [], threading.get_ident(), []
+class Episode:
+    def __init__(self):
+        self.cycle, self.local = self, threading.local()
+    def __del__(self):
+        (finalized if threading.get_ident() == main else foreign).append(1)
+def work():
+    Episode(), time.sleep(0.001)
+    assert gc.isenabled() and gc.get_threshold() == (5, 3, 3)
+for _ in range(30):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+gc.set_threshold(5, 3, 3)
+while_the_hook_works(work)
+assert finalized and not foreign, (len(finalized), len(foreign))
+""",
+    "variables of a frame that ends": """
+foreign, main = [], threading.get_ident()
+class Batch:
+    def __del__(self):
+        threading.get_ident() == main or foreign.append(1)
+def work():
+    batch = Batch()
+    try:
+        raise KeyError(batch)
+    except KeyError:
+        time.sleep(0.0002)
+sys.setswitchinterval(1e-5)
+while_the_hook_works(work)
+assert not foreign, len(foreign)
+""",
+    "an exception's own methods": """
+calls = []
+class Loud:
+    def __repr__(self):
+        calls.append("repr")
+        return ""
+class Custom(Exception):
+    def __str__(self):
+        calls.append("str")
+        return ""
+    def __getattr__(self, name):
+        calls.append(name)
+        raise AttributeError(name)
+try:
+    raise Custom() from OSError(2, "missing", Loud())
+except Custom:
+    while_the_hook_works(lambda: time.sleep(0.05))
+assert not calls, calls
+""",
+    "a replaced standard library": """
+import _thread, builtins, select, socket
+from unittest import mock
+used, sleep = [], time.sleep
+names = {
+    time: "monotonic monotonic_ns time time_ns sleep thread_time process_time",
+    os: "getpid open read write pread stat fstat readlink times",
+    threading: "enumerate main_thread get_ident current_thread",
+    _thread: "start_new_thread get_ident",
+    sys: "_current_frames _current_exceptions",
+    socket: "socket", select: "poll select", builtins: "open",
+}
+for module, listed in names.items():
+    for name in listed.split():
+        mock.patch.object(module, name, lambda *_, name=name, **__: used.append(name)).start()
+class Event:
+    def query(self):
+        return True
+operation = group.record("all_reduce", event=Event())
+while_the_hook_works(lambda: sleep(0.05))
+mock.patch.stopall()
+assert operation.over and not used, set(used)
+""",
+    "pickles and classes": """
+import importlib.util, inspect
+from unittest import mock
+for function in (sys.exit, sys.excepthook, threading.excepthook, gc.get_threshold):
+    assert pickle.loads(pickle.dumps(function)) is function
+    assert type("Holder", (), {"held": function})().held is function
+with mock.patch("sys.exit", autospec=True) as exit:
+    sys.exit(3)
+exit.assert_called_once_with(3)
+found = pickle.loads(pickle.dumps(importlib.util.find_spec("multiprocessing.popen_fork")))
+assert inspect.ismethod(found.loader.exec_module)
+import multiprocessing.popen_fork as watched
+assert "exec_module" not in vars(pickle.loads(pickle.dumps(watched.__spec__)).loader)
+assert type(vars(SystemExit)["code"]) is type(vars(StopIteration)["value"])
+""",
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_job_does_not_notice_the_hook(lab, job):
+    (rank,) = lab.ranks(script(PRELUDE + JOBS[job]), lab.serve().socket, world=1)
+    assert (rank.wait(90), rank.output) == (0, "")
+
+
+def test_pytorchs_profiler_does_not_trace_the_hook(lab):
+    code = """
+import torch
+with torch.profiler.profile(with_stack=True) as profile:
+    while_the_hook_works(lambda: time.sleep(0.05))
+# It notes the frames that a thread was in when it began, and nothing that the thread calls later.
+called = [e.name for e in profile.events() if "/hook/" in e.name]
+assert len(called) < 30, len(called)
+assert any("while_the_hook_works" in e.name for e in profile.events())
+"""
+    (rank,) = lab.ranks(script(PRELUDE + code), lab.serve().socket, world=1)
+    assert rank.wait(90) == 0, rank.output
+
+
+def test_a_rank_that_uses_gevent_trains_and_is_followed(lab):
+    code = """
+from gevent import monkey; monkey.patch_all()
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo", init_method=f"file://{os.environ['SCRATCH']}/store", rank=0, world_size=1)
+for _ in range(3):
+    dist.all_reduce(torch.ones(4)); time.sleep(0.01)
+while not os.path.exists(os.environ["SCRATCH"] + "/go"):
+    time.sleep(0.01)
+"""  # noqa: E501
+    server = lab.serve()
+    (rank,) = lab.ranks(script(code), server.socket, world=1)
+    wait_for(lambda: [s for s, _ in server.jobs() if (r := s.ranks[0].last) and r.seq == 3])
+    lab.touch("go")
+    assert rank.wait(90) == 0, rank.output
+
+
+def test_a_source_file_that_cannot_be_read_does_not_blind_the_hook(lab):
+    """The read never returns, as on a filesystem that has hung."""
+    (lab.path / "dataset.py").write_text("import time\ndef read_shard():\n    time.sleep(600)\n")
+    code = """
+from fr_agent.hook import descriptors, threads
+from fr_agent.hook.native import address_of, libc
+descriptors.read_file = lambda *_: threads.call(address_of("pause", libc))
+import dataset
+dataset.read_shard()
+"""
+    server = lab.serve()
+    lab.ranks(script(PRELUDE + code), server.socket, world=1)
+
+    def stalled():
+        ranks = [snapshot.ranks[0] for snapshot, _ in server.jobs()]
+        return [rank for rank in ranks if rank.still_seconds > 3 and rank.status == "running"]
+
+    (rank,) = wait_for(stalled)
+    assert (rank.threads[0].frames[0].function, rank.threads[0].frames[0].source) == (
+        "read_shard",
+        "",
+    )
