@@ -182,17 +182,23 @@ def load_config():
 try:
     load_config()
 except LookupError:
-    try:
-        raise SystemExit(7)
-    except SystemExit as caught:
-        caught.code = caught.code - 7 + int(sys.argv[1])
-        raise
+    code = int(sys.argv[1])
+    {}
 """
 
 
-@pytest.mark.parametrize("code", [3, 0])
-def test_system_exit_in_a_handler_keeps_its_exception_unless_all_is_well(lab, code):
-    outcome = lab.run([*script(EXITS), str(code)])
+@pytest.mark.parametrize(
+    ("how", "code", "verdict"),
+    [
+        ("sys.exit(code)", 3, "exception"),
+        ("exit(code)", 3, "exception"),
+        ("sys.exit(code)", 0, None),
+        ("raise SystemExit(code)", 3, "rank_died"),  # which Python shows to no hook
+    ],
+)
+def test_an_exit_in_a_handler_keeps_its_exception_unless_all_is_well(lab, how, code, verdict):
+    outcome = lab.run([*script(EXITS.format(how)), str(code)])
     assert outcome.code == code
-    assert outcome.verdict == [("exception", "critical", [0])] * bool(code)
-    assert ("LookupError: no such model in load_config" in json.dumps(outcome.report)) == bool(code)
+    assert outcome.verdict == ([(verdict, "critical", [0])] if verdict else [])
+    shown = "LookupError: no such model in load_config" in json.dumps(outcome.report)
+    assert shown == (verdict == "exception")
