@@ -371,7 +371,7 @@ class Reporter:
             pb.Pulse.errors_hidden(self._errors_hidden),
             *(log.report_stalls() for log in self.logs),
             pb.Pulse.since_completion_seconds(self._since_completion()),
-            self._nccl.probe.report() if self._nccl else b"",
+            self._nccl.probe.report(self._stalled_seconds()) if self._nccl else b"",
             pb.Pulse.blocking_wait(bool(self._nccl) and flight.blocking_wait()),
         )
 

@@ -8,18 +8,20 @@ import os
 import sys
 from collections import deque
 
-from fr_agent.hook import capture, identity, native, pb, threads
-from fr_agent.hook.builtin import time
+from fr_agent.hook import capture, frames, identity, native, pb, threads
+from fr_agent.hook.builtin import thread, time
 
 NO_GROUP = -1
 _POLL_SECONDS = 0.2
 _EVENTS = 1024  # as in probe.c
 _SHARE_SAMPLES = 150
 _LEAST_SHARE_SAMPLES = 10
+_SPINNING_SHARE = 0.05  # of a core
+_HELD_SECONDS = 1.0
 _STALE_SECONDS = 3.0  # a poll that takes longer is stuck in the driver, and shows nothing
 
 _device: int | None = None
-_has_issued = False  # an NCCL operation
+_issuer: int | None = None  # the thread that issued the latest NCCL operation
 
 
 def _contexts() -> list[int]:
@@ -39,7 +41,7 @@ def device() -> int | None:
     elif used:
         # Stray contexts land on device 0, also before the rank has chosen its own.
         may_choose = own is not None and own < sys.modules["torch"].cuda.device_count()
-        if len(used) > 1 or (may_choose and not _has_issued):
+        if len(used) > 1 or (may_choose and _issuer is None):
             used = [index for index in used if index]
         _device = used[0] if len(used) == 1 else None
     return _device
@@ -55,16 +57,49 @@ def bind_thread() -> bool:
     return False
 
 
+class DefaultStream:
+    """Tells a default stream that stands still from one that is busy with ever new work.
+
+    A query says only that the stream is busy. The work is still the same if the thread that feeds
+    the stream has stayed inside one native call, such as a wait for the GPU. Python can show that
+    of its main thread alone, so nothing is known of a stream that another thread feeds.
+    """
+
+    def __init__(self) -> None:
+        self._main = frames.main_thread()
+        self._cpu_clock = time.pthread_getcpuclockid(self._main)
+        self._began: tuple[int, float, float] | None = None  # by the wall, steady and CPU clocks
+        self.held_since_ns = 0
+        self.unknown = False
+
+    def follow(self, busy: bool, advanced: bool) -> None:
+        """Take in one poll. `advanced`: the GPU has reached an event in this stream."""
+        now, cpu_seconds = time.monotonic(), time.clock_gettime(self._cpu_clock)
+        began = self._began if busy and not advanced else None
+        moved = busy and native.library.fr_main_thread_has_run()
+        self.held_since_ns, self.unknown = 0, False
+        if began:
+            # CUDA's waits spin, and PyTorch's poll. A thread that waits for another one sleeps.
+            least = 0.0 if _issuer == self._main else _SPINNING_SHARE * (now - began[1])
+            self.unknown = cpu_seconds - began[2] <= least
+            self.held_since_ns = 0 if moved or self.unknown else began[0]
+        if not busy:
+            self._began = None
+        elif moved or not began:
+            self._began = time.time_ns(), now, cpu_seconds
+
+
 class Probe:
     """Its thread may block in the driver, so others only read what it last found."""
 
     def __init__(self) -> None:
         self._groups: dict[int, tuple[str, int]] = {}  # names and generations, by their numbers
         self._numbers = itertools.count()
-        self._reading = (ctypes.c_int64 * (3 + 3 * _EVENTS))()
+        self._reading = (ctypes.c_int64 * (4 + 3 * _EVENTS))()
         self._arrivals: deque[list[int]] = deque(maxlen=64)
         self._busy: deque[bool] = deque(maxlen=_SHARE_SAMPLES)
         self._oldest_ns, self._held_seconds, self._polled_at = 0, 0.0, float("-inf")
+        self._unknown = False  # whether the default stream advances
         self._stopping = threads.Event()
         self._running: threads.Event | None = None
         self.device: int | None = None  # set while the job's threads may record events
@@ -86,8 +121,8 @@ class Probe:
 
     def mark(self, group: int) -> None:
         """Record an event in the caller's stream, ahead of the operation that it now issues."""
-        global _has_issued
-        _has_issued = True
+        global _issuer
+        _issuer = thread.get_ident()
         bindings, index = sys.modules["torch"]._C, self.device
         if index is not None and bindings._cuda_getDevice() == index and not capture.is_open():
             self._mark(bindings._cuda_getCurrentRawStream(index), group)
@@ -103,34 +138,39 @@ class Probe:
         while not capture.unless_capturing(bind_thread):
             if self._stopping.wait(_POLL_SECONDS / 4):
                 return
-        poll = native.address_of("fr_poll_streams")
+        poll, default_stream = native.address_of("fr_poll_streams"), DefaultStream()
         while not self._stopping.is_set():
             healthy = capture.unless_capturing(lambda: threads.call(poll, self._reading) & 1)
             if healthy == 0:
                 break
             if healthy:
                 self.device = device()
-                self._take_reading()
+                self._take_reading(default_stream)
             self._stopping.wait(_POLL_SECONDS)
         self.device = None
 
-    def _take_reading(self) -> None:
-        now, (oldest_ns, busy, count) = time.monotonic(), self._reading[:3]
+    def _take_reading(self, default_stream: DefaultStream) -> None:
+        now, (event_ns, busy, advanced, count) = time.monotonic(), self._reading[:4]
+        default_stream.follow(bool(busy), bool(advanced))
+        oldest_ns = min(filter(None, (event_ns, default_stream.held_since_ns)), default=0)
+        self._unknown = default_stream.unknown and not oldest_ns
         # A poll counts for a second at most, so that a suspended job does not wake up stalled.
         held = self._held_seconds + min(now - self._polled_at, 1.0)
         self._held_seconds = held if oldest_ns and oldest_ns == self._oldest_ns else 0.0
         self._oldest_ns, self._polled_at = oldest_ns, now
         self._busy.append(bool(busy))
         if count:
-            self._arrivals.append(self._reading[3 : 3 + 3 * count])
+            self._arrivals.append(self._reading[4 : 4 + 3 * count])
 
     @property
     def held(self) -> bool:
-        return self._held_seconds >= 1.0
+        return self._held_seconds >= _HELD_SECONDS
 
-    def report(self) -> bytes:
-        """Pulse.probe."""
+    def report(self, stalled_seconds: float) -> bytes:
+        """Pulse.probe. Nothing, if the rank has stalled and its GPU may or may not advance."""
         busy = self._busy.copy()
+        if self._unknown and stalled_seconds >= _HELD_SECONDS:
+            return b""
         if self.device is None or not busy or time.monotonic() - self._polled_at > _STALE_SECONDS:
             return b""
         enough = len(busy) >= _LEAST_SHARE_SAMPLES

@@ -11,7 +11,7 @@ from tests.support import program
 
 # It calls CUDA as the hook does, in a process whose context is on device 1.
 PRELUDE = """
-import ctypes, resource, threading
+import ctypes, resource, signal, threading
 from ctypes import byref, c_float, c_int, c_void_p
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -152,6 +152,19 @@ def test_a_thread_that_chose_no_device_makes_a_context_on_device_0(run, call):
 )
 def test_other_misuse_is_seen(run, code, complaint):
     assert complaint in run(code)[-1]
+
+
+def test_only_the_jobs_threads_may_record_into_the_default_stream(run):
+    code = """
+assert in_thread(cuda.cudaEventRecord, event, None) == 0
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # as the hook's threads do
+cuda.cudaEventRecord(event, stream)
+cuda.cudaStreamQuery(None)
+cuda.cudaEventRecord(event, None)
+"""
+    assert run(CONTEXT + code) == [
+        "cudaEventRecord into the default stream, from a thread of the hook's"
+    ]
 
 
 def test_a_destroyed_event_crashes_its_user(run):

@@ -1,8 +1,11 @@
 // CUDA events of the hook's own, which show how far the GPU has come in the job's streams.
 //
 // It uses the CUDA runtime that the job has loaded, and only the device that the job has a context
-// on. One thread owns the events: it makes, queries and frees them. The job's threads only record.
+// on. One thread owns the events: it makes, queries and frees them. Only the job's threads record
+// into the job's streams: anything that is put in the default stream is a barrier between all
+// blocking streams, and at a moment that the job did not choose it could deadlock them.
 #include "native.h"
+#include "python.h"
 
 #include <dlfcn.h>
 #include <stdatomic.h>
@@ -40,7 +43,7 @@ typedef struct {
 
 // What a poll found. streams.py has the same layout.
 typedef struct {
-  int64_t oldest_ns, busy, count;
+  int64_t oldest_ns, busy, default_advanced, count;
   struct {
     int64_t group, recorded_ns, reached_ns;
   } arrivals[EVENTS];
@@ -96,7 +99,10 @@ bool is_reached(void *cuda_event) {
   return false;
 }
 
-static void record(void *stream, int group) {
+// From the job's thread, just before it issues an operation behind `stream`.
+EXPORT void fr_mark(void *stream, int group) {
+  if (allowance <= 0) return;
+  allowance--;
   slot *taken = &slots[next_slot % EVENTS];
   if (failed || is_captured(stream)) return;
   next_slot++;
@@ -105,11 +111,19 @@ static void record(void *stream, int group) {
   taken->state = succeeded(cuda.record(taken->event, stream)) ? RECORDED : FREE;
 }
 
-// From the job's thread, just before it issues an operation behind `stream`.
-EXPORT void fr_mark(void *stream, int group) {
-  if (allowance <= 0) return;
-  allowance--;
-  record(stream, group);
+static atomic_bool main_thread_ran = true;
+
+static int note_main_thread_ran(void *unused) {
+  (void)unused;
+  main_thread_ran = true;
+  return 0;
+}
+
+// Whether the main thread has run Python code since the last call. It needs the GIL.
+EXPORT int fr_main_thread_has_run(void) {
+  if (!atomic_exchange(&main_thread_ran, false)) return false;
+  if (Py_AddPendingCall(note_main_thread_ran, NULL)) main_thread_ran = true;  // its queue is full
+  return true;
 }
 
 static void calibrate(void) {
@@ -147,11 +161,10 @@ static void note_arrival(const slot *reached, reading *found) {
   found->arrivals[found->count++].reached_ns = reference_ns + (int64_t)(milliseconds * 1e6);
 }
 
-// Frees the events that the GPU has reached. Returns whether the default stream has one left.
-static bool collect(reading *found) {
+// Frees the events that the GPU has reached.
+static void collect(reading *found) {
   const slot *heads[MAX_STREAMS];
   int held = 0;
-  bool default_marked = false;
   for (unsigned i = 0, first = next_slot; i < EVENTS && !failed; i++) {
     slot *each = &slots[(first + i) % EVENTS];
     if (each->state != RECORDED) continue;
@@ -161,24 +174,22 @@ static bool collect(reading *found) {
     if (behind) continue;
     if (succeeded(cuda.query(each->event))) {
       note_arrival(each, found);
+      found->default_advanced |= !each->stream;
       each->state = FREE;
       continue;
     }
     if (held < MAX_STREAMS) heads[held++] = each;
-    default_marked |= !each->stream;
     if (!found->oldest_ns || each->recorded_ns < found->oldest_ns) found->oldest_ns = each->recorded_ns;
   }
-  return default_marked;
 }
 
 // From the thread that owns the events. Returns false, for good, once CUDA has given an error.
 EXPORT int fr_poll_streams(reading *found) {
-  found->oldest_ns = found->busy = found->count = 0;
+  found->oldest_ns = found->busy = found->default_advanced = found->count = 0;
   make_events();
   if (!failed) calibrate();
-  bool default_marked = collect(found);
+  collect(found);
   found->busy = !failed && !is_captured(NULL) && !succeeded(cuda.query_stream(NULL));
-  if (found->busy && !default_marked) record(NULL, NO_GROUP);
   allowance = EVENTS_PER_POLL;
   return !failed;
 }

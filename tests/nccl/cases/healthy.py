@@ -11,6 +11,7 @@ from .work import (
     compute,
     filled,
     holds,
+    in_thread,
     pipeline,
     ring,
     scratch,
@@ -118,13 +119,27 @@ def checkpoint(rank):
     dist.barrier()
 
 
+def evaluate():
+    for _ in range(10 * (STALL_AFTER + 5)):
+        compute(0.1)
+        tensor()[0].item()
+
+
 @case(may_warn=True, env=FULL_SPIN)
 def evaluates_alone(rank):
     """As in frozen_sync, a rank spins in one line with a busy stream. But its GPU advances."""
     steps(20)
-    for _ in range(10 * (STALL_AFTER + 5) if rank == 0 else 0):
-        compute(0.1)
-        tensor()[0].item()
+    if rank == 0:
+        evaluate()
+    dist.barrier()
+
+
+@case(may_warn=True, env=FULL_SPIN)
+def evaluates_in_thread(rank):
+    """The main thread stands still beside a busy stream, as it only waits for another thread."""
+    steps(20)
+    if rank == 0:
+        in_thread(evaluate)
     dist.barrier()
 
 

@@ -22,6 +22,7 @@ from .truth import (
 from .work import (
     FOREVER,
     fault_begins,
+    in_thread,
     next_batch,
     pipeline,
     ring,
@@ -42,6 +43,11 @@ def missing(rank):
     if rank == 1:
         next_batch()
     steps(20)
+
+
+@case("missing_rank", culprits=(1,), waiting=(0, 2), env=FULL_SPIN)
+def missing_in_thread(rank):
+    in_thread(missing, rank)
 
 
 @missing_rank(env=BLOCKING)

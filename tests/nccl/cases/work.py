@@ -3,6 +3,7 @@
 import os
 import queue
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -52,6 +53,13 @@ def steps(count, group=None, pause=0.02):
         loss = tensor()
         dist.all_reduce(loss, group=group)
         loss[0].item()
+
+
+def in_thread(work, *arguments):
+    """As Ray Train runs a training loop."""
+    device = torch.cuda.current_device()
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=[device]) as pool:
+        pool.submit(work, *arguments).result()
 
 
 class Scale(torch.nn.Module):

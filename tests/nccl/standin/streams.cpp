@@ -57,6 +57,12 @@ Step new_recording(Event* event) {
   };
 }
 
+// Only the hook's threads block signals.
+bool is_hooks_thread() {
+  sigset_t blocked;
+  return !pthread_sigmask(SIG_BLOCK, nullptr, &blocked) && sigismember(&blocked, SIGINT);
+}
+
 int record(Event* event, void* handle, unsigned flags, Caller caller) {
   mark_of(event, caller);
   need_context(caller);
@@ -65,6 +71,10 @@ int record(Event* event, void* handle, unsigned flags, Caller caller) {
     complain("%s put an event of device %d in a stream of device %d", caller.function,
              event->device, stream->device);
     return fail(cudaErrorInvalidResourceHandle);
+  }
+  // It would be a barrier between all blocking streams, at a moment that the job did not choose.
+  if (is_default_stream(handle) && is_hooks_thread()) {
+    complain("%s into the default stream, from a thread of the hook's", caller.function);
   }
   auto capture = capture_of(stream);
   if (!capture) {

@@ -238,7 +238,7 @@ def test_a_stray_context_is_not_taken_for_the_ranks_device(
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, _C=bindings))
     monkeypatch.setenv("LOCAL_RANK", local_rank)
     monkeypatch.setattr(streams, "_device", None)
-    monkeypatch.setattr(streams, "_has_issued", issued)
+    monkeypatch.setattr(streams, "_issuer", 1 if issued else None)
     assert streams.device() == device
 
 
