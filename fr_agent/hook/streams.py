@@ -22,6 +22,7 @@ _STALE_SECONDS = 3.0  # a poll that takes longer is stuck in the driver, and sho
 
 _device: int | None = None
 _issuer: int | None = None  # the thread that issued the latest NCCL operation
+_this_thread = thread._local()
 
 
 def _contexts() -> list[int]:
@@ -49,12 +50,14 @@ def device() -> int | None:
 
 def bind_thread() -> bool:
     """Let the calling thread query events without making a context or disturbing a capture."""
-    index = device()
-    if index is not None and threads.call(native.address_of("fr_bind_thread"), index) & 1:
-        return True
-    for index in _contexts()[-1:]:  # any context of the job's keeps CUDA from making another
-        sys.modules["torch"].cuda.set_device(index)
-    return False
+    state, index = vars(_this_thread), device()
+    if "bound" not in state and index is not None:
+        state["bound"] = bool(threads.call(native.address_of("fr_bind_thread"), index) & 1)
+    if not state.get("bound") and "has_context" not in state:
+        for index in _contexts()[-1:]:  # any context of the job's keeps CUDA from making another
+            state["has_context"] = True
+            sys.modules["torch"].cuda.set_device(index)
+    return bool(state.get("bound"))
 
 
 class DefaultStream:
@@ -103,11 +106,12 @@ class Probe:
         self._stopping = threads.Event()
         self._running: threads.Event | None = None
         self.device: int | None = None  # set while the job's threads may record events
+        self.failure = ""  # why it has stopped for good
 
     def add_group(self, name: str, generation: int) -> int:
         """The number by which `mark` knows an NCCL group. The first starts the probe."""
         wanted = os.environ.get("FR_AGENT_STREAM_PROBE", "").lower() not in ("0", "off", "false")
-        if not self._running and wanted:
+        if wanted and not self._running:
             self._mark = ctypes.CDLL(native.PATH).fr_mark
             self._mark.argtypes, self._mark.restype = (ctypes.c_void_p, ctypes.c_int), None
             self._running = threads.start(self._run)
@@ -135,19 +139,39 @@ class Probe:
             self._running.wait(_POLL_SECONDS)
 
     def _run(self) -> None:
-        while not capture.unless_capturing(bind_thread):
-            if self._stopping.wait(_POLL_SECONDS / 4):
-                return
+        try:
+            self.failure = self._bind() or self._poll()
+        except Exception as error:
+            self.failure = f"it raised {type(error).__name__}"
+            raise
+        finally:
+            self.device = None
+
+    def _bind(self) -> str:
+        """Wait for the job's first context. Returns why the probe cannot work, if it cannot."""
+        if getattr(sys.modules["torch"].version, "hip", None):
+            return "ROCm is not supported"
+        while not self._stopping.is_set():
+            if device() is None:
+                if _issuer is not None and len(_contexts()) > 1 and device() is None:
+                    return "the rank uses several GPUs"
+            elif (bound := capture.unless_capturing(bind_thread)) is not None:
+                return "" if bound else "the CUDA runtime is missing or gave an error"
+            self._stopping.wait(_POLL_SECONDS)
+        return ""
+
+    def _poll(self) -> str:
+        """Returns why it gave up, or nothing when it was stopped."""
         poll, default_stream = native.address_of("fr_poll_streams"), DefaultStream()
         while not self._stopping.is_set():
-            healthy = capture.unless_capturing(lambda: threads.call(poll, self._reading) & 1)
-            if healthy == 0:
-                break
-            if healthy:
+            error = capture.unless_capturing(lambda: threads.call(poll, self._reading))
+            if error:
+                return f"CUDA gave error {error}"
+            if error is not None:
                 self.device = device()
                 self._take_reading(default_stream)
             self._stopping.wait(_POLL_SECONDS)
-        self.device = None
+        return ""
 
     def _take_reading(self, default_stream: DefaultStream) -> None:
         now, (event_ns, busy, advanced, count) = time.monotonic(), self._reading[:4]

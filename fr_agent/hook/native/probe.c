@@ -52,7 +52,7 @@ typedef struct {
 static slot slots[EVENTS];
 static atomic_uint next_slot;
 static atomic_int allowance;
-static atomic_bool failed;
+static atomic_int failed;  // CUDA's first error
 static atomic_int bound_device = -1;
 // An event that the GPU reached at a known time, by which the others' times are told.
 static void *idle_stream, *reference, *candidate;
@@ -61,7 +61,7 @@ static int64_t reference_ns;
 // PyTorch would take an error that is left on this thread for that of its own next kernel.
 static bool succeeded(int result) {
   if (result) cuda.take_error();
-  if (result && result != NOT_READY) failed = true;
+  if (result && result != NOT_READY && !failed) failed = result;
   return !result;
 }
 
@@ -183,13 +183,13 @@ static void collect(reading *found) {
   }
 }
 
-// From the thread that owns the events. Returns false, for good, once CUDA has given an error.
-EXPORT int fr_poll_streams(reading *found) {
+// From the thread that owns the events. Returns CUDA's first error, for good, or 0.
+EXPORT long fr_poll_streams(reading *found) {
   found->oldest_ns = found->busy = found->default_advanced = found->count = 0;
   make_events();
   if (!failed) calibrate();
   collect(found);
   found->busy = !failed && !is_captured(NULL) && !succeeded(cuda.query_stream(NULL));
   allowance = EVENTS_PER_POLL;
-  return !failed;
+  return failed;
 }

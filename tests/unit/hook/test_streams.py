@@ -1,7 +1,10 @@
 """What the probe concludes from its queries. tests/nccl has it in real jobs."""
 
 import hashlib
+import sys
 import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -72,3 +75,59 @@ def test_nothing_is_known_while_the_main_thread_waits_for_another(stream, monkey
     thread.start()
     thread.join()
     assert found[-1] == (0, True)
+
+
+@pytest.fixture
+def torch(monkeypatch):
+    """One with a context on device 0, in a process that has no CUDA runtime."""
+    cuda = SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 4, set_device=Mock())
+    bindings = SimpleNamespace(_cuda_hasPrimaryContext={0}.__contains__)
+    made = SimpleNamespace(cuda=cuda, _C=bindings, version=SimpleNamespace(hip=None))
+    monkeypatch.setitem(sys.modules, "torch", made)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setattr(streams, "_device", None)
+    monkeypatch.setattr(streams, "_issuer", 1)
+    monkeypatch.setattr(streams, "_this_thread", threading.local())
+    return made
+
+
+def failure():
+    """The reason that a probe gives once its thread has ended."""
+    probe = streams.Probe()
+    probe.add_group("0", 0)
+    assert probe._running.wait(60)
+    assert (probe.device, probe.report(0)) == (None, b"")
+    return probe.failure
+
+
+def test_the_probe_gives_up_on_rocm_without_touching_the_device(torch):
+    torch.version.hip = "7.0"
+    assert failure() == "ROCm is not supported"
+    torch.cuda.set_device.assert_not_called()
+
+
+def test_it_waits_for_a_context_and_gives_up_without_a_runtime(torch):
+    torch.cuda.is_initialized = Mock(side_effect=[False] * 4 + [True] * 4)
+    assert failure() == "the CUDA runtime is missing or gave an error"
+
+
+def test_it_gives_up_when_no_device_is_the_ranks_own(torch):
+    torch._C._cuda_hasPrimaryContext = {1, 2}.__contains__
+    assert failure() == "the rank uses several GPUs"
+
+
+def test_it_gives_up_at_cudas_first_error(torch, monkeypatch):
+    answers = {"fr_bind_thread": iter([1]), "fr_poll_streams": iter([0, 710])}
+    answers = {native.address_of(name): its for name, its in answers.items()}
+    real = threads.call
+
+    def call(function, *arguments):
+        return next(answers[function]) if function in answers else real(function, *arguments)
+
+    monkeypatch.setattr(threads, "call", call)
+    assert failure() == "CUDA gave error 710"
+
+
+def test_a_thread_that_cannot_be_bound_sets_its_device_only_once(torch):
+    assert [streams.bind_thread() for _ in range(3)] == [False] * 3
+    torch.cuda.set_device.assert_called_once_with(0)
