@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 
-from fr_agent.hook import capture, describe, frames, pb, process, threads, throws
+from fr_agent.hook import capture, describe, frames, pb, process, streams, threads, throws
 from fr_agent.hook.guard import contained
 from fr_agent.hook.operations import RING_SIZE, Event, Log, Operation, Series, group_request
 from fr_agent.hook.reporter import Reporter
@@ -96,6 +96,7 @@ class Recorder:
         try:
             if operation.over:
                 return
+            streams.relax_capture_mode(event)
             if capture.unless_capturing(event.query):
                 operation.completed()
             else:

@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 from collections import deque
+from contextlib import suppress
 
 from fr_agent.hook import capture, frames, identity, native, pb, threads
 from fr_agent.hook.builtin import thread, time
@@ -14,6 +15,7 @@ from fr_agent.hook.builtin import thread, time
 NO_GROUP = -1
 _POLL_SECONDS = 0.2
 _EVENTS = 1024  # as in probe.c
+_RELAXED_CAPTURE = 2  # CUDA's own value
 _SHARE_SAMPLES = 150
 _LEAST_SHARE_SAMPLES = 10
 _SPINNING_SHARE = 0.05  # of a core
@@ -58,6 +60,21 @@ def bind_thread() -> bool:
             state["has_context"] = True
             sys.modules["torch"].cuda.set_device(index)
     return bool(state.get("bound"))
+
+
+def relax_capture_mode(event: object) -> None:
+    """Keep the calling thread's query of `event` from breaking any library's graph capture.
+
+    It asks the driver, which unlike the runtime never makes a context. The job may load the driver
+    late, so each new type of event is a reason to look for it.
+    """
+    seen = vars(_this_thread).setdefault("event_types", set())
+    if type(event) not in seen:
+        seen.add(type(event))
+        with suppress(OSError, AttributeError):  # no driver is loaded, or one before CUDA 10.1
+            driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+            exchange = native.address_of("cuThreadExchangeStreamCaptureMode", driver)
+            threads.call(exchange, ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
 
 
 class DefaultStream:

@@ -167,6 +167,23 @@ cuda.cudaEventRecord(event, None)
     ]
 
 
+def test_a_recorder_polls_beside_another_librarys_capture_and_makes_no_context(run):
+    code = """
+import queue
+from fr_agent.hook import Recorder
+
+class Event:
+    def query(self):
+        answers.put(cuda.cudaEventQuery(event))
+        return True
+
+answers, recorder = queue.Queue(), Recorder(rank=0, world_size=1)
+recorder._watch(recorder.group("all", [0]).record("reduce"), Event())
+assert (answers.get(timeout=60), end_capture()) == (0, 0)
+"""
+    assert run(CAPTURE + code) == []
+
+
 def test_a_destroyed_event_crashes_its_user(run):
     code = "assert cuda.cudaEventQuery(event) == 0\n"
     code += "cuda.cudaEventDestroy(event)\ncuda.cudaEventQuery(event)"

@@ -119,6 +119,10 @@ API int cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   return 0;
 }
 
+API int cuThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return cudaThreadExchangeStreamCaptureMode(mode);
+}
+
 API int cudaStreamBeginCapture(void* handle, cudaStreamCaptureMode mode) {
   if (is_default_stream(handle)) return fail(cudaErrorStreamCaptureUnsupported);
   Stream* stream = stream_of(handle);
