@@ -8,12 +8,13 @@ from __future__ import annotations
 import os
 import sys
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
 
-from fr_agent.hook import describe, pb
-from fr_agent.hook.announced import ALL_TO_ALL, COLLECTIVES, ROOTED, Announced
+from fr_agent.hook import announced, describe, pb
+from fr_agent.hook.announced import ALL_TO_ALL, COLLECTIVES, ROOTED, Listener
 from fr_agent.hook.builtin import time
 
 PER_SECOND = 250  # stacks of each method, on average
@@ -36,6 +37,7 @@ class _Group:
         self.header = pb.CallSites.group(name) + pb.CallSites.generation(generation)
         self.name, self.size, self.calls = name, size, 0
         self.forward_call = -1  # the count of calls at DDP's last forward pass
+        self.unsubscribe: Callable[[], None] = lambda: None
 
 
 class _Site:
@@ -95,26 +97,30 @@ class CallSites:
         self._calls: deque[tuple[_Group, int, _Site]] = deque(maxlen=MAX_UNSENT)
         self._splits: deque[tuple[_Group, int, list[int], list[int]]]
         self._splits = deque(maxlen=MAX_UNSENT_SPLITS)
-        self._installed = False
+        self._follows_ddp = False
 
     def add(self, group: Any, name: str, generation: int, size: int) -> None:
-        if not self._installed and os.environ.get("FR_AGENT_CALL_SITES") != "0":
-            self._install(sys.modules["torch"]._C._distributed_c10d)
-        self._groups = {**self._groups, id(group): _Group(name, generation, size)}
+        if os.environ.get("FR_AGENT_CALL_SITES") == "0":
+            return
+        if not self._follows_ddp:
+            self._follows_ddp = True
+            announced.subscribe_to_forward_passes(self._note_forward)
+        known = _Group(name, generation, size)
+        known.unsubscribe = announced.subscribe(group, partial(self._listener, known))
+        if earlier := self._groups.get(id(group)):
+            earlier.unsubscribe()
+        self._groups = {**self._groups, id(group): known}
 
     def remove(self, names: set[str]) -> None:
+        for group in self._groups.values():
+            if group.name in names:
+                group.unsubscribe()
         self._groups = {key: g for key, g in self._groups.items() if g.name not in names}
-
-    def _install(self, bindings: Any) -> None:
-        self._installed = True
-        for name in COLLECTIVES:
-            Announced.install(bindings.ProcessGroup, name, partial(self._note, name), self._known)
-        Announced.install(bindings.Reducer, "prepare_for_backward", self._note_forward, lambda r: r)
 
     # On the job's threads.
 
-    def _known(self, group: Any) -> _Group | None:
-        return self._groups.get(id(group))
+    def _listener(self, group: _Group, method: str) -> Listener | None:
+        return partial(self._note, method, group) if method in COLLECTIVES else None
 
     def _note(self, op: str, group: _Group) -> None:
         now, group.calls = time.time_ns(), group.calls + 1
@@ -133,10 +139,10 @@ class CallSites:
             root, operator = self._arguments(op, group, frame.f_locals, now)
         self._calls.append((group, now, self._site(op, root, operator, frame if sampled else None)))
 
-    def _note_forward(self, _reducer: object) -> None:
+    def _note_forward(self) -> None:
         frame = _caller()
         model = frame and frame.f_locals.get("self")
-        if group := self._known(getattr(model, "process_group", None)):
+        if group := self._groups.get(id(getattr(model, "process_group", None))):
             group.forward_call = group.calls
             self._calls.append((group, time.time_ns(), self._site(_BACKWARD, None, "", frame)))
 

@@ -9,18 +9,20 @@ from __future__ import annotations
 import re
 import sys
 from collections import deque
-from types import FrameType, MethodType
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
 from typing import Any
 
-from fr_agent.hook import flight, frames, native, pb
-from fr_agent.hook.announced import COLLECTIVES, Announced
+from fr_agent.hook import announced, flight, frames, native, pb
+from fr_agent.hook.announced import BEGIN_BATCH, END_BATCH, TRANSFERS, Listener
 from fr_agent.hook.builtin import time
 from fr_agent.hook.pb import BlockedCall
 from fr_agent.hook.streams import NO_GROUP, Probe
 
 MAX_BATCHES = 1024  # as many as CUDA's launch queue holds
 _C10D = "/distributed/distributed_c10d.py"
-_TRANSFERS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
+_PEER_ARGUMENTS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 _WRAPPERS = ("fr_agent.hook.", "torch._ops")
 # Functions of torch.distributed that issue an operation themselves. DDP begins with the last two.
 _CALLS = re.compile(
@@ -37,18 +39,9 @@ class NcclGroup:
         self.local_id: int | None = getattr(backend, "uid", None)
         # Otherwise legacy NCCL gives each pair of ranks a communicator and a stream of its own.
         self.has_one_stream = getattr(group, "bound_device_id", None) is not None
-        self.only_nccl = all(device.type == "cuda" for device in group._device_types)
+        self.unsubscribe: Callable[[], None] = lambda: None
         self.transfers = 0
         self.batch: list[int] | None = None  # the times of the one that is being issued
-
-
-class _Direct(Announced[NcclGroup]):
-    """Also leaves out the wrapper of p2p.py, which is only for Gloo."""
-
-    def bind(self, group: Any, owner: type | None, known: NcclGroup | None) -> Any:
-        if known and known.only_nccl and hasattr(self.method, "__wrapped__"):
-            return MethodType(self.method.__wrapped__, group)
-        return self.method.__get__(group, owner)
 
 
 def _waits_at_once(frame: FrameType | None) -> bool:
@@ -95,17 +88,19 @@ class NcclCalls:
         self._legacy = False
 
     def add(self, group: Any, backend: Any, name: str, generation: int, legacy: bool) -> None:
-        if not hasattr(self._module.ProcessGroup, "_fr_agent_wrapped"):
-            self._wrap(self._module.ProcessGroup)
         number = self.probe.add_group(name, generation)
         self._legacy |= legacy
-        self._groups = {
-            **self._groups,
-            id(group): NcclGroup(group, backend, name, generation, number),
-        }
+        known = NcclGroup(group, backend, name, generation, number)
+        known.unsubscribe = announced.subscribe(group, partial(self._listener, known))
+        if earlier := self._groups.get(id(group)):
+            earlier.unsubscribe()
+        self._groups = {**self._groups, id(group): known}
 
     def remove(self, names: set[str]) -> None:
         self.probe.remove_groups(names)
+        for known in self._groups.values():
+            if known.name in names:
+                known.unsubscribe()
         self._groups = {
             key: known for key, known in self._groups.items() if known.name not in names
         }
@@ -116,17 +111,11 @@ class NcclCalls:
 
     # On the job's threads.
 
-    def _wrap(self, owner: Any) -> None:
-        owner._fr_agent_wrapped = True
-        callbacks = dict.fromkeys(COLLECTIVES, self._before_collective)
-        callbacks |= {"_start_coalescing": self._open_batch, "_end_coalescing": self._close_batch}
-        for name, callback in callbacks.items():
-            Announced.install(owner, name, callback, self._known)
-        for name in ("send", "recv"):
-            _Direct.install(owner, name, self._before_transfer, self._known)
-
-    def _known(self, group: Any) -> NcclGroup | None:
-        return self._groups.get(id(group))
+    def _listener(self, known: NcclGroup, method: str) -> Listener:
+        if method in TRANSFERS:
+            return partial(self._before_transfer, known)
+        batching = {BEGIN_BATCH: self._open_batch, END_BATCH: self._close_batch}
+        return partial(batching.get(method, self._before_collective), known)
 
     def _before_collective(self, known: NcclGroup) -> None:
         if not known.batch:
@@ -209,7 +198,7 @@ class NcclCalls:
         if known.batch:
             # A batch uses the whole group's communicator, which the first collective also makes.
             return b"" if seq else BlockedCall.op("batch_isend_irecv") + BlockedCall.seq(1)
-        if side := _TRANSFERS.get(function):
+        if side := _PEER_ARGUMENTS.get(function):
             members = self._module._world.pg_group_ranks[group]
             peer = values.get(f"group_{side}")
             peer = members.get(values.get(side)) if peer is None else peer
