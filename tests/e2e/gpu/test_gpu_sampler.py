@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -350,7 +351,9 @@ def test_unkillable_samplers_do_not_pile_up_or_hold_up_stop(nvml, start, monkeyp
         deadlines = {"stale_seconds": 0.2, "start_seconds": 0.1, "silence_seconds": 0.01}
         monitor = start("unresponsive", **deadlines)
         wait_for(lambda: len(spawned) >= MAX_PROCESSES)
-        time.sleep(1.2)  # long enough for one more, if there were no limit
+        # The monitor counts them whenever it would replace one. Two counts precede a new sampler.
+        monkeypatch.setattr(monitor, "_survivors", counts := Mock(wraps=monitor._survivors))
+        wait_for(lambda: counts.call_count > 2 or len(spawned) > MAX_PROCESSES)
         assert len(spawned) == MAX_PROCESSES
         spawned[0].send_signal(signal.SIGKILL)
         wait_for(lambda: len(spawned) > MAX_PROCESSES, "the freed place to be used")

@@ -1,8 +1,8 @@
 """The parts of the diagnosis that no single verdict tests."""
 
 import ast
-import re
 from pathlib import Path
+from typing import get_args
 
 import networkx
 from hypothesis import given
@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fr_agent.diagnose import components, rules
 from fr_agent.diagnose.analysis import network
+from fr_agent.diagnose.cause import Blame
 from fr_agent.diagnose.wording.sentences import SENTENCES
 from tests.support import ROOT
 
@@ -36,17 +37,28 @@ def test_items_that_share_a_key_are_networkxs_connected_components(edges):
     assert sorted(map(sorted, found)) == sorted(map(sorted, wanted))
 
 
+# The rules' words that are no reason, kind or blame: states, signals, operations and logged events.
+OTHER_WORDS = {
+    *("unseen", "stuck", "hardware", "application"),
+    *("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL", "broadcast"),
+    *("preemption", "infiniband", "error", "launcher", "storage", "memory", "network"),
+}
+
+
+def words(node):
+    """The one-word strings that code could pass on. Those that it compares or looks up are not."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return {node.value} if node.value.isidentifier() else set()
+    if isinstance(node, ast.Compare | ast.Subscript):
+        return set()
+    return set().union(*map(words, ast.iter_child_nodes(node)))
+
+
 def test_the_rules_reasons_are_those_that_have_a_sentence():
-    files = Path(rules.__file__).parent.glob("*.py")
-    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
-    texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
-    of_links = set(re.findall(r'"(\w+)"', Path(network.__file__).read_text()))
-    assert SENTENCES.keys() <= texts | of_links
-    # In a rule, a string with an underscore is a reason, a kind, or one of these.
-    codes = {
-        text for text in texts if isinstance(text, str) and text.isidentifier() and "_" in text
-    }
-    assert codes - SENTENCES.keys() - rules.KINDS.keys() == {"init_process_group"}
+    files = [*Path(rules.__file__).parent.glob("*.py"), Path(network.__file__)]
+    found = set().union(*(words(ast.parse(file.read_text())) for file in files))
+    assert SENTENCES.keys() - found == set()
+    assert found - SENTENCES.keys() - rules.KINDS.keys() - set(get_args(Blame)) == OTHER_WORDS
 
 
 def test_the_runbook_explains_every_reason():

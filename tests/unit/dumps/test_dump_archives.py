@@ -3,6 +3,7 @@
 import gzip
 import io
 import random
+import re
 import tarfile
 import zipfile
 
@@ -10,7 +11,7 @@ import pytest
 
 from fr_agent.cli import main
 from fr_agent.dumps import archives
-from fr_agent.dumps.files import find_dumps
+from fr_agent.dumps.files import find_dumps, unpack
 from fr_agent.errors import DumpError
 from fr_agent.sources import dump_files
 from tests.archives import DUMPS, named, tar, zipped
@@ -95,15 +96,31 @@ def test_an_archive_cut_anywhere_gives_what_came_before_and_blames_no_other(save
 
 
 @each_form
-def test_damage_gives_a_dump_error_and_nothing_else(saved, pack):
-    data, rng = pack(named()), random.Random(1)
-    for _ in range(20):
+def test_damage_is_refused_or_noted_and_blames_no_other(saved, pack):
+    data, rng, noticed = pack(named()), random.Random(1), 0
+    clean_notes = notes(saved(data))
+    # A plain tar has a checksum of each header, and none of what it holds.
+    found = (each for dump in DUMPS for each in re.finditer(re.escape(dump), data))
+    unguarded = {at for each in found for at in range(*each.span()) if pack is tar}
+    for at in rng.sample(sorted(set(range(len(data))) - unguarded), 40):
         damaged = bytearray(data)
-        damaged[rng.randrange(len(data))] = rng.randrange(256)
+        damaged[at] ^= rng.randrange(1, 256)
+        path = saved(damaged)
         try:
-            dump_files.read([saved(damaged)])
+            report = dump_files.read([path]).report
         except DumpError:
+            noticed += 1
             continue
+        # Damage can make gzip miss its end, and so its one checksum. That looks like a cut.
+        if not (pack is FORMS["tar.gz"] and "cut short" in " ".join(report.notes)):
+            for rank, dump in unpack(find_dumps([path])):
+                assert isinstance(dump, DumpError) or dump == DUMPS[rank], at
+        assert {rank for finding in report.findings for rank in finding.culprit_ranks} <= {1}, at
+        if " ".join(report.notes) == clean_notes:
+            assert (verdict(path), report.coverage.reporting) == (GUILTY, 4), at
+        else:
+            noticed += 1
+    assert noticed
 
 
 def test_checksums_are_believed(saved):

@@ -1,7 +1,6 @@
 """Sources add facts about ranks, and cannot harm the daemon."""
 
 import threading
-import time
 
 import pytest
 
@@ -34,7 +33,7 @@ def ranks(jobs):
     return attempt.snapshot(NOW, 10).ranks
 
 
-def test_a_slow_source_is_not_waited_for_or_called_twice_and_its_facts_still_arrive():
+def test_a_slow_source_is_not_waited_for_or_called_twice_and_its_facts_still_arrive(monkeypatch):
     calls, allowed = [], threading.Event()
 
     def observe(targets):
@@ -43,10 +42,11 @@ def test_a_slow_source_is_not_waited_for_or_called_twice_and_its_facts_still_arr
         yield Facts(targets[0].hello, NOW, threads("load"))
 
     poller, jobs, _ = polling(observe)
-    began = time.monotonic()
-    for _ in range(100):
-        poller.poll()
-    assert time.monotonic() - began < 3
+    poller.poll()
+    monkeypatch.setattr("fr_agent.sources.source._WAIT_SECONDS", 3600)
+    later_polls = threading.Thread(target=lambda: [poller.poll() for _ in range(3)], daemon=True)
+    later_polls.start()
+    wait_for(lambda: not later_polls.is_alive(), "polls that do not wait for the source")
     allowed.set()
     wait_for(lambda: ranks(jobs)[0].threads == threads("load"))
     assert len(calls) == 1
