@@ -1,7 +1,10 @@
 """Starts real daemons and real jobs, and ends them."""
 
+import io
 import json
+import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,13 +23,33 @@ from fr_agent.launch import HOOK_PATH
 from tests.support import FR_AGENT, ROOT, free_port, wait_for
 
 SCENARIOS = str(ROOT / "tests" / "jobs" / "scenarios.py")
+FORK = str(ROOT / "tests" / "jobs" / "fork.py")
 STALL = 2
+
+# What fr-agent prints when a part of it fails and the rest goes on.
+OWN_FAILURE = re.compile(
+    r"fr-agent hook failed"
+    # A traceback through the daemon. The job's own may pass through the hook or the demo.
+    r'|/fr_agent/(?!hook/|demo/)[\w/]+\.py\\?", line \d+'
+    # An output that cannot write.
+    r"|\w+ failed: \[Errno "
+)
 
 
 def torchrun(scenario, ranks=3, python=sys.executable, options=()):
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launcher = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     return [*launcher, *(options or address), SCENARIOS, scenario]
+
+
+def forked(scenario, ranks=3, python=sys.executable):
+    """Quicker than `torchrun`. For a job whose launcher, and whose ranks' start, play no part."""
+    return [python, FORK, SCENARIOS, str(ranks), str(free_port()), scenario]
+
+
+def stall_flags(seconds):
+    """None leaves the default."""
+    return [] if seconds is None else ["--stall-after", str(seconds)]
 
 
 @dataclass
@@ -73,7 +96,7 @@ class Process(subprocess.Popen):
 
 
 class Lab:
-    """Owns every process that a test starts."""
+    """Owns every process that a test starts, and fails the test if a part of fr-agent failed."""
 
     def __init__(self):
         # Short, for the sockets' sake.
@@ -81,6 +104,10 @@ class Lab:
         self.path = Path(self._folder.name)
         self.state = self.path / "state"
         self.processes = []
+        self._expected = []
+        # What commands write to standard error, and what a daemon in this process logs.
+        self._log = logging.StreamHandler(io.StringIO())
+        logging.getLogger("fr_agent").addHandler(self._log)
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("FR_AGENT_", "OTEL_"))
         }
@@ -102,16 +129,19 @@ class Lab:
             with suppress(psutil.Error):
                 if orphan.environ().get("SCRATCH") == str(self.path):
                     orphan.kill()
-        outputs = "".join(process.output for process in self.processes)
+        logging.getLogger("fr_agent").removeHandler(self._log)
+        outputs = "\n".join([self._log.stream.getvalue(), *(p.output for p in self.processes)])
         print(outputs[-20_000:])
         self._folder.cleanup()
-        for sign in (
-            "fr-agent hook failed",
-            "diagnosis of a job failed",
-            "loop of diagnosis failed",
-            "a job's nodes failed",
-        ):
-            assert sign not in outputs
+        failures = [line for line in outputs.splitlines() if OWN_FAILURE.search(line)]
+        unexpected = [line for line in failures if not any(text in line for text in self._expected)]
+        assert not unexpected, "a part of fr-agent failed:\n" + "\n".join(unexpected[:20])
+        for text in self._expected:
+            assert text in outputs, f"the failure that the test expects did not come: {text}"
+
+    def expect_failure(self, text):
+        """The test makes a part of fr-agent fail, which then prints a line with this text."""
+        self._expected.append(text)
 
     def touch(self, name):
         (self.path / name).touch()
@@ -127,17 +157,12 @@ class Lab:
     def cli(self, *arguments, env=None, prefix=()):
         command = [*prefix, FR_AGENT, *map(str, arguments)]
         environment = self.environment | (env or {})
-        return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
+        self._log.stream.write(done.stderr)
+        return done
 
     def start_run(self, command, env=None, stall=STALL, abort=True, flags=(), **options):
-        agent = [
-            FR_AGENT,
-            "run",
-            "--stall-after",
-            str(stall),
-            "--report",
-            self.path / "report.json",
-        ]
+        agent = [FR_AGENT, "run", *stall_flags(stall), "--report", self.path / "report.json"]
         return self.start(
             [*agent, *flags, *["--abort-on-hang"] * abort, "--", *command], env, **options
         )
@@ -185,15 +210,7 @@ class Server:
         self.lab, self.socket = lab, lab.path / name / "agent.sock"
         self.metrics_port, self.page_port = free_port(), free_port()
         self._env = env
-        self._command = [
-            *prefix,
-            FR_AGENT,
-            "serve",
-            "--socket",
-            self.socket,
-            "--stall-after",
-            str(stall),
-        ]
+        self._command = [*prefix, FR_AGENT, "serve", "--socket", self.socket, *stall_flags(stall)]
         self._command += ["--metrics-address", f"127.0.0.1:{self.metrics_port}"]
         self._command += ["--page-address", f"127.0.0.1:{self.page_port}", *map(str, flags)]
 

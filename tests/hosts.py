@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from tests.harness import SCENARIOS, STALL, Outcome, scenario
+from tests.harness import SCENARIOS, STALL, Outcome, scenario, stall_flags
 from tests.support import FR_AGENT, program, wait_for
 
 TOKEN = "0123456789abcdef0123"
@@ -73,9 +73,9 @@ class Hosts:
         static = [f"--nnodes={self.count}", f"--node-rank={node}", "--master-addr=node0"]
         return [python, "-m", "torch.distributed.run", *(options or static), job, name]
 
-    def start_run(self, node, command, env=None, abort=True, flags=(), name=None):
+    def start_run(self, node, command, env=None, abort=True, flags=(), name=None, stall=STALL):
         name = name or f"node{node}"
-        agent = [FR_AGENT, "run", "--stall-after", str(STALL), *flags]
+        agent = [FR_AGENT, "run", *stall_flags(stall), *flags]
         agent += ["--socket", self.lab.path / name / "agent.sock"]
         agent += ["--report", self.lab.path / f"{name}.json"]
         if abort:

@@ -5,6 +5,7 @@ import shutil
 import socket
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -24,18 +25,21 @@ def program(name):
     return shutil.which(name, path=path) or unavailable(f"{name} is not installed")
 
 
-_given_ports = set()
+_reservations = deque()
 
 
 def free_port():
-    """Never the same one twice, since its taker may not have bound it yet."""
-    while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        if port not in _given_ports:
-            _given_ports.add(port)
-            return port
+    """A port that the kernel gives to nobody else, and that refuses connections until it is taken.
+
+    It stays bound here. A server can listen on it if it sets SO_REUSEADDR, as servers do.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    _reservations.append(reservation)
+    if len(_reservations) > 100:  # far more than one test needs
+        _reservations.popleft().close()
+    return reservation.getsockname()[1]
 
 
 def wait_for(condition, what="the condition", timeout=90):

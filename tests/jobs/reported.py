@@ -6,6 +6,7 @@ The three ranks are forked, which saves three imports of torch.
 import ctypes
 import errno
 import fcntl
+import gc
 import os
 import socket
 import sys
@@ -266,6 +267,7 @@ def run(rank, port):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each exit spends half a second on collecting torch's modules
     ranks = torch.multiprocessing.start_processes(
         run, sys.argv[2:], RANKS, join=False, start_method="fork"
     )

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -518,8 +519,8 @@ def learns(rank):
     sys.exit(7)
 
 
-if __name__ == "__main__":
-    run, joins = SCENARIOS[sys.argv[1]]
+def main(name):
+    run, joins = SCENARIOS[name]
     if joins:
         # A rank that is slow to import torch would rightly be reported as late.
         rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
@@ -528,3 +529,8 @@ if __name__ == "__main__":
     run(dist.get_rank() if joins else int(os.environ.get("RANK", "0")))
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    gc.freeze()  # or each exit spends half a second on collecting torch's modules
+    main(sys.argv[1])

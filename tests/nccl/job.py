@@ -1,5 +1,6 @@
 """One rank of a case: `torchrun --nproc-per-node 3 job.py CASE`."""
 
+import gc
 import os
 import sys
 import warnings
@@ -37,4 +38,5 @@ def main(name):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each exit spends half a second on collecting torch's modules
     main(sys.argv[1])

@@ -14,11 +14,12 @@ from fr_agent.cluster.client import Client
 from fr_agent.config import Settings
 from fr_agent.errors import AgentError
 from tests import fake_nvml
+from tests.harness import FORK
 from tests.nccl.cases.truth import RANKS, STALL_AFTER
 from tests.nccl.cases.work import FAULT_FILE
 from tests.support import free_port
 
-JOB, FORK = Path(__file__).with_name("job.py"), Path(__file__).with_name("fork.py")
+JOB = Path(__file__).with_name("job.py")
 JOB_LOG = "job.log"
 STABLE_DIAGNOSES = 8  # after a verdict, in which it may still be revised
 
@@ -40,7 +41,7 @@ class Result:
 def _launcher(case, fork):
     """A failure always gets torchrun, whose reaction is part of what is tested."""
     if fork and not case.fails:
-        return [FORK, str(free_port())]
+        return [FORK, JOB, str(RANKS), str(free_port())]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return ["-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", *address, JOB]
 

@@ -11,7 +11,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
-from tests.support import program, wait_for
+from tests.support import free_port, program, wait_for
 
 # Jaeger listens on every interface for each of these that is left out.
 TCP_FLAGS = (
@@ -46,7 +46,7 @@ class Jaeger:
 
     def __enter__(self):
         command = [program("jaeger-all-in-one")]
-        ports = _free_ports()
+        ports = {flag: free_port() for flag in TCP_FLAGS + UDP_FLAGS}
         command += [f"--{flag}=127.0.0.1:{port}" for flag, port in ports.items()]
         self.url = f"http://127.0.0.1:{ports['query.http-server.host-port']}"
         self.zipkin_url = f"http://127.0.0.1:{ports['collector.zipkin.host-port']}/api/v2/spans"
@@ -101,18 +101,6 @@ class Jaeger:
             raise AssertionError(f"Jaeger ended:\n{self._log.read().decode()[-2000:]}")
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def _free_ports():
-    """All are held until the last is chosen, so no two are the same."""
-    ports = {}
-    with ExitStack() as stack:
-        for flag in TCP_FLAGS + UDP_FLAGS:
-            kind = socket.SOCK_DGRAM if flag in UDP_FLAGS else socket.SOCK_STREAM
-            probe = stack.enter_context(socket.socket(type=kind))
-            probe.bind(("127.0.0.1", 0))
-            ports[flag] = probe.getsockname()[1]
-    return ports
 
 
 def _span(span):

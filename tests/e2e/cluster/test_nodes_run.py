@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from fr_agent.store.incidents import load
 from tests.harness import scenario
 from tests.nccl import machines, trial
 from tests.support import wait_for
@@ -42,6 +43,23 @@ def test_a_hang_is_named_and_ended_on_every_node(lab, hosts):
     assert ["# on node0" in each.output for each in outcomes] == [False, True, True]
     saved = lab.cli("analyze", next(lab.path.glob("node0/incidents/*.gz")))
     assert "Rank 1 (node1)" in saved.stdout
+
+
+@two
+def test_a_hang_is_named_under_the_default_stall_and_deadline(lab, hosts):
+    """The other tests shorten the stall, and give daemons longer to answer."""
+    del lab.environment["FR_AGENT_AGENT_DEADLINE"]
+    runs = hosts.srun("pauses", stall=None, abort=False)
+    wait_for(lambda: all("CRITICAL missing_rank" in run.output for run in runs))
+    status = lab.cli("status", "--json", "--socket", lab.path / "node1" / "agent.sock")
+    (job,) = json.loads(status.stdout)["jobs"]
+    assert (job["coverage"]["reporting"], job["coverage"]["unreachable"]) == (2, [])
+    lab.touch("stop"), lab.touch("resume")
+    finding, outcomes = agreed(hosts, runs)
+    assert (finding["kind"], finding["culprit_ranks"]) == ("missing_rank", [1])
+    assert [each.code for each in outcomes] == [0, 0]
+    (saved,) = lab.path.glob("node0/incidents/*.gz")
+    assert load(saved).stall_after == 10
 
 
 def test_an_error_is_named_on_every_node_under_the_c10d_rendezvous(lab, hosts):

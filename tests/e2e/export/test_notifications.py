@@ -10,7 +10,7 @@ from fr_agent.context import Context
 from fr_agent.errors import ConfigError
 from fr_agent.export.notify.program import program
 from tests.events import gpu_fault
-from tests.harness import scenario, torchrun
+from tests.harness import forked, scenario
 from tests.servers.alertmanager import Alertmanager
 from tests.servers.prometheus import Prometheus
 from tests.servers.receiver import Receiver
@@ -41,7 +41,7 @@ def test_a_receiver_that_hangs_keeps_nothing_from_a_program_or_from_the_abort(la
     (lab.path / "tell me").chmod(0o755)
     flags = ["--webhook-url", receiver.url, "--on-finding", lab.path / "tell me"]
     env = {"FR_AGENT_JOB": "$(touch pwned)", "FR_AGENT_OWNER": "ml-team"}
-    outcome = lab.run(torchrun("stalls", 2), env, flags=[*flags, "--log-level", "debug"])
+    outcome = lab.run(forked("stalls", 2), env, flags=[*flags, "--log-level", "debug"])
     told = [json.loads(line) for line in (lab.path / "events").read_text().splitlines()]
     assert [each["event"] for each in told] == ["opened", "confirmed", "closed"]
     assert (told[0]["job"], told[0]["owner"]) == ("$(touch pwned)", "ml-team")

@@ -6,7 +6,7 @@ import urllib.request
 import pytest
 
 from tests.fake_nvml import IDLE, SPINNING, THERMAL, TRANSFERRING, FakeNvml
-from tests.harness import torchrun
+from tests.harness import forked
 from tests.support import free_port, wait_for
 
 
@@ -21,7 +21,7 @@ class Rig:
         }
         flags = ["--gpu-interval", "0.2", "--metrics-address", str(self.port)]
         flags += ["--socket", self.lab.path / "agent.sock"]
-        self.run = self.lab.start_run(torchrun(name, ranks), env, stall, abort=False, flags=flags)
+        self.run = self.lab.start_run(forked(name, ranks), env, stall, abort=False, flags=flags)
 
     def gpu_of(self, rank):
         return 3 - rank

@@ -4,11 +4,16 @@ import json
 
 import pytest
 
-from tests.harness import scenario, torchrun
+from tests.harness import forked, scenario, torchrun
+
+
+def to_its_end(lab, command, env=None):
+    """Under a short stall, a rank that is slow to exit would have the job aborted."""
+    return lab.run(command, env, stall=60)
 
 
 def test_the_original_error_leads_with_its_cause_and_no_locals(lab, python):
-    outcome = lab.run(torchrun("raises_with_cause", python=python))
+    outcome = to_its_end(lab, torchrun("raises_with_cause", python=python))
     assert outcome.verdict == [("exception", "critical", [1])]
     assert outcome.code == 1
     (origin,) = outcome.origins
@@ -23,14 +28,14 @@ def test_the_original_error_leads_with_its_cause_and_no_locals(lab, python):
 
 
 def test_the_odd_one_out_leads_though_it_fails_last(lab):
-    outcome = lab.run(torchrun("spreads_nan"))
+    outcome = to_its_end(lab, torchrun("spreads_nan"))
     assert outcome.verdict == [("exception", "critical", [2])]
     groups = [(group["role"], group["ranks"], group["type"]) for group in outcome.report["errors"]]
     assert groups == [("origin", [2], "ArithmeticError"), ("consequence", [0, 1], "AssertionError")]
 
 
 def test_a_mismatch_outranks_the_cxx_abort_of_an_innocent_rank(lab, python):
-    outcome = lab.run(torchrun("sends_another_size", python=python))
+    outcome = to_its_end(lab, torchrun("sends_another_size", python=python))
     assert outcome.verdict == [("mismatch", "critical", [2])]
     assert "all_reduce of 512 float32" in outcome.finding["summary"]
     abort = next(group for group in outcome.report["errors"] if "EnforceNotMet" in group["type"])
@@ -41,21 +46,21 @@ def test_a_mismatch_outranks_the_cxx_abort_of_an_innocent_rank(lab, python):
 
 @pytest.mark.parametrize("name", ["traps_its_error", "barrier_in_cleanup"])
 def test_an_error_held_up_in_cleanup_is_the_origin(lab, name):
-    outcome = lab.run(torchrun(name))
+    outcome = lab.run(forked(name))
     assert outcome.verdict == [("exception", "critical", [1])]
     assert [group["type"] for group in outcome.origins] == ["LookupError"]
     assert outcome.code == 124
 
 
 def test_a_handled_exception_is_context_and_not_an_error(lab):
-    outcome = lab.run(torchrun("hangs_in_a_handler", 2))
+    outcome = lab.run(forked("hangs_in_a_handler", 2))
     assert outcome.verdict == [("missing_rank", "critical", [1])]
     assert "handling TimeoutError: the bucket is busy" in outcome.finding["summary"]
     assert outcome.report["errors"] == []
 
 
 def test_a_dead_thread_explains_the_stall_that_follows(lab):
-    outcome = lab.run(torchrun("prefetcher_dies", 2))
+    outcome = lab.run(forked("prefetcher_dies", 2))
     assert outcome.verdict == [("exception", "critical", [1])]
     assert "the archive ends early in prefetch" in outcome.finding["summary"]
     assert "thread prefetcher" in outcome.origins[0]["where"][0]
@@ -76,7 +81,7 @@ def test_an_error_under_torch_multiprocessing_is_captured(lab):
 
 
 def test_a_cxx_error_brings_its_frames_and_caught_throws_are_opt_in(lab):
-    outcome = lab.run(torchrun("bad_shapes", 2), {"FR_AGENT_THROWS": "all"})
+    outcome = to_its_end(lab, torchrun("bad_shapes", 2), {"FR_AGENT_THROWS": "all"})
     (origin,) = outcome.origins
     assert "mat1 and mat2" in origin["message"]
     assert any("structured_mm" in frame for frame in origin["native_backtrace"])
@@ -88,7 +93,7 @@ def test_a_cxx_error_brings_its_frames_and_caught_throws_are_opt_in(lab):
 
 @pytest.mark.parametrize("how", ["SIGSEGV", "SIGABRT", "SIGBUS", "SIGTERM"])
 def test_a_fatal_signal_comes_with_the_python_stack(lab, how):
-    outcome = lab.run(torchrun("dies", 2), {"HOW": how})
+    outcome = to_its_end(lab, torchrun("dies", 2), {"HOW": how})
     assert outcome.verdict == [("rank_died", "critical", [1])]
     assert f"was killed by {how} in fused_kernel" in outcome.finding["summary"]
     assert [(group["ranks"], group["type"]) for group in outcome.origins] == [([1], how)]
@@ -96,13 +101,13 @@ def test_a_fatal_signal_comes_with_the_python_stack(lab, how):
 
 
 def test_sigkill_is_seen_from_outside_and_not_called_out_of_memory(lab, python):
-    outcome = lab.run(torchrun("dies", 2, python), {"HOW": "SIGKILL"})
+    outcome = to_its_end(lab, torchrun("dies", 2, python), {"HOW": "SIGKILL"})
     assert outcome.verdict == [("rank_died", "critical", [1])]
     assert outcome.finding["summary"].endswith("was killed by SIGKILL.")
 
 
 def test_an_exit_0_that_leaves_peers_waiting_is_a_finding(lab):
-    outcome = lab.run(torchrun("dies"), {"HOW": "exit"})
+    outcome = to_its_end(lab, torchrun("dies"), {"HOW": "exit"})
     assert outcome.verdict == [("rank_died", "critical", [1])]
     assert "still needed it for all_reduce #8" in outcome.finding["summary"]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import scenario, torchrun
+from tests.harness import forked, scenario, torchrun
 from tests.support import free_port, program, wait_for
 
 MISSING_1 = [("missing_rank", "critical", [1])]
@@ -57,7 +57,7 @@ def test_a_stopped_rank_is_named_and_abort_ends_it(lab):
 
 
 def test_a_stuck_loader_worker_is_shown_and_is_no_rank(lab):
-    outcome = lab.run(torchrun("worker_hangs", 2), stall=4)
+    outcome = lab.run(forked("worker_hangs", 2), stall=4)
     assert outcome.verdict == MISSING_1
     assert "waiting for a loader worker in fetch_forever" in outcome.finding["summary"]
     assert outcome.report["coverage"]["reporting"] == 2
@@ -76,36 +76,36 @@ def test_a_spawned_rank_that_never_joins_is_missing(lab):
 
 
 def test_a_rank_that_skips_new_group_is_missing(lab):
-    outcome = lab.run(torchrun("skips_new_group"))
+    outcome = lab.run(forked("skips_new_group"))
     assert outcome.verdict == MISSING_1
     assert "new_group" in outcome.finding["summary"]
 
 
 def test_a_pipeline_wait_is_followed_past_a_receive_posted_early(lab, python):
-    outcome = lab.run(torchrun("stage_stalls", python=python))
+    outcome = lab.run(forked("stage_stalls", python=python))
     assert outcome.verdict == MISSING_1
     assert outcome.finding["waiting_ranks"] == [0, 2]
 
 
 def test_the_minority_order_is_blamed_for_a_deadlock(lab):
-    assert lab.run(torchrun("swaps_groups")).verdict == [("deadlock", "critical", [2])]
+    assert lab.run(forked("swaps_groups")).verdict == [("deadlock", "critical", [2])]
 
 
 def test_the_minority_call_is_blamed_for_a_mismatch(lab, python):
-    outcome = lab.run(torchrun("broadcasts_alone", python=python))
+    outcome = lab.run(forked("broadcasts_alone", python=python))
     assert outcome.verdict == [("mismatch", "critical", [2])]
     assert "broadcast of 3 float32 in share_config" in outcome.finding["summary"]
 
 
 def test_positions_are_not_compared_across_a_new_init(lab):
-    outcome = lab.run(torchrun("stalls_after_reinit"), {"TORCH_FR_BUFFER_SIZE": "8"})
+    outcome = lab.run(forked("stalls_after_reinit"), {"TORCH_FR_BUFFER_SIZE": "8"})
     assert outcome.verdict == MISSING_1
     assert "all_reduce #6 " in outcome.finding["summary"]
     assert outcome.report["coverage"]["records_lost"] > 0
 
 
 def test_a_wait_inside_destroy_process_group_is_still_a_wait(lab, python):
-    outcome = lab.run(torchrun("hangs_in_destroy", python=python))
+    outcome = lab.run(forked("hangs_in_destroy", python=python))
     assert outcome.verdict == MISSING_1
     assert "never reached all_reduce #6 " in outcome.finding["summary"]
 
@@ -178,6 +178,6 @@ def test_a_hang_under_serve_is_shown_dumped_and_resolves(lab, paused):
 
 
 def test_a_heartbeat_on_another_thread_does_not_hide_a_hang(lab, python):
-    outcome = lab.run(torchrun("stalls_beside_a_heartbeat", 2, python))
+    outcome = lab.run(forked("stalls_beside_a_heartbeat", 2, python))
     assert outcome.verdict == [("missing_rank", "critical", [1])]
     assert "fetch_forever" in outcome.finding["summary"]

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.harness import scenario, torchrun
+from tests.harness import forked, scenario, torchrun
 from tests.support import wait_for
 
 
@@ -30,14 +30,14 @@ def test_a_destroyed_groups_last_operation_is_no_wait(lab, python):
 
 
 def test_a_working_rank_only_warns_and_is_not_aborted(lab):
-    outcome = lab.run(torchrun("works_alone", 2))
+    outcome = lab.run(forked("works_alone", 2))
     assert outcome.code == 0
     assert set(map(str, outcome.verdict)) == {str(("missing_rank", "warning", [0]))}
     assert "is working: it uses" in outcome.finding["summary"]
 
 
 def test_lateness_is_followed_to_its_source(lab):
-    run = lab.start_run(torchrun("lags_in_a_pair", 4), stall=30)
+    run = lab.start_run(forked("lags_in_a_pair", 4), stall=30)
     wait_for(lambda: "WARNING straggler" in run.output)
     lab.touch("stop")
     outcome = lab.outcome(run)

@@ -1,14 +1,14 @@
-"""Starts a case's ranks without torchrun, and with one import of torch: `fork.py PORT CASE`.
+"""Starts ranks without torchrun, from one import of torch: `fork.py SCRIPT RANKS PORT NAME`.
 
-torchrun's own `--start-method=fork` does not work, since it has touched CUDA by then.
+It imports the script, and each rank calls the script's `main(NAME)`. torchrun's own
+`--start-method=fork` does not work, since it has touched CUDA by then.
 """
 
+import gc
+import importlib
 import os
 import signal
 import sys
-
-import job
-from cases.truth import RANKS
 
 
 def supervise(pids):
@@ -29,13 +29,17 @@ def supervise(pids):
     return int(failed)
 
 
-def main(port, name):
-    pids = []
-    for rank in range(RANKS):
+def main(script, ranks, port, name):
+    sys.path[0], file = os.path.split(script)
+    gc.disable()  # collections take a fifth of the import's time
+    job, pids = importlib.import_module(file.removesuffix(".py")), []
+    gc.freeze()
+    gc.enable()
+    for rank in range(int(ranks)):
         if pid := os.fork():
             pids.append(pid)
             continue
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=ranks)
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun does
         return job.main(name)
