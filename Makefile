@@ -1,10 +1,11 @@
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
 PROTOS := $(wildcard protos/fr_agent/wire/v1/*.proto)
 PROTOC := .venv-protoc/bin/python -W ignore -m grpc_tools.protoc -I protos
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-nccl test-gpu lint protos check-protos benchmarks
+.PHONY: demo test test-fast test-nccl test-gpu lint protos check-protos benchmarks
 .PHONY: newest-torch legacy-torch tools
 
 demo: .venv/ready
@@ -13,7 +14,11 @@ demo: .venv/ready
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source.
 test: .venv/ready-dev
 	$(BIN)/python -m compileall -q fr_agent tests
-	$(BIN)/pytest
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile -m 'not alone'
+	$(BIN)/pytest -m alone
+
+test-fast: .venv/ready-dev
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadfile tests/unit
 
 # Every NCCL case over the stand-in. ALSO lists more Pythons, and ARGS takes cases and options.
 test-nccl: .venv/ready-dev newest-torch legacy-torch

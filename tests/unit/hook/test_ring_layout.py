@@ -12,7 +12,6 @@ from fr_agent.hook import flight, native, ring, ring_layout
 
 INCLUDE = Path(torch.__file__).with_name("include")
 HEADER = "torch/csrc/distributed/c10d/FlightRecorder.hpp"
-RING = 4500
 
 
 @pytest.mark.parametrize(
@@ -41,7 +40,9 @@ def test_without_headers_there_is_no_layout(tmp_path):
     assert ring_layout.read(str(tmp_path)) is None
 
 
-@pytest.mark.parametrize("address", [0, 8, 1 << 46, (1 << 64) - 1, id(RING)])
+@pytest.mark.parametrize(
+    "address", [0, 8, 1 << 46, (1 << 64) - 1, pytest.param(id(HEADER), id="heap")]
+)
 def test_other_memory_is_not_taken_for_a_recorder(address):
     assert not ring._is_recorder(address, ring_layout.read(str(INCLUDE)).recorder, 2000)
 
