@@ -44,6 +44,7 @@ CHOSEN = {
         "lock_across_barrier",
     ],
 }
+ALONE = {"straggler"}  # it measures which rank is late
 UNDER_TORCHRUN = {"missing_item"}  # beside the failures; forking the rest saves a third of the time
 
 
@@ -56,7 +57,12 @@ def check(lab, machine, name):
 
 
 @pytest.mark.parametrize(
-    ("backend", "name"), [(b, name) for b, names in CHOSEN.items() for name in names]
+    ("backend", "name"),
+    [
+        pytest.param(b, name, marks=[pytest.mark.alone] if name in ALONE else [])
+        for b, names in CHOSEN.items()
+        for name in names
+    ],
 )
 def test_case(lab, machine, name):
     check(lab, machine, name)

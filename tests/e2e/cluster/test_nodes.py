@@ -124,6 +124,7 @@ def test_two_jobs_that_share_nodes_have_a_verdict_each(lab, hosts):
 
 
 @two
+@pytest.mark.alone  # no rank may be late for long
 def test_a_resize_and_a_restart_are_new_attempts_on_every_node(lab, hosts):
     servers = hosts.serve()
 

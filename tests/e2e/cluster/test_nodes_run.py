@@ -85,6 +85,7 @@ def test_a_rank_that_srun_started_is_named_before_it_has_joined(hosts):
     assert (finding["culprit_ranks"], "init_process_group" in finding["summary"]) == ([1], True)
 
 
+@pytest.mark.alone  # it measures which rank is late
 def test_a_healthy_job_is_quiet_and_its_straggler_is_named_everywhere(lab, hosts):
     runs = hosts.srun("straggles")
     wait_for(lambda: all("WARNING straggler" in run.output for run in runs))

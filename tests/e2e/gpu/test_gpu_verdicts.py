@@ -65,6 +65,7 @@ def test_a_long_transfer_is_slow_until_the_gpus_spin_and_one_differs(rig):
     assert outcome.finding["evidence"]["streams"] == {"0": "spinning", "1": "idle", "2": "spinning"}
 
 
+@pytest.mark.alone  # it measures which rank is late
 def test_a_throttled_straggler_says_so(rig):
     rig.nvml.set(rig.gpu_of(3), throttle=THERMAL)
     rig.start("lags_in_a_pair", 4, stall=30)

@@ -285,6 +285,7 @@ os.abort()
     assert "its last records were lost" in outcome.origins[0]["message"]
 
 
+@pytest.mark.alone  # cgroups above its own count the kill too
 def test_out_of_memory_is_said_on_the_cgroups_evidence(small_cgroup, lab):
     server = lab.serve()
     code = """
@@ -300,6 +301,7 @@ held = [b"x" * (20 << 20) for _ in range(50)]
     assert rank.wait(60) == -signal.SIGKILL
 
 
+@pytest.mark.alone  # cgroups above its own count the kill too
 def test_torchrun_tells_of_an_oom_kill_that_the_daemon_cannot_see(small_cgroup, lab):
     for name in ("memory.limit_in_bytes", "memory.max"):
         if (small_cgroup / name).exists():

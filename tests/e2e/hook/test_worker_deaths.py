@@ -216,6 +216,7 @@ except RuntimeError as error:
     assert f"DataLoader worker {pid} is killed by signal: Segmentation fault" in rank.output
 
 
+@pytest.mark.alone  # cgroups above its own count the kill too
 def test_out_of_memory_is_said_on_the_cgroups_evidence(small_cgroup, server):
     join = ["sh", "-c", f'echo $$ > {small_cgroup}/cgroup.procs && exec "$@"', "sh"]
     main = 'run(send, "SIGKILL"); run(lambda: [b"x" * (20 << 20) for _ in range(50)])'

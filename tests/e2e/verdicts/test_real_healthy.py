@@ -29,6 +29,7 @@ def test_a_destroyed_groups_last_operation_is_no_wait(lab, python):
     assert snapshot.ranks[2].pending == []
 
 
+@pytest.mark.alone  # it measures a rank's share of a core
 def test_a_working_rank_only_warns_and_is_not_aborted(lab):
     outcome = lab.run(forked("works_alone", 2))
     assert outcome.code == 0
@@ -36,6 +37,7 @@ def test_a_working_rank_only_warns_and_is_not_aborted(lab):
     assert "is working: it uses" in outcome.finding["summary"]
 
 
+@pytest.mark.alone  # it measures which rank is late
 def test_lateness_is_followed_to_its_source(lab):
     run = lab.start_run(forked("lags_in_a_pair", 4), stall=30)
     wait_for(lambda: "WARNING straggler" in run.output)
