@@ -1,7 +1,6 @@
 """Reads Python's tracebacks from text, a line at a time."""
 
 import re
-import sys
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -48,7 +47,7 @@ class Traceback:
         self.frames, self.type, self.message, self.link = [], "", [], ""
 
     def error(self) -> Error:
-        message = sys.intern("\n".join(self.message).strip())
+        message = "\n".join(self.message).strip()
         frames, causes = tuple(self.frames[::-1]), tuple(self.causes[::-1])
         return Error(self.type, message, where=self.link, frames=frames, causes=causes)
 

@@ -87,9 +87,8 @@ def _check_pipe(path: Path, head: bytes) -> None:
 def text_of(path: Path, notes: list[str]) -> Iterator[str]:
     """In pieces, with a newline for each kind of line end. What precedes any damage counts."""
     try:
-        with open(
-            sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN
-        ) as raw:
+        source = sys.stdin.fileno() if path == STDIN else path
+        with open(source, "rb", closefd=path != STDIN) as raw:
             content = open_bytes(raw)
             if path == STDIN or not path.is_file():
                 _check_pipe(path, content.peek(HEAD_BYTES)[:HEAD_BYTES])

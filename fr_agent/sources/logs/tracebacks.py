@@ -55,6 +55,10 @@ class _Block(Traceback):
     quoted: bool = False  # by a launcher
     place: int = 0  # among its rank's errors
 
+    def error(self) -> Error:
+        error = super().error()
+        return replace(error, message=sys.intern(error.message))  # most ranks have the same
+
 
 class Reader:
     def __init__(self, evidence: Evidence) -> None:
