@@ -412,6 +412,7 @@ class Rank(Struct, omit_defaults=True):
     retransmitting: tuple[Connection, ...] = ()
     pod: str = ""  # NAMESPACE/NAME/UID
     sampling: Sampling | None = None
+    pending_cut: bool = False  # in an old incident: the newest of `pending` are missing
 
 
 class Node(Struct, frozen=True):

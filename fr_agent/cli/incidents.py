@@ -10,8 +10,9 @@ from fr_agent.cli import options as shared
 from fr_agent.errors import AgentError, ConfigError
 from fr_agent.export import terminal
 from fr_agent.export.html import render_incident
+from fr_agent.store.format import Summary
 from fr_agent.store.history import History, summarise
-from fr_agent.store.incidents import Incidents, Summary, load
+from fr_agent.store.incidents import Incidents, load
 from fr_agent.text import count, printable
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -84,7 +85,7 @@ def main(options: argparse.Namespace) -> int:
         for note in notes:
             print(printable(f"fr-agent: {note}"), file=sys.stderr)
         if options.summary:
-            history = summarise(list(map(saved.completed, summaries)))
+            history = summarise(summaries)
             (shared.print_json if options.json else _print_history)(history)
         elif options.json:
             shared.print_json(summaries)

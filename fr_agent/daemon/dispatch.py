@@ -21,6 +21,7 @@ from fr_agent.model import (
     Snapshot,
 )
 from fr_agent.store import incidents
+from fr_agent.store.format import FORMAT
 from fr_agent.store.observed import Deferred, Observed
 
 _SUPERSEDED_SECONDS = 60.0  # a failed attempt stays open this long, so that it is scraped and pages
@@ -283,7 +284,7 @@ class Dispatcher:
             job.incident = replace(job.incident, report=report)
         else:
             job.incident = Incident(
-                format=incidents.FORMAT,
+                format=FORMAT,
                 id=id,
                 saved_at=observed.snapshot.taken_at,
                 stall_after=self._stall_after,

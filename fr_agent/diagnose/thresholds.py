@@ -34,7 +34,6 @@ HELD_SECONDS = 1.0  # without advancing, from which a stream is taken to wait fo
 ELSEWHERE_SECONDS = 2.0  # of progress after its peers stopped, which makes a rank busy elsewhere
 EXIT_GRACE_SECONDS = 1.0  # for which a rank that has left may still be waited for
 ROOTED_LEAD = 8  # a broadcast's root may be this many operations ahead of another rank
-CUT_PENDING = 256  # at which the first release cut a rank's pending records without saying so
 MISMATCH_FRONT = 8  # positions past a mismatch, within which it is what stopped the job
 NO_PROGRESS_STALLS = 6  # times `stall_after`, for which a whole job may stand idle
 LONG_TIMEOUT_SECONDS = 7200.0  # from which a group is taken to be meant for long waits

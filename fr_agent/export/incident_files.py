@@ -12,7 +12,8 @@ from fr_agent.export.output import Event, Output
 from fr_agent.health import Count
 from fr_agent.model import Finding, Incident, JobState, Snapshot
 from fr_agent.store import resumed
-from fr_agent.store.incidents import Fault, Incidents, load
+from fr_agent.store.format import Fault
+from fr_agent.store.incidents import Incidents, load
 from fr_agent.text import count
 
 _REREAD_SECONDS = 300.0  # other daemons may share the folder
@@ -26,7 +27,7 @@ class _Saved(NamedTuple):
 
 
 def _is_repeat(later: _Saved, earlier: _Saved) -> bool:
-    """A `watch` that shares the folder saves a failure again, as did the first release."""
+    """A `watch` that shares the folder saves a failure again. An old fault may have no key."""
     ours, theirs = later.fault, earlier.fault
     if (ours.host, ours.job, ours.attempt) != (theirs.host, theirs.job, theirs.attempt):
         return False
@@ -57,7 +58,6 @@ class IncidentFiles(Output):
             settings.state_path, settings.max_incidents, settings.max_incident_mb << 20
         )
         self._earlier: list[_Saved] = []
-        self._unlisted: dict[str, list[Fault]] = {}  # by id: of files that do not list theirs
         self._started: dict[tuple[str, str], float] = {}  # the latest run of each job and attempt
         self._read_at = -math.inf
         self._command = context.command
@@ -102,17 +102,8 @@ class IncidentFiles(Output):
             self._earlier, self._read_at = self._read(), time.monotonic()
 
     def _read(self) -> list[_Saved]:
-        summaries, known = self._files.summaries()[0], self._unlisted
-        self._unlisted = {
-            s.id: known[s.id] if s.id in known else self._files.faults(s)
-            for s in summaries
-            if s.faults is None
-        }
-        return [
-            _Saved(s.id, s.saved_at, fault)
-            for s in summaries
-            for fault in s.faults or self._unlisted.get(s.id, [])
-        ]
+        summaries = self._files.summaries()[0]
+        return [_Saved(s.id, s.saved_at, fault) for s in summaries for fault in s.faults]
 
     def _is_this_one(self, saved: _Saved, finding: Finding) -> bool:
         fault = saved.fault

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fr_agent.diagnose import Thresholds, diagnose
 from fr_agent.model import Incident, Snapshot
-from fr_agent.store import incidents
+from fr_agent.store.format import FORMAT
 from fr_agent.text import count
 
 MAX_NOTES = 10
@@ -19,7 +19,7 @@ def bounded(notes: Iterable[str]) -> tuple[str, ...]:
 def diagnosed(snapshot: Snapshot) -> Incident:
     thresholds = Thresholds()
     return Incident(
-        format=incidents.FORMAT,
+        format=FORMAT,
         id="",
         saved_at=snapshot.taken_at,
         stall_after=thresholds.stall_after,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 
-from fr_agent.store.incidents import Summary
+from fr_agent.store.format import Summary
 
 _SAME_RUN_SECONDS = 5.0  # by which two daemons may differ on when a job started
 
@@ -27,7 +27,7 @@ class History(Struct, kw_only=True):
 def _once_each(summaries: Sequence[Summary]) -> list[Summary]:
     """A daemon and a `watch` that share a folder both save a failure."""
     kept: dict[str, list[Summary]] = {}
-    for summary in sorted(summaries, key=lambda each: -(each.gpu_hours or 0.0)):
+    for summary in sorted(summaries, key=lambda each: -each.gpu_hours):
         alike = kept.setdefault(summary.key or summary.id, [])
         if all(abs(summary.job_started_at - s.job_started_at) > _SAME_RUN_SECONDS for s in alike):
             alike.append(summary)
@@ -45,7 +45,7 @@ def _totals(
             total = totals.setdefault(name, Total(name))
             total.failures += 1
             total.machine_faults += is_faulty(summary, name)
-            total.gpu_hours += summary.gpu_hours or 0.0
+            total.gpu_hours += summary.gpu_hours
     return sorted(totals.values(), key=lambda t: (-t.machine_faults, -t.failures, t.name))
 
 
@@ -55,10 +55,6 @@ def summarise(summaries: Sequence[Summary]) -> History:
     return History(
         all=everything[0] if everything else Total("all"),
         kinds=_totals(found, lambda s: [s.kind], lambda s, _: bool(s.faults)),
-        hosts=_totals(
-            found, lambda s: s.hosts, lambda s, n: any(f.host == n for f in s.faults or ())
-        ),
-        gpus=_totals(
-            found, lambda s: s.gpus, lambda s, n: any(n in f.gpus for f in s.faults or ())
-        ),
+        hosts=_totals(found, lambda s: s.hosts, lambda s, n: any(f.host == n for f in s.faults)),
+        gpus=_totals(found, lambda s: s.gpus, lambda s, n: any(n in f.gpus for f in s.faults)),
     )

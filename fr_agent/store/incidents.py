@@ -1,8 +1,4 @@
-"""Saved incidents: one self-contained file each, written atomically and kept within limits.
-
-A file is gzipped JSON lines. The first is a Summary, so that listing is cheap; the second is the
-Incident.
-"""
+"""Saved incidents: one self-contained file each, written atomically and kept within limits."""
 
 import errno
 import gzip
@@ -10,6 +6,7 @@ import os
 import re
 import secrets
 import time
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -17,11 +14,10 @@ from msgspec.structs import replace
 
 from fr_agent.errors import AgentError, ConfigError
 from fr_agent.files import GZIP_DAMAGE, create_private, open_bytes
-from fr_agent.model import Finding, History, Incident, Report, Snapshot
-from fr_agent.store.resumed import Failure, open_failure
+from fr_agent.model import Finding, History, Incident, Snapshot
+from fr_agent.store.format import FORMAT, Summary, summary_of, upgrade
 from fr_agent.text import unpack_ranks
 
-FORMAT = 1
 SUFFIX = ".incident.gz"
 MAX_INCIDENT_BYTES = 1 << 30
 _MAX_SUMMARY_BYTES = 1 << 20
@@ -29,70 +25,6 @@ _LARGE_BYTES = 16 << 20
 MAX_HISTORIES = 1024  # ranks whose histories are saved, besides those that a finding names
 _HEAD_END = re.compile(rb',"(?:groups|ranks)":')
 _ID = re.compile(r"[A-Za-z0-9][\w.-]{0,100}")
-
-
-class Fault(msgspec.Struct, frozen=True):
-    """A critical finding that points at one machine."""
-
-    host: str
-    gpus: list[str]  # empty unless the fault is a GPU's
-    key: str  # the finding's; empty from the first release
-    kind: str
-    job: str
-    attempt: str
-    job_started_at: float  # 0 if not known
-
-
-class Summary(msgspec.Struct):
-    format: int
-    id: str
-    saved_at: float
-    job: str
-    kind: str = ""
-    summary: str = ""
-    hosts: list[str] = []  # the culprits'
-    gpus: list[str] = []
-    faults: list[Fault] | None = None  # None from the first release, which did not list them
-    open_failure: Failure | None = None
-    key: str = ""  # its first finding's
-    job_started_at: float = 0.0
-    gpu_hours: float | None = None  # that it blocked, with a GPU for each rank; None if not listed
-    began_at: float = 0.0  # 0 if not listed
-
-
-class _Start(msgspec.Struct):
-    started_at: float = 0.0
-
-
-class _Head(msgspec.Struct):
-    """An Incident, up to its snapshot's groups."""
-
-    report: Report
-    snapshot: _Start
-
-
-def _drained(finding: Finding) -> list[str]:
-    """The hosts that a finding says to drain. The first release said so only in words."""
-    if finding.remedy or finding.key:
-        return finding.remedy.hosts if finding.remedy and finding.remedy.action == "drain" else []
-    hosts = finding.evidence.hosts
-    if finding.blame != "machine" or finding.severity != "critical" or finding.evidence.tie:
-        return []
-    return hosts if len(hosts) == 1 else [h for h in hosts if f"drain {h}," in finding.advice]
-
-
-def _faults(report: Report, started_at: float) -> list[Fault]:
-    job = re.sub(r"~\d+$", "", report.job)
-    faults = []
-    for finding in report.findings:
-        # Among several hosts' GPUs, the finding does not say which are the drained host's.
-        own = finding.kind == "gpu_fault" and len(finding.evidence.hosts) == 1
-        gpus = finding.evidence.gpus[:64] if own else []
-        faults += [
-            Fault(host, gpus, finding.key, finding.kind, job, report.attempt, started_at)
-            for host in _drained(finding)
-        ]
-    return faults[:64]
 
 
 def _trimmed(incident: Incident) -> Incident:
@@ -121,11 +53,6 @@ def blocked_span(
     return began, max(began, *ends)
 
 
-def _gpu_hours(report: Report, seconds: float) -> float:
-    longest = max([seconds, *(finding.evidence.blocked_seconds for finding in report.findings)])
-    return report.coverage.world_size * longest / 3600
-
-
 def new_id(now: float) -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(3)}"
 
@@ -149,40 +76,54 @@ def _lines(path: Path, count: int, limit: int) -> list[bytes]:
         ) from error
 
 
-def _summary(path: Path, line: bytes) -> Summary:
+def _summary(path: Path, limit: int) -> tuple[Summary, bool]:
+    """The first line, and whether it has its faults and its GPU-hours, which old files lack."""
+    line = _lines(path, 1, limit)[0]
     try:
-        version = msgspec.json.decode(line, type=dict[str, msgspec.Raw]).get("format", b"0")
-        if int(bytes(version)) > FORMAT:
+        fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+        if int(bytes(fields.get("format", b"0"))) > FORMAT:
             raise AgentError(f"{path} was saved by a later fr-agent", "Upgrade to open it.")
-        return msgspec.json.decode(line, type=Summary)
+        return msgspec.json.decode(line, type=Summary), fields.keys() >= {"faults", "gpu_hours"}
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise AgentError(f"{path} is not an incident, or is damaged: {error}") from error
 
 
-def load(path: Path) -> Incident:
-    first, second = _lines(path, 2, MAX_INCIDENT_BYTES)
-    _summary(path, first)
+def _decode(path: Path, line: bytes) -> Incident:
     try:
-        incident = msgspec.json.decode(second, type=Incident)
+        incident = msgspec.json.decode(line, type=Incident)
         for group in incident.snapshot.groups.values():
             unpack_ranks(group.members)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise AgentError(f"{path} is damaged, or larger than 1 GiB unpacked: {error}") from error
-    return incident
+    return upgrade(incident)
+
+
+def load(path: Path) -> Incident:
+    _summary(path, MAX_INCIDENT_BYTES)
+    return _decode(path, _lines(path, 2, MAX_INCIDENT_BYTES)[1])
+
+
+@lru_cache(maxsize=4096)
+def _summary_from_head(path: Path, saved_at: float) -> Summary | None:
+    """From the incident up to its snapshot's groups, since all of it may take seconds to read."""
+    try:
+        line = _lines(path, 2, _MAX_SUMMARY_BYTES)[1]
+        end = _HEAD_END.search(line, line.index(b',"snapshot":{'))
+        return summary_of(_decode(path, line[: end.start()] + b"}}" if end else line))
+    except (AgentError, ValueError):
+        return None
+
+
+def _load_summary(path: Path) -> Summary:
+    summary, complete = _summary(path, _MAX_SUMMARY_BYTES)
+    if not complete and (made := _summary_from_head(path, summary.saved_at)):
+        summary.faults, summary.gpu_hours = made.faults, made.gpu_hours
+    return summary
 
 
 def write(path: Path, incident: Incident, command: str = "") -> None:
     """Atomically, and through to the disk."""
-    summary = Summary(FORMAT, incident.id, incident.saved_at, incident.report.job)
-    for finding in incident.report.findings[:1]:
-        summary.kind, summary.summary, summary.key = finding.kind, finding.summary, finding.key
-        summary.hosts, summary.gpus = finding.evidence.hosts[:64], finding.evidence.gpus[:64]
-    summary.faults = _faults(incident.report, incident.snapshot.started_at)
-    summary.job_started_at, summary.began_at = incident.snapshot.started_at, incident.blocked_from
-    seconds = incident.blocked_until - incident.blocked_from
-    summary.gpu_hours = _gpu_hours(incident.report, seconds)
-    summary.open_failure = open_failure(incident, command)
-    lines = bytearray(msgspec.json.encode(summary) + b"\n")
+    lines = bytearray(msgspec.json.encode(summary_of(incident, command)) + b"\n")
     msgspec.json.Encoder().encode_into(_trimmed(incident), lines, -1)
     lines += b"\n"
     partial = path.with_name(f".{path.name.removesuffix(SUFFIX)}.{os.getpid()}.partial")
@@ -224,33 +165,10 @@ class Incidents:
             return [], [f"cannot list {self.directory}: {error.strerror}"]
         for path in reversed(files):
             try:
-                found.append(_summary(path, _lines(path, 1, _MAX_SUMMARY_BYTES)[0]))
+                found.append(_load_summary(path))
             except AgentError as error:
                 notes.append(str(error))
         return found, notes
-
-    def _head(self, summary: Summary) -> _Head | None:
-        """For what an earlier release did not list in the summary. Only the beginning is read."""
-        try:
-            line = _lines(self.path(summary.id), 2, _MAX_SUMMARY_BYTES)[1]
-            end = _HEAD_END.search(line, line.index(b',"snapshot":{'))
-            return msgspec.json.decode(line[: end.start()] + b"}}" if end else line, type=_Head)
-        except (AgentError, ValueError, RecursionError, msgspec.MsgspecError):
-            return None
-
-    def faults(self, summary: Summary) -> list[Fault]:
-        if summary.faults is not None:
-            return summary.faults
-        head = self._head(summary)
-        return _faults(head.report, head.snapshot.started_at) if head else []
-
-    def completed(self, summary: Summary) -> Summary:
-        """With its faults and its GPU-hours, whichever release saved it."""
-        if summary.gpu_hours is not None:
-            return summary
-        head = self._head(summary)
-        hours = _gpu_hours(head.report, 0.0) if head else 0.0
-        return replace(summary, faults=self.faults(summary), gpu_hours=hours)
 
     def prepare(self) -> None:
         """Make the folder, and raise ConfigError if incidents could not be saved in it."""

@@ -295,8 +295,7 @@ class WaitGraph:
         elif number == self.stuck_gpu:
             operation.absent.append(number)
         elif other is None:
-            cut = len(peer.facts.pending) >= limits.CUT_PENDING and not peer.facts.pending_hidden
-            (operation.behind if cut else operation.finished).append(peer.number)
+            (operation.behind if peer.facts.pending_cut else operation.finished).append(peer.number)
             operation.settled = peer.stalled
         return operation
 

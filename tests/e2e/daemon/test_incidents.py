@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from fr_agent.model import Incident
-from fr_agent.store.incidents import FORMAT, Incidents
+from fr_agent.store.format import FORMAT
+from fr_agent.store.incidents import Incidents
 from tests.builders import World
 from tests.harness import script
 from tests.support import program, unavailable, wait_for

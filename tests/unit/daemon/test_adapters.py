@@ -23,6 +23,7 @@ from fr_agent.model import Adapter, Incident, JobState, Snapshot
 from fr_agent.server.intake import Intake
 from fr_agent.sources import incident_file
 from fr_agent.store import incidents
+from fr_agent.store.format import FORMAT
 from fr_agent.store.observed import Deferred
 from fr_agent.store.registry import Registry
 from fr_agent.wire import requests
@@ -65,7 +66,7 @@ def diagnosed(snapshot):
 
 def incident(state):
     parts = {"report": state.report, "snapshot": state.snapshot}
-    return Incident(format=incidents.FORMAT, id="i", saved_at=1, stall_after=10, **parts)
+    return Incident(format=FORMAT, id="i", saved_at=1, stall_after=10, **parts)
 
 
 def test_the_newest_list_counts_and_one_of_working_adapters_shows_nowhere(capsys):

@@ -5,11 +5,13 @@ import json
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from fr_agent.errors import AgentError
-from fr_agent.model import Incident
+from fr_agent.model import Incident, Remedy
 from fr_agent.sources import incident_file
-from fr_agent.store.incidents import FORMAT, Incidents, load
+from fr_agent.store.format import FORMAT
+from fr_agent.store.incidents import Incidents, load
 from tests.builders import World
 from tests.support import ROOT
 
@@ -43,6 +45,29 @@ def test_format_1_opens_whole_and_replays():
     assert [(f.kind, f.culprit_ranks) for f in incident_file.read([STORED]).report.findings] == [
         ("exception", [3])
     ]
+
+
+def test_an_old_incident_gets_its_remedy_its_cut_and_its_summary_and_a_new_one_is_left_alone(
+    tmp_path,
+):
+    world = World(2)
+    for _ in range(256):
+        world.wait([0])
+    whole = replace(incident("new"), snapshot=world.snapshot())
+    whole.report.findings[0].blame = "machine"
+    saved = Incidents(tmp_path)
+    summary, old = map(json.loads, gzip.decompress(saved.save(whole).read_bytes()).splitlines())
+    del summary["faults"], summary["gpu_hours"]
+    del old["report"]["findings"][0]["key"], old["report"]["findings"][0]["remedy"]
+    saved.path("old").write_bytes(msgspec.json.Encoder().encode_lines([summary, old]))
+
+    assert load(saved.path("new")) == whole
+    upgraded = load(saved.path("old"))
+    assert upgraded.report.findings[0].remedy == Remedy("drain", ["node"])
+    assert [rank.pending_cut for rank in upgraded.snapshot.ranks.values()] == [True, False]
+    (listed, _), notes = saved.summaries()
+    assert ([fault.host for fault in listed.faults], notes) == (["node"], [])
+    assert listed.gpu_hours == pytest.approx(2 * 60 / 3600)
 
 
 def test_retention_drops_the_oldest(tmp_path):
