@@ -1,28 +1,16 @@
 """The vocabulary that ingestion, diagnosis and every output share.
 
-These types are also the stored incident format and the snapshot that daemons exchange. Add fields
-with defaults; never rename or remove one.
+These types are also stored in incidents, and exchanged between daemons. Other daemons ignore a new
+field that has a default. For any other change, old incidents need a step in store/format.py.
 """
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import Literal
 
 from msgspec import Struct, field
 
 from fr_agent.text import unpack_ranks
-
-if TYPE_CHECKING:
-    _Known = TypeVar("_Known")
-    OrText = Annotated[_Known, "or any other text"]
-else:
-
-    class OrText:
-        """mypy checks the known values. Decoding takes any text, as a newer daemon may send."""
-
-        def __class_getitem__(cls, known: object) -> type:
-            return str
-
 
 # `queued`: accepted by a library's own queue, not yet launched. `scheduled`: handed to the backend.
 # `retired`: over, but the backend does not say whether it succeeded. `abandoned`: left queued
@@ -63,7 +51,7 @@ class Call(Struct, frozen=True, omit_defaults=True):
 
     op: str  # without dialect: all_reduce, all_gather, send, ...
     name: str  # as recorded: nccl:_all_gather_base
-    kind: OrText[CallKind] = "collective"
+    kind: CallKind = "collective"
     signature: str = ""  # what every member must agree on; empty when unknown
     peer: int = ANY_PEER  # group-local
     nbytes: int = 0
@@ -81,7 +69,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     group: str  # a Group.key
     seq: int  # the position among the group's collectives, from 1
     call: Call
-    state: OrText[State]
+    state: State
     created_ns: int = 0
     started_ns: int = 0
     completed_ns: int = 0
@@ -243,7 +231,7 @@ WORKER_EXIT = "WorkerExit"
 class Error(Struct, frozen=True, omit_defaults=True):
     type: str
     message: str
-    source: OrText[ErrorSource] = "main"
+    source: ErrorSource = "main"
     at: float = 0.0  # Unix time
     where: str = ""  # the thread, child process or device
     frames: tuple[Frame, ...] = ()
@@ -268,7 +256,7 @@ class Exit(Struct, frozen=True, omit_defaults=True):
 
 class GpuEvent(Struct, frozen=True, omit_defaults=True):
     # `hardware` faults the machine, `application` points at the code, `warning` does neither.
-    category: OrText[Literal["hardware", "application", "warning"]]
+    category: Literal["hardware", "application", "warning"]
     text: str  # such as "Xid 79 (fallen off the bus)"
     at: float  # Unix time
     xid: int | None = None
@@ -278,7 +266,7 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
     """A GPU's last few seconds. A reading of None is unsupported or not yet taken."""
 
     uuid: str
-    status: OrText[Literal["ok", "lost", "unresponsive", "mig", "error"]] = "ok"
+    status: Literal["ok", "lost", "unresponsive", "mig", "error"] = "ok"
     name: str = ""
     busy: float | None = None  # share of time with a kernel running, 0 to 1
     memory_busy: float | None = None  # share of time accessing memory
@@ -332,23 +320,21 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
 class LogEvent(Struct, frozen=True, omit_defaults=True):
     """Something in a log that belongs to no known rank."""
 
-    kind: OrText[
-        Literal[
-            "time limit",
-            "preemption",
-            "cancelled",
-            "node failure",
-            "out of memory",
-            "gpu hardware",
-            "gpu application",
-            "gpu warning",
-            "infiniband",
-            "port event",  # of InfiniBand, which a job may outlive
-            "task ended",
-            "error",
-            "launcher",  # its own error
-            "dumps",  # its text is where PyTorch wrote one
-        ]
+    kind: Literal[
+        "time limit",
+        "preemption",
+        "cancelled",
+        "node failure",
+        "out of memory",
+        "gpu hardware",
+        "gpu application",
+        "gpu warning",
+        "infiniband",
+        "port event",  # of InfiniBand, which a job may outlive
+        "task ended",
+        "error",
+        "launcher",  # its own error
+        "dumps",  # its text is where PyTorch wrote one
     ]
     text: str  # for the error of one known rank, why it may not be that rank's fault
     hosts: tuple[str, ...] = ()
@@ -368,7 +354,7 @@ class Rank(Struct, omit_defaults=True):
     rank: int
     host: str = ""
     pid: int = 0  # as the rank reports it: for people to read, never to act on
-    status: OrText[RankStatus] = "running"
+    status: RankStatus = "running"
     still_seconds: float = 0.0  # since it last issued or finished an operation
     current: bool = True  # false when its records may be behind, and so are only lower bounds
     leaving: bool = False  # its interpreter has shut down, so its records will not change
@@ -390,7 +376,7 @@ class Rank(Struct, omit_defaults=True):
     exit: Exit | None = None
     stopping_at: float | None = None  # when its launcher told it to stop
     gpu: Gpu | None = None
-    stream: OrText[StreamState] = "unknown"
+    stream: StreamState = "unknown"
     # Subtract the offset from its record times to reach the snapshot's clock. None: not known.
     clock_offset_ns: int = 0
     clock_error_ns: int | None = 0
@@ -423,7 +409,7 @@ class Node(Struct, frozen=True):
     host: str = ""
     ranks: tuple[int, ...] = ()
     # `up`: its host accepts or refuses a connection. `dark`: it does neither. Empty if not known.
-    host_state: OrText[Literal["", "up", "dark"]] = ""
+    host_state: Literal["", "up", "dark"] = ""
     silent_seconds: float | None = None  # at least; None if it has never answered
 
 
@@ -437,7 +423,7 @@ class Joining(Struct, frozen=True, omit_defaults=True):
     needed: int = 0  # nodes; 0 if only the number of ranks is known
     node_list: str = ""  # the scheduler's, as a Slurm host list
     # `all`: every node that has come was asked. `no_store`: the store does not answer.
-    asked: OrText[Literal["one", "all", "no_store"]] = "one"
+    asked: Literal["one", "all", "no_store"] = "one"
     gave_up: bool = False
 
 
@@ -480,7 +466,7 @@ class Snapshot(Struct, omit_defaults=True):
     interfaces: tuple[Interface, ...] = ()
     owner: str = ""
     slurm_job: str = ""
-    origin: OrText[Literal["records", "stacks", "logs"]] = "records"
+    origin: Literal["records", "stacks", "logs"] = "records"
     events: tuple[LogEvent, ...] = ()
     adapters: list[Adapter] = []
 
@@ -536,7 +522,7 @@ class Evidence(Struct, omit_defaults=True):
     blocked_seconds: float = 0.0
     hosts: list[str] = []  # the culprits'
     gpus: list[str] = []  # the culprits' UUIDs
-    streams: dict[int, OrText[StreamState]] = {}
+    streams: dict[int, StreamState] = {}
     figures: dict[str, float] = {}
     interfaces: list[Interface] = []  # those that differ from their peers
 
@@ -550,7 +536,7 @@ class Remedy(Struct, frozen=True):
 
 class Finding(Struct):
     kind: str  # each rule in diagnose/rules has its own
-    severity: OrText[Severity]
+    severity: Severity
     culprit_ranks: list[int]
     waiting_ranks: list[int]
     summary: str
@@ -559,7 +545,7 @@ class Finding(Struct):
     detected_at: float = 0.0
     resolved_at: float | None = None
     suspect_ranks: list[int] = []
-    blame: OrText[Literal["code", "machine", "unknown"]] = "unknown"
+    blame: Literal["code", "machine", "unknown"] = "unknown"
     cause: str = ""  # stays the same while the finding is revised
     attempt: str = "0"
     incident: str = ""  # the id under which it is saved
@@ -588,7 +574,7 @@ class FindingEvent(Struct, frozen=True):
 
 class ErrorGroup(Struct):
     ranks: list[int]
-    role: OrText[Literal["origin", "consequence"]]
+    role: Literal["origin", "consequence"]
     type: str
     message: str
     backtrace: list[str]  # innermost first

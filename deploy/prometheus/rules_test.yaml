@@ -5,8 +5,8 @@ tests:
   - name: a proven fault pages at once, and goes on after its only scrape
     interval: 30s
     input_series:
-      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="mismatch", severity="critical"}
-        values: 0 0 1 stale
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="mismatch"}
+        values: _ _ 1 stale
       - series: fr_agent_finding_culprit{instance="n1", training_job="a", kind="mismatch", severity="critical", rank="2", host="n1"}
         values: _ _ 1 stale
       - series: fr_agent_finding_culprit{instance="n1", training_job="b", kind="mismatch", severity="critical", rank="3", host="n1"}
@@ -34,15 +34,15 @@ tests:
   - name: every proven kind pages, once though watch sees it too
     interval: 30s
     input_series:
-      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="deadlock", severity="critical"}
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="deadlock"}
         values: "1"
-      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="exception", severity="critical"}
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="exception"}
         values: "1"
-      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="rank_died", severity="critical"}
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="rank_died"}
         values: "1"
-      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="gpu_fault", severity="critical"}
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="gpu_fault"}
         values: "1"
-      - series: fr_agent_findings_open{instance="watch", training_job="a", kind="deadlock", severity="critical"}
+      - series: fr_agent_finding_info{instance="watch", training_job="a", kind="deadlock"}
         values: "1"
       - series: fr_agent_findings_open{instance="n1", training_job="a", kind="mismatch", severity="warning"}
         values: "1"
@@ -74,7 +74,7 @@ tests:
   - name: a critical finding of a kind that these rules do not know pages, and a warning does not
     interval: 30s
     input_series:
-      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="link_fault", severity="critical"}
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="link_fault"}
         values: "1"
       - series: fr_agent_findings_open{instance="n1", training_job="b", kind="link_fault", severity="warning"}
         values: "1"
@@ -91,11 +91,11 @@ tests:
   - name: a stall pages at once
     interval: 30s
     input_series:
-      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="missing_rank", severity="critical"}
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="missing_rank"}
         values: 1x8
       - series: fr_agent_finding_culprit{instance="n1", training_job="a", kind="missing_rank", severity="critical", rank="2", host="n1"}
         values: 1x8
-      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="stuck_collective", severity="critical"}
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="stuck_collective"}
         values: 1x8
     alert_rule_test:
       - {eval_time: 2m, alertname: FrAgentFault, exp_alerts: []}
@@ -149,21 +149,21 @@ tests:
       - {eval_time: 5m, alertname: FrAgentStall, exp_alerts: []}
       - {eval_time: 5m, alertname: FrAgentFault, exp_alerts: []}
 
-  - name: a job that has gone is not stalled, on a daemon of the first release too
+  - name: a job that has gone is not stalled
     interval: 30s
     input_series:
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="missing_rank"}
+        values: 0x4
       - series: fr_agent_findings_open{instance="n1", training_job="a", kind="missing_rank", severity="critical"}
         values: 1x4
-      - series: fr_agent_job_running{instance="n1", training_job="a"}
-        values: 0x4
     alert_rule_test:
       - {eval_time: 1m, alertname: FrAgentStall, exp_alerts: []}
 
   - name: a stall that is over, or a wait for a working rank, does not page
     interval: 30s
     input_series:
-      - series: fr_agent_findings_open{instance="n1", training_job="a", kind="missing_rank", severity="critical"}
-        values: 1 1 1 0x8
+      - series: fr_agent_finding_info{instance="n1", training_job="a", kind="missing_rank"}
+        values: 1 1 1 stale
       - series: fr_agent_findings_open{instance="n1", training_job="a", kind="missing_rank", severity="warning"}
         values: 1x10
     alert_rule_test:

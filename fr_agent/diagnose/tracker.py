@@ -37,8 +37,7 @@ class _Tracked:
 
 
 def _kind(finding: Finding) -> Kind:
-    """A leader of a later release may have told us of a kind that we do not know."""
-    return KINDS.get(finding.kind) or Kind(finding.kind, Course.EVENT)
+    return KINDS[finding.kind]
 
 
 def _is_critical(finding: Finding) -> bool:

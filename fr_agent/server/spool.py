@@ -25,7 +25,7 @@ _RECONNECT_SECONDS = 2.0
 _KEEP_SECONDS = 5.0  # after a death, for the parent's note
 _ABANDONED_SECONDS = 600.0
 _HELLO_BYTES = 8192
-_STARVATION_BYTES = 16  # in the lock file while the GIL is held; the first release left 8 for good
+_STARVATION_BYTES = 16  # in the lock file while the GIL is held
 
 log = logging.getLogger(__name__)
 

@@ -251,9 +251,7 @@ class RankRecords:
     def left_at(self) -> float | None:
         """When it began to destroy its default group, unless it has made another since."""
         generation, at_ns = self._leaving
-        if generation != self._generation:  # an older hook tells only of the end
-            at_ns = self._destroyed.get((self._generation, "0"), 0)
-        return at_ns / 1e9 if at_ns else None
+        return at_ns / 1e9 if at_ns and generation == self._generation else None
 
     def add_arrivals(self, generation: int, name: str, arrivals: Iterable[tuple[int, int]]) -> None:
         self._arrivals.setdefault((generation, name), deque(maxlen=HISTORY)).extend(arrivals)

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from fr_agent.diagnose.adapters import join_adapters
 from fr_agent.errors import ProtocolError
-from fr_agent.model import SETUP_RECORDER, Joining, Rank, Record, RecordOwner, Snapshot
+from fr_agent.model import Joining, Rank, Record, RecordOwner, Snapshot
 from fr_agent.store.launches import LauncherWait, Launches
 from fr_agent.store.process import Facts, Process
 from fr_agent.store.rank_records import RankRecords
@@ -38,11 +38,7 @@ class Attempt:
     @property
     def store(self) -> str:
         """The address of its TCPStore, if it is known to have one."""
-        processes = self.processes.values()
-        given = {process.hello.store for process in processes} - {""}
-        groups = (group for process in processes for group in process.records.groups.values())
-        if not given and not self.first.network:  # the first release's hook names none
-            return self.first.rendezvous * any(g.recorder == SETUP_RECORDER for g in groups)
+        given = {process.hello.store for process in self.processes.values()} - {""}
         return min(given, key=lambda address: not address[0].isdigit(), default="")
 
     @property

@@ -58,7 +58,7 @@ def faulthandler_threads(text: str) -> tuple[Thread, ...]:
     if last.role is None and not (cut or last.was_started):
         last.role = MAIN
     elif last.role == MAIN and any(listed.role == MAIN for listed in found[:-1]):
-        found.pop()  # a repeat, for older daemons
+        found.pop()  # the hook of 5cc71ca lists the main thread twice
     shown = [t for t in reversed(found) if t.frames and not t.is_the_hooks]
     shown.sort(key=lambda t: (not t.crashed, t.role != HOLDS_GIL, t.role != MAIN))
     threads = [listed.thread() for listed in shown]

@@ -55,18 +55,12 @@ spec:
             )
 
         # A crash can take its pod, and so its daemon, with it after a single scrape. The death of a
-        # job that had stalled is no news. A daemon of the first release has no finding_info.
+        # job that had stalled is no news.
         - alert: FrAgentFault
           expr: |
-            (
-              group by (namespace, training_job, kind, host, owner) (last_over_time(
-                fr_agent_finding_info{kind!~"missing_rank|stuck_collective"}[5m]
-              ))
-              or on (namespace, training_job, kind)
-              max by (namespace, training_job, kind) (max_over_time(fr_agent_findings_open{
-                severity="critical", kind!~"missing_rank|stuck_collective"
-              }[5m])) > 0
-            )
+            group by (namespace, training_job, kind, host, owner) (last_over_time(
+              fr_agent_finding_info{kind!~"missing_rank|stuck_collective"}[5m]
+            ))
             unless on (namespace, training_job, kind) (
               last_over_time(fr_agent_findings_open{kind="rank_died"}[5m])
               and on (namespace, training_job)
@@ -95,13 +89,6 @@ spec:
             max by (namespace, training_job, kind, host, owner) (
               fr_agent_finding_info{kind=~"missing_rank|stuck_collective"}
             ) == 1
-            or (
-              max by (namespace, training_job, kind) (
-                fr_agent_findings_open{severity="critical", kind=~"missing_rank|stuck_collective"}
-              ) > 0
-              unless on (namespace, training_job, kind) fr_agent_finding_info
-              unless on (namespace, training_job) max by (namespace, training_job) (fr_agent_job_running) == 0
-            )
           labels:
             severity: critical
           annotations:

@@ -134,6 +134,4 @@ void write_stacks(int fd, bool crashed_here, void *holder, bool with_others) {
     if (state == oldest || state == crashed || state == holder) continue;
     write_thread(fd, state, false, other);
   }
-  // Once more, for older daemons, which take the last for the main thread.
-  if (oldest) write_thread(fd, oldest, false, is_main);
 }

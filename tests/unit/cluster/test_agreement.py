@@ -3,23 +3,18 @@
 from random import Random
 
 import pytest
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from fr_agent.cluster import compaction
 from fr_agent.cluster.aggregator import Aggregator
 from fr_agent.cluster.answer import Answer
-from fr_agent.context import Context
 from fr_agent.diagnose import Thresholds, diagnose
-from fr_agent.export import terminal
-from fr_agent.export.html import render_incident
-from fr_agent.export.metrics import Metrics
-from fr_agent.export.traces.incident import incident_spans
-from fr_agent.model import Exit, Frame, Gpu, GpuEvent, Incident, JobState, Report, Snapshot, Thread
-from fr_agent.store.incidents import Incidents, load
+from fr_agent.errors import ProtocolError
+from fr_agent.model import Exit, Frame, Snapshot, Thread
 from fr_agent.wire.packing import pack, unpack
 from fr_agent.wire.v1 import query_pb2 as pb
 from tests.builders import CLOSED, NOW, World, error, stack
-from tests.scrapes import values
 
 LIB = "/env/lib/python3.11"
 TORCH = f"{LIB}/site-packages/torch"
@@ -156,30 +151,9 @@ def test_watch_agrees_when_each_rank_has_its_own_node(name):
     ]
 
 
-def test_a_newer_daemons_values_decode_as_text_and_reach_every_output(tmp_path):
-    world = World(2).wait([0])
-    report, snapshot = world.report(), world.snapshot()
-    (finding,), rank = report.findings, snapshot.ranks[0]
-    finding.kind, finding.severity, finding.blame = "link_fault", "fatal", "network"
-    finding.evidence.streams = {0: "replaying"}
-    rank.status, rank.stream = "migrating", "replaying"
-    rank.errors = (error("from a log", source="log"),)
-    rank.gpu = Gpu("GPU-1", "resetting", events=(GpuEvent("fabric", "a link", NOW),))
-    rank.pending = [replace(rank.pending[0], state="captured")]
-    assert unpack(pack(report), Report) == report
-    assert unpack(pack(snapshot), Snapshot) == snapshot
-    incident = Incident(
-        format=1, id="a", saved_at=1, stall_after=1, report=report, snapshot=snapshot
-    )
-    loaded = load(Incidents(tmp_path).save(incident))
-    assert loaded == incident
-
-    verdict(snapshot)
-    assert "FATAL link_fault" in terminal.whole(report)
-    assert "migrating" in terminal.ranks(snapshot, report)
-    assert "Link fault" in render_incident(loaded)
-    state, metrics = JobState(snapshot, report), Metrics(Context())
-    assert incident_spans(state, finding)[0].attributes["fr.kind"] == "link_fault"
-    metrics.publish([state])
-    assert values(metrics, "findings_open", kind="link_fault", severity="fatal") == [1]
-    assert values(metrics, "rank_status", status="migrating") == [1]
+def test_another_daemons_unknown_field_is_ignored_and_an_unknown_value_is_refused():
+    snapshot = World(2).wait([0]).snapshot()
+    assert unpack(pack(to_builtins(snapshot) | {"added": 1}), Snapshot) == snapshot
+    snapshot.ranks[0].status = "migrating"
+    with pytest.raises(ProtocolError, match=r"'migrating'.*status"):
+        unpack(pack(snapshot), Snapshot)

@@ -135,15 +135,15 @@ def test_a_lost_node_has_one_key_wherever_the_others_wait():
     assert len({findings(without(world, 3))[0].key for world in (waiting(), later)}) == 1
 
 
-def test_a_tracker_goes_on_from_another_nodes_findings_of_any_kind():
+def test_a_tracker_goes_on_from_another_nodes_findings():
     snapshot, tracker = without(waiting(), 3), Tracker()
     diagnosis = diagnose(snapshot, NOW, Thresholds())
     (ours,) = diagnosis.report.findings
-    newer = replace(ours, kind="of_a_later_release", key="other", cause="other")
-    told = replace(diagnosis.report, findings=[ours, newer])
+    other = replace(ours, kind="exception", key="other", cause="other")
+    told = replace(diagnosis.report, findings=[ours, other])
     assert [event.type for event in tracker.adopt(told, NOW)] == ["opened", "opened"]
     assert tracker.adopt(told, NOW) == tracker.update(snapshot, diagnosis, NOW + 1) == []
-    resolved = replace(told, findings=[replace(ours, resolved_at=NOW + 2), newer])
+    resolved = replace(told, findings=[replace(ours, resolved_at=NOW + 2), other])
     assert [(e.type, e.finding.resolved_at) for e in tracker.adopt(resolved, NOW + 2)] == [
         ("closed", NOW + 2)
     ]
