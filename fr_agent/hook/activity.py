@@ -15,11 +15,11 @@ from fr_agent.hook import (
     frames,
     identity,
     pb,
-    spool,
     streams,
     threads,
 )
 from fr_agent.hook.builtin import posix, time
+from fr_agent.hook.child_stacks import ChildStacks
 from fr_agent.hook.guard import contained
 from fr_agent.hook.system_calls import OpenFiles, SystemCalls, polled_lock
 
@@ -91,19 +91,20 @@ def _thread_cpu_seconds(task: int) -> float:
         return 0.0
 
 
-def _usage(token: str, calls: SystemCalls | None) -> bytes:
+def _usage(children: ChildStacks, calls: SystemCalls | None) -> bytes:
     times = posix.times()
     cpu = time.process_time() + times.children_user + times.children_system
     cpu -= sum(map(_thread_cpu_seconds, [*threads.own.values()]))
     tcp_bytes, retransmitting = connections.survey()
     io = _io_bytes("/proc/self") + tcp_bytes
     io -= sum(_io_bytes(f"/proc/self/task/{task}") for task in [*threads.own.values()])
-    workers = []
-    for pid in _descendants():
+    workers, pids = [], _descendants()
+    standing = children.read(pids)
+    for pid in pids:
         cpu += sum(map(int, _stat(f"/proc/{pid}")[11:15])) / _CLOCK_TICKS
         io += _io_bytes(f"/proc/{pid}")
-        if text := descriptors.read(spool.path(token, pid)):
-            stacks = pb.Worker.traceback(text.decode(errors="replace"))
+        if text := standing.get(pid):
+            stacks = pb.Worker.traceback(text)
             call = b""
             with contained:
                 call = calls.blocked_in(pid, pid) if calls else b""
@@ -153,7 +154,7 @@ def _blocked_in(calls: SystemCalls, listed: dict[int, frames.Thread]) -> dict[in
 
 class Observer:
     def __init__(self, token: str) -> None:
-        self._token = token
+        self.children = ChildStacks(token)
         self._uuid = ""
         self._main_cpu = 0.0
         self._main_was_idle = False
@@ -202,7 +203,7 @@ class Observer:
         ]
         if still:
             parts += [
-                _usage(self._token, calls),
+                _usage(self.children, calls),
                 locks,
                 _in_flight(),
                 pb.Activity.main_idle(main_idle),

@@ -1,79 +1,37 @@
-"""In a rank: reports a multiprocessing child that a signal killed, with the stack that it left.
+"""Reports a multiprocessing child that a signal killed, with the stack that it left.
 
-No child is reaped here, so the job sees each exit status as it would have.
+No child is reaped here, so the job sees each exit status as it would have. A rank looks at every
+heartbeat. A worker has no heartbeat, and looks only when the job's own code does.
 """
 
 from __future__ import annotations
 
-import functools
 import os
-import re
 import sys
 from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, SIGTERM
 
-from fr_agent.hook import describe, descriptors, heartbeat, identity, pb, process, spool
-from fr_agent.hook.builtin import time
-from fr_agent.hook.frames import Place
-from fr_agent.hook.guard import contained, hide_frame, wrap
+from fr_agent.hook import child_file, describe, descriptors, heartbeat, pb, process, spool
+from fr_agent.hook.builtin import posix, time
+from fr_agent.hook.child_file import ChildFile
+from fr_agent.hook.guard import wrap
 from fr_agent.hook.oom import OomKills
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _FATAL = {int(s): s.name for s in (SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL, SIGKILL)}
 _TREE_KILL_NS = 150_000_000  # whoever kills a whole tree of processes has reached the rank by then
+_SURVIVAL_NS = 2_000_000_000  # a signal's handlers have ended the child by then, if they do
+_DYING = 0x404  # PF_EXITING and PF_SIGNALED, which is also set while it dumps core
 _FORGET_NS = 60_000_000_000
 
 
 class _Child:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, token: str, name: str) -> None:
+        self.token, self.name = token, name
         self.stopped_ns = 0  # when this process told it to end
+        self.survived_ns = 0  # the time of the last signal that it outlived
+        self.checked_ns = 0
         self.gone_ns = 0
         self.signal: int | None = None  # 0 if it exited
         self.out_of_memory = False
-
-
-class _Crash:
-    """What native/workers.c wrote in a child, if anything."""
-
-    def __init__(self, pid: int) -> None:
-        text = descriptors.read(spool.path(identity.parent()[0], pid)).decode(errors="replace")
-        heading = re.match(r"Signal (\d+) at (\d+)\n", text)
-        self.signal, self.at_ns = map(int, heading.groups()) if heading else (0, 0)
-        # A thread that runs no Python has no stack. It works for the main thread, as a rule.
-        thread = re.search(r"(?ms)^Current thread 0x.*?(?=^$|\Z)", text)
-        thread = thread or re.search(r"(?ms)\(main thread\):$.*", text)
-        self._text = thread[0] if thread else ""
-
-    def stack(self) -> list[Place]:
-        escape = r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U00(?:0[0-9a-f]|10)[0-9a-f]{4}"
-        text = re.sub(escape, lambda found: chr(int(found[0][2:], 16)), self._text)
-        frames = re.findall(r'(?m)^  File "(.*)", line (?:(\d{1,9})|\?\?\?) in (.*)$', text)
-        return [(function, file, int(line or 0)) for file, line, function in frames]
-
-
-class _Kill:
-    """Stands in for os.kill or os.killpg. As a function, it would become a method in a class."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._original = name, getattr(os, name)
-        functools.update_wrapper(self, self._original)
-        self.__module__ = "os"
-        self._guard, self._note, self._hide = contained, _signalling, hide_frame  # for __del__
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._guard:
-            self._note(*args)
-        try:
-            return self._original(*args, **kwargs)
-        except BaseException as error:
-            self._hide(error)
-            raise
-
-    def __reduce__(self) -> str:
-        return self._name
 
 
 _children: dict[int, _Child] = {}
@@ -84,63 +42,97 @@ _follows_torch = False
 def prepare() -> None:
     """Before a child starts."""
     global _follows_torch
-    if _beat not in heartbeat.each_beat:
-        heartbeat.each_beat.append(_beat)
-        os.register_at_fork(after_in_child=_children.clear)
+    if look not in heartbeat.each_beat:
+        heartbeat.each_beat.append(look)
+        posix.register_at_fork(after_in_child=_children.clear)
         for name in ("kill", "killpg"):
-            setattr(os, name, _Kill(name))
+            wrap(os, name, _signalling)
     # PyTorch's SIGCHLD handler raises from here, and the rank may be gone before the next beat.
     torch = sys.modules.get("torch.utils.data._utils.signal_handling")
     if not _follows_torch and hasattr(torch, name := "_error_if_any_worker_fails"):
         _follows_torch = True
-        wrap(torch, name, lambda *_: None, raised=lambda *_: _beat(True))
+        wrap(torch, name, lambda *_: None, raised=lambda *_: look(urgent=True))
     _oom_kills.sample()
 
 
-def watch(pid: int, name: str) -> None:
-    _children[pid] = _Child(name)
+def watch(token: str, pid: int, name: str) -> None:
+    _children[pid] = _Child(token, name)
+
+
+def adopt_if_dead(token: str, pid: int) -> None:
+    """In a rank: takes on a worker's child that is dead, if the worker has not asked after it."""
+    status, file = _status(pid), ChildFile(token, pid)
+    if pid in _children or status[:1] != [b"Z"] or file.says(child_file.REPORTED):
+        return
+    # Only a worker notes that it stops a child.
+    if ChildFile(token, int(status[1])).addresses and not file.says(child_file.STOPPED):
+        child = _Child(token, file.name)
+        _note_end(pid, child, int(status[49]) & 0x7F)
+        _children[pid] = child
 
 
 def ended(pid: int, return_code: int) -> None:
     """multiprocessing has learnt how a child ended."""
     if child := _children.get(pid):
         _note_end(pid, child, max(-return_code, 0))
-        _settle(pid, child, False)
+        _settle(pid, child, urgent=not process.current)
 
 
-def _signalling(pid: object = 0, number: object = 0, *_: object) -> None:
+def _signalling(pid: object = 0, number: object = 0, *_: object, **__: object) -> None:
     if not isinstance(pid, int) or number not in (SIGTERM, *_FATAL):
         return
     if child := _children.get(abs(pid)):
-        _look(abs(pid), child)  # the dead are told to stop too, as a loader shuts down
+        _notice_end(abs(pid), child)  # the dead are told to stop too, as a loader shuts down
         if not child.gone_ns and not child.stopped_ns:
             child.stopped_ns = time.time_ns()
+            if not process.current:
+                child_file.add(child.token, abs(pid), child_file.STOPPED)
 
 
-def _beat(urgent: bool) -> None:
+def look(urgent: bool) -> None:
+    """`urgent` if there may be no later look."""
     for pid, child in _children.copy().items():
-        _look(pid, child)
+        _notice_end(pid, child)
+        _notice_survival(pid, child)
         _settle(pid, child, urgent)
     if _children:
         _oom_kills.sample()
 
 
-def _look(pid: int, child: _Child) -> None:
+def _status(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat, from the state on."""
+    return descriptors.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def _notice_end(pid: int, child: _Child) -> None:
     if child.gone_ns:
         return
     try:
-        if found := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            _note_end(pid, child, 0 if found.si_code == os.CLD_EXITED else found.si_status)
+        if found := posix.waitid(posix.P_PID, pid, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT):
+            _note_end(pid, child, 0 if found.si_code == posix.CLD_EXITED else found.si_status)
     except ChildProcessError:  # it is the fork server's child, or has just been reaped
         try:
-            os.getpgid(pid)
+            posix.getpgid(pid)
         except ProcessLookupError:
-            _note_end(pid, child, _Crash(pid).signal or None)
+            file = ChildFile(child.token, pid)
+            _note_end(pid, child, file.signal if file.at_ns > child.survived_ns else None)
+
+
+def _notice_survival(pid: int, child: _Child) -> None:
+    """A handler of the job's may recover from a signal, whose stack then explains no death."""
+    now = time.time_ns()
+    if child.gone_ns or abs(now - child.checked_ns) < _SURVIVAL_NS // 2:
+        return
+    child.checked_ns, at_ns = now, ChildFile(child.token, pid).at_ns
+    if child.survived_ns < at_ns < now - _SURVIVAL_NS:
+        status = _status(pid)
+        if status and not int(status[6]) & _DYING:
+            child.survived_ns = at_ns
 
 
 def _note_end(pid: int, child: _Child, signal: int | None) -> None:
-    if signal and os.path.exists(spool.alias(pid)):
-        signal = 0  # it became a rank, whose death is its own
+    if signal and spool.is_rank(pid):
+        signal = 0  # its death is its own
     if not child.gone_ns:
         now = time.time_ns()
         child.out_of_memory = signal in (SIGKILL, None) and _oom_kills.rose()
@@ -157,18 +149,19 @@ def _settle(pid: int, child: _Child, urgent: bool) -> None:
     if killed and not (urgent or child.out_of_memory) and waited < _TREE_KILL_NS:
         return
     # Another thread may be here too, and about to remove the child's file.
-    crash = _Crash(pid) if child.signal in _FATAL else None
-    if _children.pop(pid, None) is None or not crash or not child.signal:
+    file = ChildFile(child.token, pid) if child.signal in _FATAL else None
+    if _children.pop(pid, None) is None or not file or not child.signal:
         return
-    caught = crash.signal == child.signal
-    at_ns = crash.at_ns if caught else child.gone_ns
-    if 0 < child.stopped_ns <= at_ns:
+    caught = file.signal == child.signal and file.at_ns > child.survived_ns
+    at_ns = file.at_ns if caught else child.gone_ns
+    if 0 < child.stopped_ns <= at_ns or file.says(child_file.REPORTED):
         return
+    child_file.add(child.token, pid, child_file.REPORTED)
     error = describe.failure(
         _FATAL[child.signal],
         "out of memory" if killed and child.out_of_memory else "",
         pb.ERROR_SOURCE_CHILD,
         f"{child.name[:200]} (pid {pid})",
-        crash.stack() if caught else (),
+        file.crashed_stack() if caught else (),
     )
     process.report(error + pb.Error.unix_ns(at_ns))

@@ -45,7 +45,7 @@ def _enter(child: Any) -> Callable[[], None] | None:
     elif identity.parent()[0] and identity.parent()[1] != os.getpid():
         from fr_agent.hook.worker import Worker
 
-        return Worker(identity.parent()[0]).stop
+        return Worker(identity.parent()[0], child.name).stop
     return None
 
 

@@ -68,6 +68,10 @@ def open_to_write(path: str, tag: int, create: bool = False) -> Descriptor:
     return Descriptor(library.fr_open_to_write(_encoded(path), tag, create), tag)
 
 
+def open_to_read(path: str) -> Descriptor:
+    return Descriptor(library.fr_open_to_read(_encoded(path)), TEMPORARY)
+
+
 def eventfd() -> Descriptor:
     return Descriptor(library.fr_tag(libc.eventfd(0, _FLAGS), WAKEUP), WAKEUP)
 

@@ -69,12 +69,13 @@ def attach_multiprocessing(module: ModuleType) -> None:
             followed.add(type(child))
             if "poll" in vars(type(child)):  # the fork server's
                 _when_ended(type(child), "poll", _polled)
-        if not (identity.parent()[0] and "fr_agent.hook.process" in sys.modules):
+        token = identity.parent()[0]
+        if not (token and "fr_agent.hook.process" in sys.modules):
             return None  # this is neither a rank nor a rank's worker
         from fr_agent.hook import child_deaths
 
         child_deaths.prepare()
-        return lambda: child_deaths.watch(child.pid, process_obj.name)
+        return lambda: child_deaths.watch(token, child.pid, process_obj.name)
 
     wrap(module.Popen, "__init__", starting, lambda watch, _: watch and watch())
     _when_ended(module.Popen, "poll", _polled)

@@ -5,7 +5,7 @@ TOKEN.lock      locked while the process lives; while the GIL is held, has its C
 TOKEN.stacks    stacks as text, while the GIL is held or at a fatal signal
 TOKEN.dump      the last records, as framed requests
 TOKEN.stall     the records, pulses and stacks of a stall, as framed requests
-TOKEN.PID       a child's stacks, while it stands still or at a fatal signal
+TOKEN.PID       where a child's stacks lie in its memory, and the stacks at a fatal signal
 pid-NS-PID      a second name of the journal, by which the parent process finds it
 """
 
@@ -29,6 +29,10 @@ def alias(pid: int) -> str:
     return f"{directory()}/pid-{identity.namespace('pid')}-{pid}"
 
 
+def is_rank(pid: int) -> bool:
+    return posix.access(alias(pid), posix.F_OK)
+
+
 def remove(name: str) -> None:
     try:
         posix.unlink(name)
@@ -38,6 +42,10 @@ def remove(name: str) -> None:
 
 def append(name: str, request: bytes) -> None:
     """Add to another process's journal, if there is one."""
+    append_bytes(name, proto.framed(request))
+
+
+def append_bytes(name: str, data: bytes) -> None:
     if not posix.access(name, posix.F_OK):
         return
     from fr_agent.hook import descriptors  # it needs ctypes, which most launchers never load
@@ -45,6 +53,6 @@ def append(name: str, request: bytes) -> None:
     try:
         with descriptors.open_to_write(name, descriptors.TEMPORARY) as file:
             if posix.fstat(file.fileno()).st_size < MAX_JOURNAL_BYTES:
-                descriptors.write(file.fileno(), proto.framed(request))
+                descriptors.write(file.fileno(), data)
     except OSError:
         pass

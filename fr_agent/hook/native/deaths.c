@@ -54,7 +54,6 @@ bool write_request(int fd, int field, const message *body, const char *tail, siz
 
 int has_journal(void) { return journal_fd >= 0 && owner == getpid(); }
 
-int worker_file(void) { return journal_fd < 0 && owner == getpid() ? stacks_fd : -1; }
 
 void write_journal(int field, const message *body) {
   if (has_journal()) write_request(checked(journal_fd, JOURNAL), field, body, "", 0);
@@ -227,8 +226,7 @@ static void catch_signal(int number) {
   sigaction(number, &ours, NULL);
 }
 
-// Begins to watch this process, or takes its reopened files. A child that is not a rank passes -1
-// for all but `stacks`.
+// Begins to watch this process, or takes its reopened files.
 EXPORT int fr_start(int journal, int stacks, int dump, int lock, int wakeup) {
   bool catching = has_journal();
   journal_fd = journal, stacks_fd = stacks, dump_fd = dump, lock_fd = lock, wakeup_fd = wakeup;
@@ -247,7 +245,7 @@ EXPORT int fr_start(int journal, int stacks, int dump, int lock, int wakeup) {
     pthread_setname_np(thread, "fr-agent-native");
     pthread_detach(thread);
   }
-  if (journal < 0 || catching) return 0;
+  if (catching) return 0;
   for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) catch_signal(faults[i]);
   catch_signal(SIGTERM);
   return 0;

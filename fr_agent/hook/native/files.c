@@ -50,6 +50,10 @@ EXPORT int fr_open_to_write(const char *path, int tag, int create) {
   return fd;
 }
 
+EXPORT int fr_open_to_read(const char *path) {
+  return open_marked(path, READING, 0, TEMPORARY, true);
+}
+
 static void close_own(int fd) {
   if (checked(fd, TEMPORARY) >= 0) close(fd);
 }

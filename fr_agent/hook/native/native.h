@@ -92,8 +92,6 @@ bool write_request(int fd, int field, const message *body, const char *tail, siz
 
 int has_journal(void);
 
-// The file for a worker's stacks, or -1 in a rank and in a process that only inherited it.
-int worker_file(void);
 void forget_worker_handlers(void);
 
 // False once Python has shut down. The next two may then not be called.

@@ -1,11 +1,14 @@
-"""A job's children behave as they do without the hook."""
+"""A job's children behave as they do without the hook, and a rank sees where they stand.
+
+JOB_PYTHON names another Python for the jobs.
+"""
 
 import os
 import sys
 
 import pytest
 
-from tests.support import wait_for
+from tests.support import ROOT, wait_for
 
 PYTHON = os.environ.get("JOB_PYTHON", sys.executable)
 ACTOR = """
@@ -44,3 +47,45 @@ def test_process_objects_pickle_as_before_and_a_subclass_reports_its_error(lab, 
     assert hooked.output == plain.output
     (error,) = wait_for(lambda: [e for job, _ in server.jobs() for e in job.ranks[0].errors])
     assert (error.type, error.source, error.frames[0].function) == ("LookupError", "child", "run")
+
+
+def run_as_rank(lab, *arguments):
+    """No daemon is needed: the hook makes the spool."""
+    (rank,) = lab.ranks([PYTHON, *arguments], lab.path / "agent.sock", world=1)
+    assert rank.wait(60) == 0, rank.output
+    return rank.output
+
+
+def test_a_child_has_one_thread_as_a_sandbox_needs(lab):
+    (job := lab.path / "job.py").write_text("""
+import multiprocessing, os
+def count(methods):
+    for method in methods:
+        (child := multiprocessing.get_context(method).Process(target=count, args=([],))).start()
+        child.join()
+    print(len(os.listdir("/proc/self/task")), flush=True)
+if __name__ == "__main__":
+    methods = ["fork", "spawn", "forkserver"]
+    for method in methods:
+        nested = methods if method == "fork" else []
+        (child := multiprocessing.get_context(method).Process(target=count, args=(nested,))).start()
+        child.join()
+""")
+    assert run_as_rank(lab, job).split() == ["1"] * 6
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "same_as_pythons_own_account",
+        "only_once_it_stands_still",
+        "a_thread_that_keeps_the_gil",
+        "nothing_after_an_exec",
+        "a_refusal_is_explained",
+        "an_unknown_release_is_not_read",
+        "another_layout_is_noticed",
+        "garbage_is_survived",
+    ],
+)
+def test_a_childs_stack_is_read_from_its_memory(lab, case):
+    run_as_rank(lab, ROOT / "tests" / "jobs" / "child_stacks.py", case)

@@ -29,11 +29,9 @@ sys.exit(os.wait()[1] != 0)
         """
 def work():
     numbers = take_over(1)
-    until_reopened()
-    stacks = [link for link in hooks_descriptors().values() if ".spool/" in link][0]
-    while not os.path.getsize(stacks):
-        time.sleep(0.2)
+    signal.raise_signal(signal.SIGABRT)  # the hook writes its stack, and passes the signal on
     check_still_open(numbers)
+signal.signal(signal.SIGABRT, lambda *_: None)
 worker = multiprocessing.get_context("fork").Process(target=work)
 worker.start(), worker.join()
 sys.exit(worker.exitcode)

@@ -6,7 +6,6 @@ JOB_PYTHON names another Python for the jobs.
 import os
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +14,6 @@ from fr_agent.wire.stack_text import (
     HOLDS_GIL,
     MAIN,
     faulthandler_threads,
-    worker_threads,
 )
 from tests.harness import Lab
 from tests.support import wait_for
@@ -134,13 +132,10 @@ def test_a_workers_main_thread_is_found(server, job, place):
 
 
 def test_a_workers_side_thread_that_holds_the_gil_is_found(server):
-    def listed():
-        files = Path(f"{server.socket}.spool").glob("*.[0-9]*")
-        return [found for file in files if len(found := worker_threads(7, file.read_text())) == 2]
-
-    ((holder, main),) = wait_for(listed, timeout=30)
-    assert (holder.name, holder.frames[0].function) == (f"{HOLDS_GIL} in worker (pid 7)", "hold")
-    assert (main.name, "trainer" in functions(main)) == ("worker (pid 7)", True)
+    rank = rank_when(server, "worker's side holds", lambda rank: len(rank.workers) == 2)
+    holder, main = rank.workers
+    assert (holder.name, holder.frames[0].function) == (f"{HOLDS_GIL} in {main.name}", "hold")
+    assert main.name.startswith("worker (pid ") and "trainer" in functions(main)
 
 
 def faulthandlers_text(lab, code):

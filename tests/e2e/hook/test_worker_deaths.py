@@ -186,8 +186,43 @@ def test_the_jobs_own_faulthandler_still_writes_once_in_nested_workers(server):
 
 def test_a_crash_is_not_written_to_a_descriptor_that_the_worker_took_over(server):
     rank = start(server, "run(lambda: (take_over(1), décode()))", top=TAKE_OVER)
-    assert [error.type for error in final_errors(server, rank)] == ["SIGSEGV"]
+    assert [(e.type, place(e)) for e in final_errors(server, rank)] == [("SIGSEGV", "décode")]
     assert shards(server.lab) == {b"x" * 1000}
+
+
+def test_a_workers_children_are_reported_once_whether_it_asks_or_not(server):
+    top = """
+def outer():
+    run(send, "SIGKILL")
+    go = multiprocessing.get_context("fork").Event()  # starting a child asks after the others
+    children = [started(), start(lambda: (go.wait(), décode()))]
+    children.append(start(lambda: (go.wait(), send("SIGKILL"))))
+    children[0].kill(), go.set()
+    while not os.path.exists(f"{os.environ['SCRATCH']}/ask"): time.sleep(0.01)
+    for child in children: child.join()
+"""
+    rank = start(server, "run(outer)", top=top)
+    errors_when(server, lambda rank: len(rank.errors) >= 3)
+    server.lab.touch("ask")
+    found = sorted((error.type, place(error)) for error in final_errors(server, rank))
+    assert found == [("SIGKILL", None), ("SIGKILL", None), ("SIGSEGV", "décode")]
+
+
+def test_a_signal_that_a_worker_outlived_does_not_explain_its_death(server):
+    top = """
+def recovers(noticed):
+    send("SIGABRT"), noticed.wait()
+    os.abort()
+"""
+    main = """
+from fr_agent.hook import child_deaths
+signal.signal(signal.SIGABRT, lambda *_: None)
+child = start(recovers, noticed := multiprocessing.get_context("fork").Event())
+while not child_deaths._children[child.pid].survived_ns: time.sleep(0.05)
+noticed.set(), child.join()
+"""
+    (error,) = final_errors(server, start(server, main, top=top))
+    assert (error.type, place(error)) == ("SIGABRT", None)
 
 
 def test_a_loaders_crash_waits_for_the_daemon_and_torch_says_what_it_did(lab):
