@@ -2,7 +2,6 @@
 #include "native.h"
 
 #include <dlfcn.h>
-#include <execinfo.h>
 #include <link.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -90,6 +89,33 @@ static void *runtime_symbol(const char *name, void *caller) {
   }
   return dlsym(RTLD_NEXT, name);
 }
+
+#ifdef __GLIBC__
+#include <execinfo.h>
+#else
+// musl has no backtrace(). Whoever throws has loaded an unwinder.
+typedef struct {
+  void **frames;
+  int depth, limit;
+  void *(*address_of)(void *context);
+} trace;
+
+static int add_frame(void *context, void *data) {
+  trace *so_far = data;
+  so_far->frames[so_far->depth++] = so_far->address_of(context);
+  return so_far->depth == so_far->limit;
+}
+
+static inline __attribute__((always_inline)) int backtrace(void **frames, int limit) {
+  static int (*_Atomic unwind)(int (*)(void *, void *), void *);
+  static void *(*_Atomic address_of)(void *);
+  if (!address_of) address_of = runtime_symbol("_Unwind_GetIP", NULL);
+  if (!unwind) unwind = runtime_symbol("_Unwind_Backtrace", NULL);
+  trace found = {frames, 0, limit, address_of};
+  if (unwind && found.address_of) unwind(add_frame, &found);
+  return found.depth;
+}
+#endif
 
 typedef struct {
   uintptr_t address, start, size;
