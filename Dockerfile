@@ -1,12 +1,9 @@
-# Trainers load the native library that is built here, so their glibc should be no older than this.
 ARG BASE=python:3.12-slim-bookworm
 
 FROM ${BASE} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 COPY . /src
 RUN python -m venv /opt/fr-agent && /opt/fr-agent/bin/pip install --no-cache-dir "/src[zipkin]"
-# Installation only warns when the library does not compile.
-RUN ls /opt/fr-agent/lib/python3*/site-packages/fr_agent/hook/native/libfr_agent.so
 
 FROM ${BASE}
 COPY --from=build /opt/fr-agent /opt/fr-agent

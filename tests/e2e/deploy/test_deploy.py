@@ -266,7 +266,6 @@ def test_image_context_builds_a_wheel_with_the_native_library(tmp_path):
         else:
             shutil.copy(ROOT / name, tmp_path)
     run(sys.executable, "-m", "build", "--wheel", cwd=tmp_path)
-    (library,) = re.findall(r"site-packages/(\S+)", (ROOT / "Dockerfile").read_text())
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        assert library in wheel.namelist()
+        assert "fr_agent/hook/native/libfr_agent.so" in wheel.namelist()
         assert b"## node_lost" in wheel.read("fr_agent/export/html/runbook.md")

@@ -1,15 +1,18 @@
 """Installed as users install it, outside the checkout. These need a package index."""
 
+import platform
+import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.harness import SCENARIOS
-from tests.support import ROOT
+from tests.support import ROOT, program
 
 EXAMPLE = [ROOT / "examples" / "comm_thread.py", "--stall", "3"]
 
@@ -57,7 +60,7 @@ def verdict(lab, venv, *job):
     return lab.outcome(process)
 
 
-def test_from_a_wheel_and_then_from_git_without_a_compiler(lab, source, tmp_path):
+def test_from_a_wheel(lab, source, tmp_path):
     venv = Venv(tmp_path / "venv")
     run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
     venv.pip("install", "--no-compile", *tmp_path.glob("*.whl"))
@@ -66,31 +69,42 @@ def test_from_a_wheel_and_then_from_git_without_a_compiler(lab, source, tmp_path
         venv.bin / "fr-agent", "doctor", "--gpu", "off", cwd=tmp_path
     )
 
-    without = lab.environment | {"CC": "/nonexistent/cc"}
-    venv.pip(
-        "install",
-        "--no-deps",
-        "--force-reinstall",
-        "--no-cache-dir",
-        f"git+file://{source}",
-        env=without,
-    )
-    assert "it was not built" in run(venv.bin / "fr-agent", "doctor", "--gpu", "off", cwd=tmp_path)
-    venv.borrow_torch()
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        SCENARIOS,
-    ]
-    assert (
-        "holds the GIL in parse_record"
-        in verdict(lab, venv, *launch, "holds_gil").finding["summary"]
-    )
-    lab.environment["HOW"] = "SIGSEGV"
-    assert "SIGSEGV in fused_kernel" in verdict(lab, venv, *launch, "dies").finding["summary"]
+
+@pytest.mark.parametrize(
+    ("folder", "flags", "compiler", "cause"),
+    [
+        (".", [], "/nonexistent/cc", "No such file or directory"),
+        (".", ["--editable"], "false", "see its messages above"),
+        ("packaging/hook", [], "/nonexistent/cc", "No such file or directory"),
+    ],
+)
+def test_an_install_fails_if_the_library_cannot_be_compiled(
+    lab, source, tmp_path, folder, flags, compiler, cause
+):
+    pip = [sys.executable, "-m", "pip", "--python", Venv(tmp_path / "venv").python]
+    install = lab.start([*pip, "install", "--no-deps", *flags, source / folder], {"CC": compiler})
+    assert install.wait(120) == 1
+    assert f"cannot compile its native library with {compiler}: {cause}" in install.output
+
+
+def test_the_wheels_tag_is_the_oldest_glibc_that_its_library_runs_on(source, tmp_path):
+    def tag_and_needs(name, added=""):
+        shutil.copytree(source, copy := tmp_path / name)
+        (nested := copy / "fr_agent" / "hook" / "native" / "nested").mkdir()
+        (nested / "added.c").write_text(added)
+        run(sys.executable, "-m", "build", "--wheel", copy / "packaging" / "hook", "-o", copy)
+        (wheel,) = copy.glob("*.whl")
+        with zipfile.ZipFile(wheel) as archive:
+            library = archive.extract("fr_agent/hook/native/libfr_agent.so", copy / "unpacked")
+        symbols = run(program("readelf"), "--dyn-syms", "--wide", library)
+        needs = re.findall(r"(\w+)@GLIBC_2\.(\d+)", symbols)
+        assert needs
+        return wheel.stem.split("-")[-1], {name for name, minor in needs if int(minor) > 17}
+
+    # A function that is listed here belongs in MOVED, in packaging/build_hook.py.
+    assert tag_and_needs("as shipped") == (f"manylinux_2_17_{platform.machine()}", set())
+    newer = "#include <sys/random.h>\nlong draw(void *into) { return getrandom(into, 1, 0); }\n"
+    assert tag_and_needs("newer", newer) == (f"manylinux_2_25_{platform.machine()}", {"getrandom"})
 
 
 def test_the_hook_alone_beside_old_grpcio_and_protobuf(lab, source, tmp_path):
