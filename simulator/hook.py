@@ -219,6 +219,7 @@ class Hook:
                 group=name,
                 issued_unix_ns=[clock(op.issued - _MARK_SECONDS) for op in its],
                 reached_unix_ns=[clock(op.reached) for op in its],
+                seqs=[op.seq for op in its],
             )
 
     def _pulse(self, at: float) -> pb.Pulse:

@@ -142,16 +142,20 @@ def install(bindings: Any) -> None:
             setattr(owner, name, _Proxy(original, [], name))
 
 
+def can_hear(group: Any) -> bool:
+    """Not of a Python subclass, where pybind11 would take a proxy for the subclass's own method."""
+    return type(group) is sys.modules["torch"]._C._distributed_c10d.ProcessGroup
+
+
 def subscribe(group: Any, subscriber: Subscriber) -> Callable[[], None]:
     """Listen to a group's calls until the returned function is called, or the group is freed.
 
     Listeners run on the calling thread. One that raises affects neither the call nor the others.
     """
-    bindings, key = sys.modules["torch"]._C._distributed_c10d, id(group)
-    install(bindings)
-    if type(group) is not bindings.ProcessGroup:
-        return lambda: None  # pybind11 would take a proxy for the subclass's own method
-    if key not in _watched:
+    if not can_hear(group):
+        return lambda: None
+    install(sys.modules["torch"]._C._distributed_c10d)
+    if (key := id(group)) not in _watched:
         watched = _Watched(any(device.type == "cpu" for device in group._device_types))
         watched.reference = weakref.ref(group, partial(_watched.pop, key))
         _watched[key] = watched

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
 
-from fr_agent.hook import announced, describe, pb
-from fr_agent.hook.announced import ALL_TO_ALL, COLLECTIVES, ROOTED, Listener
-from fr_agent.hook.builtin import time
+from fr_agent.hook import announced, capture, describe, pb, sequence_numbers
+from fr_agent.hook.announced import ALL_TO_ALL, COLLECTIVES, ROOTED, TRANSFERS, Listener
+from fr_agent.hook.builtin import thread, time
 
 PER_SECOND = 250  # stacks of each method, on average
 MAX_FRAMES = 12
@@ -29,15 +29,25 @@ _WINDOW, _PERIOD = 4, 128
 _HOOK = os.path.dirname(__file__) + os.sep
 _C10D = "/distributed/distributed_c10d.py"
 _WRAPPERS = (_C10D, "/distributed/c10d_logger.py")
-_BACKWARD = "backward"
+_BACKWARD, _NO_OP = "backward", "none"
 
 
 class _Group:
-    def __init__(self, name: str, generation: int, size: int) -> None:
+    def __init__(self, group: Any, name: str, generation: int, size: int) -> None:
         self.header = pb.CallSites.group(name) + pb.CallSites.generation(generation)
         self.name, self.size, self.calls = name, size, 0
         self.forward_call = -1  # the count of calls at DDP's last forward pass
         self.unsubscribe: Callable[[], None] = lambda: None
+        self.next_seq = sequence_numbers.reader(group)
+        backends = {group._get_backend(device).name() for device in group._device_types}
+        self.is_gloo, self.transfers = backends == {"gloo"}, 0  # which Gloo's number includes
+        self.latest_seq = self.latest_thread = 0  # of the latest call that was noted
+
+    def count_transfer(self) -> None:
+        self.transfers += 1
+
+    def seq(self) -> int:
+        return max(self.next_seq() - self.transfers, 0)
 
 
 class _Site:
@@ -86,6 +96,19 @@ def _splits(values: Any, members: int) -> tuple[list[int], list[int]]:
     )
 
 
+def _encoded(calls: list[tuple[int, int, _Site]]) -> bytes:
+    sites: dict[_Site, int] = {}
+    indices = [sites.setdefault(site, len(sites)) for _, _, site in calls]
+    return b"".join(
+        (
+            *(pb.CallSites.sites(site.encoded) for site in sites),
+            pb.CallSites.seqs([seq for seq, _, _ in calls]),
+            pb.CallSites.issued_unix_ns([at for _, at, _ in calls]),
+            pb.CallSites.indices(indices),
+        )
+    )
+
+
 class CallSites:
     """It holds no reference to a process group, which would delay that group's destruction."""
 
@@ -94,18 +117,18 @@ class CallSites:
         self._sites: dict[tuple[object, ...], _Site] = {}
         self._operators: dict[int, tuple[str, object]] = {}  # by id, with the object itself
         self._spent_until = dict.fromkeys(COLLECTIVES, 0)
-        self._calls: deque[tuple[_Group, int, _Site]] = deque(maxlen=MAX_UNSENT)
+        self._calls: deque[tuple[_Group, int, int, _Site]] = deque(maxlen=MAX_UNSENT)
         self._splits: deque[tuple[_Group, int, list[int], list[int]]]
         self._splits = deque(maxlen=MAX_UNSENT_SPLITS)
         self._follows_ddp = False
 
     def add(self, group: Any, name: str, generation: int, size: int) -> None:
-        if os.environ.get("FR_AGENT_CALL_SITES") == "0":
+        if os.environ.get("FR_AGENT_CALL_SITES") == "0" or not announced.can_hear(group):
             return
         if not self._follows_ddp:
             self._follows_ddp = True
             announced.subscribe_to_forward_passes(self._note_forward)
-        known = _Group(name, generation, size)
+        known = _Group(group, name, generation, size)
         known.unsubscribe = announced.subscribe(group, partial(self._listener, known))
         if earlier := self._groups.get(id(group)):
             earlier.unsubscribe()
@@ -120,6 +143,8 @@ class CallSites:
     # On the job's threads.
 
     def _listener(self, group: _Group, method: str) -> Listener | None:
+        if method in TRANSFERS and group.is_gloo:
+            return group.count_transfer
         return partial(self._note, method, group) if method in COLLECTIVES else None
 
     def _note(self, op: str, group: _Group) -> None:
@@ -134,17 +159,27 @@ class CallSites:
             sampled or op in ROOTED or op in ALL_TO_ALL or group.calls == group.forward_call + 1
         ):
             return
+        if capture.is_open():
+            return  # Flight Recorder makes no record of it
+        seq, caller = group.seq(), thread.get_ident()
+        raced = seq and seq == group.latest_seq and caller != group.latest_thread
+        group.latest_seq, group.latest_thread = seq, caller
+        if raced:  # either thread may get the number, so this takes back the other's site
+            self._calls.append((group, seq, now, self._site(_NO_OP, None, "", None)))
+            return
         frame, root, operator = _caller(), None, ""
         if frame and frame.f_code.co_filename.endswith(_C10D):
             root, operator = self._arguments(op, group, frame.f_locals, now)
-        self._calls.append((group, now, self._site(op, root, operator, frame if sampled else None)))
+        site = self._site(op, root, operator, frame if sampled else None)
+        self._calls.append((group, seq, now, site))
 
     def _note_forward(self) -> None:
         frame = _caller()
         model = frame and frame.f_locals.get("self")
         if group := self._groups.get(id(getattr(model, "process_group", None))):
             group.forward_call = group.calls
-            self._calls.append((group, time.time_ns(), self._site(_BACKWARD, None, "", frame)))
+            site = self._site(_BACKWARD, None, "", frame)
+            self._calls.append((group, group.seq(), time.time_ns(), site))
 
     def _arguments(self, op: str, group: _Group, values: Any, now: int) -> tuple[int | None, str]:
         if op in ALL_TO_ALL and group.size <= MAX_SPLIT_MEMBERS:
@@ -181,25 +216,15 @@ class CallSites:
 
     def drain(self) -> list[bytes]:
         """A request for each group that has had calls since the last time."""
-        found: dict[_Group, tuple[dict[_Site, int], list[int], list[int], list[bytes]]] = {}
-        for group, at, site in [self._calls.popleft() for _ in range(len(self._calls))]:
-            if group not in found:
-                found[group] = {}, [], [], []
-            sites, times, indices, _ = found[group]
-            times.append(at)
-            indices.append(sites.setdefault(site, len(sites)))
+        calls: defaultdict[_Group, list[tuple[int, int, _Site]]] = defaultdict(list)
+        splits: defaultdict[_Group, list[bytes]] = defaultdict(list)
+        for group, seq, at, site in [self._calls.popleft() for _ in range(len(self._calls))]:
+            calls[group].append((seq, at, site))
         for group, at, sent, expected in [self._splits.popleft() for _ in range(len(self._splits))]:
             if len(sent) == len(expected) == group.size and min(sent + expected) >= 0:
                 parts = pb.Splits.sent(sent), pb.Splits.expected(expected)
-                message = pb.CallSites.splits(pb.Splits.issued_unix_ns(at), *parts)
-                found.setdefault(group, ({}, [], [], []))[3].append(message)
+                splits[group].append(pb.CallSites.splits(pb.Splits.issued_unix_ns(at), *parts))
         return [
-            pb.ReportRequest.call_sites(
-                group.header,
-                *(pb.CallSites.sites(site.encoded) for site in sites),
-                pb.CallSites.issued_unix_ns(times),
-                pb.CallSites.indices(indices),
-                *splits,
-            )
-            for group, (sites, times, indices, splits) in found.items()
+            pb.ReportRequest.call_sites(group.header, _encoded(calls[group]), *splits[group])
+            for group in [*(calls | splits)]
         ]

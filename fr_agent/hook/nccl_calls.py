@@ -14,7 +14,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from fr_agent.hook import announced, flight, frames, native, pb
+from fr_agent.hook import announced, flight, frames, native, pb, sequence_numbers
 from fr_agent.hook.announced import BEGIN_BATCH, END_BATCH, TRANSFERS, Listener
 from fr_agent.hook.builtin import time
 from fr_agent.hook.pb import BlockedCall
@@ -40,6 +40,7 @@ class NcclGroup:
         # Otherwise legacy NCCL gives each pair of ranks a communicator and a stream of its own.
         self.has_one_stream = getattr(group, "bound_device_id", None) is not None
         self.unsubscribe: Callable[[], None] = lambda: None
+        self.next_seq = sequence_numbers.reader(group)
         self.transfers = 0
         self.batch: list[int] | None = None  # the times of the one that is being issued
 
@@ -119,7 +120,7 @@ class NcclCalls:
 
     def _before_collective(self, known: NcclGroup) -> None:
         if not known.batch:
-            self.probe.mark(known.number)
+            self.probe.mark(known.number, known.next_seq)
 
     def _begin_transfers(self, ordered: bool) -> list[int]:
         """Nothing says when a lone send or receive returns, so its time ends with the next one."""

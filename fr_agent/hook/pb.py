@@ -147,6 +147,7 @@ class Arrivals:
     generation = proto.number(2)
     issued_unix_ns = proto.fixed(3)
     reached_unix_ns = proto.fixed(4)
+    seqs = proto.fixed(5)
 
 
 class CallSites:
@@ -156,6 +157,7 @@ class CallSites:
     issued_unix_ns = proto.fixed(4)
     indices = proto.fixed(5)
     splits = proto.nested(6)
+    seqs = proto.fixed(7)
 
 
 class CallSite:

@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 from fr_agent.hook import capture, frames, identity, native, pb, threads
@@ -25,6 +26,7 @@ _STALE_SECONDS = 3.0  # a poll that takes longer is stuck in the driver, and sho
 _device: int | None = None
 _issuer: int | None = None  # the thread that issued the latest NCCL operation
 _this_thread = thread._local()
+_allowance = native.variable("fr_event_allowance")  # how many may be recorded before the next poll
 
 
 def _contexts() -> list[int]:
@@ -115,7 +117,7 @@ class Probe:
     def __init__(self) -> None:
         self._groups: dict[int, tuple[str, int]] = {}  # names and generations, by their numbers
         self._numbers = itertools.count()
-        self._reading = (ctypes.c_int64 * (4 + 3 * _EVENTS))()
+        self._reading = (ctypes.c_int64 * (4 + 4 * _EVENTS))()
         self._arrivals: deque[list[int]] = deque(maxlen=64)
         self._busy: deque[bool] = deque(maxlen=_SHARE_SAMPLES)
         self._oldest_ns, self._held_seconds, self._polled_at = 0, 0.0, float("-inf")
@@ -130,7 +132,8 @@ class Probe:
         wanted = os.environ.get("FR_AGENT_STREAM_PROBE", "").lower() not in ("0", "off", "false")
         if wanted and not self._running:
             self._mark = ctypes.CDLL(native.PATH).fr_mark
-            self._mark.argtypes, self._mark.restype = (ctypes.c_void_p, ctypes.c_int), None
+            self._mark.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
+            self._mark.restype = None
             self._running = threads.start(self._run)
         self._groups[number := next(self._numbers)] = name, generation
         return number
@@ -140,13 +143,15 @@ class Probe:
             n: group for n, group in self._groups.copy().items() if group[0] not in names
         }
 
-    def mark(self, group: int) -> None:
+    def mark(self, group: int, next_seq: Callable[[], int] = int) -> None:
         """Record an event in the caller's stream, ahead of the operation that it now issues."""
         global _issuer
         _issuer = thread.get_ident()
-        bindings, index = sys.modules["torch"]._C, self.device
-        if index is not None and bindings._cuda_getDevice() == index and not capture.is_open():
-            self._mark(bindings._cuda_getCurrentRawStream(index), group)
+        if (index := self.device) is None or _allowance.value <= 0:
+            return
+        bindings = sys.modules["torch"]._C
+        if bindings._cuda_getDevice() == index and not capture.is_open():
+            self._mark(bindings._cuda_getCurrentRawStream(index), group, next_seq())
 
     def stop(self) -> None:
         """Before CUDA is torn down, after which no call into it is safe."""
@@ -201,7 +206,7 @@ class Probe:
         self._oldest_ns, self._polled_at = oldest_ns, now
         self._busy.append(bool(busy))
         if count:
-            self._arrivals.append(self._reading[4 : 4 + 3 * count])
+            self._arrivals.append(self._reading[4 : 4 + 4 * count])
 
     @property
     def held(self) -> bool:
@@ -228,15 +233,16 @@ class Probe:
         by_group: dict[int, list[int]] = {}
         while self._arrivals:
             flat = self._arrivals.popleft()
-            for at in range(0, len(flat), 3):
-                by_group.setdefault(flat[at], []).extend(flat[at + 1 : at + 3])
+            for at in range(0, len(flat), 4):
+                by_group.setdefault(flat[at], []).extend(flat[at + 1 : at + 4])
         return [
             pb.ReportRequest.arrivals(
                 pb.Arrivals.group(known[0]),
                 pb.Arrivals.generation(known[1]),
-                pb.Arrivals.issued_unix_ns(times[0::2]),
-                pb.Arrivals.reached_unix_ns(times[1::2]),
+                pb.Arrivals.seqs(values[0::3]),
+                pb.Arrivals.issued_unix_ns(values[1::3]),
+                pb.Arrivals.reached_unix_ns(values[2::3]),
             )
-            for group, times in by_group.items()
+            for group, values in by_group.items()
             if (known := self._groups.get(group))
         ]

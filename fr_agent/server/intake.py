@@ -114,7 +114,7 @@ class Intake:
                 group = message.generation, message.group
                 records.call_sites.add(group, message.issued, message.splits)
             case messages.Arrivals():
-                records.add_arrivals(message.generation, message.group, message.times_ns)
+                records.add_arrivals(message.generation, message.group, message.arrivals)
             case messages.DeclaredGroup():
                 records.declare(message.group, message.created_ns, message.local_id)
             case messages.Destroyed():

@@ -1,24 +1,22 @@
-"""Matches the hook's call sites to records, by time: a record is made just after its call."""
+"""Matches the hook's call sites to records."""
 
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import lru_cache
-from operator import itemgetter
 
 from msgspec.structs import replace
 
 from fr_agent.dumps.calls import make_call, op_of
-from fr_agent.model import BACKWARD, CallSite, Progress, Splits
+from fr_agent.model import BACKWARD, CallSite, History, Progress, Splits
+from fr_agent.store.numbering import Numbering
 from fr_agent.store.recorder_log import HISTORY
 from fr_agent.wire.call_sites import MAX_SPLITS
 from fr_agent.wire.messages import Issued
 
 MAX_SITES = 2048  # of one process
 MAX_GROUPS = 1024
-_LONGEST_ISSUE_NS = 250_000_000  # but a group's first collective may make the communicator first
+_LONGEST_ISSUE_NS = 250_000_000  # from a call to its record
 _SPLITS_BEHIND, _SPLITS_KEPT = 4, 16  # positions before the last finished one, and in all
-_TIME = itemgetter(0)
 
 
 @lru_cache(maxsize=2048)
@@ -27,10 +25,34 @@ def _in_our_words(site: CallSite) -> CallSite:
 
 
 @dataclass
-class _Unmatched:
+class _Cursor:
+    """How far one recorder has come through a group's calls."""
+
+    numbering: Numbering = field(default_factory=lambda: Numbering(_LONGEST_ISSUE_NS))
+    placed: int = 0  # of the calls that are kept
+    forward: int = 0  # the site of the DDP forward pass whose reductions may still follow
+    forward_from: int = 0  # the number of the first record that has not been given it
+
+    def follow_forward(self, history: History, end: int) -> None:
+        start = bisect_left(history.seqs, self.forward_from)
+        for index in range(start, end) if self.forward else ():
+            if op_of(history.signatures[index]) == "all_reduce":
+                history.sites[index] = self.forward
+            self.forward_from = history.seqs[index] + 1
+
+
+@dataclass
+class _Group:
     calls: list[Issued] = field(default_factory=list)
-    splits: dict[int, Splits] = field(default_factory=dict)
-    matched_until: dict[str, int] = field(default_factory=dict)  # by recorder
+    splits: dict[int, Splits] = field(default_factory=dict)  # by their calls' times
+    cursors: dict[str, _Cursor] = field(default_factory=dict)  # by recorder
+
+    def drop(self, count: int) -> None:
+        for call in self.calls[:count]:
+            self.splits.pop(call.at_ns, None)
+        del self.calls[:count]
+        for cursor in self.cursors.values():
+            cursor.placed = max(cursor.placed - count, 0)
 
 
 class CallSites:
@@ -38,15 +60,21 @@ class CallSites:
 
     def __init__(self) -> None:
         self.sites: dict[int, CallSite] = {}
-        self._groups: dict[tuple[int, str], _Unmatched] = {}
+        self._groups: dict[tuple[int, str], _Group] = {}
 
     def groups(self) -> list[tuple[int, str]]:
-        return [group for group, unmatched in self._groups.items() if unmatched.calls]
+        """Those that may have a site for a new record."""
+        return [
+            group
+            for group, its in self._groups.items()
+            if its.calls or any(cursor.forward for cursor in its.cursors.values())
+        ]
 
     def add(self, group: tuple[int, str], calls: list[Issued], splits: dict[int, Splits]) -> None:
-        its = self._groups[group] = self._groups.pop(group, _Unmatched())
-        its.calls = sorted(its.calls + calls, key=_TIME)[-2 * HISTORY :]
+        its = self._groups[group] = self._groups.pop(group, _Group())
+        its.calls += calls
         its.splits = dict([*its.splits.items(), *splits.items()][-MAX_SPLITS:])
+        its.drop(max(len(its.calls) - 2 * HISTORY, 0))
         if len(self._groups) > MAX_GROUPS:
             del self._groups[next(iter(self._groups))]
         for id, site in {call.id: call.site for call in calls}.items():
@@ -54,41 +82,35 @@ class CallSites:
         for id in list(self.sites)[:-MAX_SITES]:
             del self.sites[id]
 
-    def _call_of(self, calls: Sequence[Issued], progress: Progress, index: int) -> Issued | None:
-        history = progress.history
-        created = history.created_ns[index]
-        latest = bisect_right(calls, created, key=_TIME) - 1
-        if latest < 0 or not (site := self.sites.get(calls[latest].id)):
-            return None
-        call, op = calls[latest], op_of(history.signatures[index])
-        if site.op == BACKWARD:
-            return call if op == "all_reduce" else None
-        its_own = not index or call.at_ns > history.created_ns[index - 1]
-        timely = created - call.at_ns < _LONGEST_ISSUE_NS or history.seqs[index] == 1
-        return call if its_own and timely and site.op == op else None
+    def _op(self, call: Issued) -> str:
+        return site.op if (site := self.sites.get(call.id)) else ""
 
     def match(self, group: tuple[int, str], recorder: str, progress: Progress) -> bool:
-        """Fill in a group's new records, and return whether there were any."""
+        """Give a group's records their sites and splits. Returns whether any may have changed."""
         its, history = self._groups[group], progress.history
-        created = history.created_ns
-        first = bisect_right(created, its.matched_until.get(recorder, 0))
-        if first == len(created):
+        cursor = its.cursors.setdefault(recorder, _Cursor())
+        calls = its.calls[cursor.placed :]
+        places = cursor.numbering.place(history, ((c.seq, c.at_ns, self._op(c)) for c in calls))
+        follows = cursor.forward and history.seqs and history.seqs[-1] >= cursor.forward_from
+        if not places and not follows:
             return False
-        history.sites, splits = history.sites or [0] * len(created), dict(progress.splits)
-        for index in range(first, len(created)):
-            if call := self._call_of(its.calls, progress, index):
-                history.sites[index] = call.id
-                if call.at_ns in its.splits:
-                    splits[history.seqs[index]] = its.splits[call.at_ns]
+        history.sites, splits = history.sites or [0] * len(history.seqs), dict(progress.splits)
+        for call, (index, own) in zip(calls, places, strict=False):
+            cursor.follow_forward(history, index or 0)
+            cursor.forward = 0
+            if index is None:
+                continue
+            seq = history.seqs[index]
+            # Of two calls before one record, the earlier has made none.
+            history.sites[index] = call.id if own else 0
+            splits.pop(seq, None)
+            if own and call.at_ns in its.splits:
+                splits[seq] = its.splits[call.at_ns]
+            if self._op(call) == BACKWARD:
+                cursor.forward, cursor.forward_from = call.id, seq
+        cursor.follow_forward(history, len(history.seqs))
         kept = [item for item in splits.items() if item[0] > progress.finished - _SPLITS_BEHIND]
         progress.splits = dict(kept[:_SPLITS_KEPT])
-        its.matched_until[recorder] = created[-1]
+        cursor.placed += len(places)
+        its.drop(min(each.placed for each in its.cursors.values()))
         return True
-
-    def trim(self, group: tuple[int, str]) -> None:
-        """Drop what every recorder has passed. A forward pass stays for its later reductions."""
-        its = self._groups[group]
-        until = min(its.matched_until.values(), default=0)
-        passed = bisect_right(its.calls, until, key=_TIME)
-        del its.calls[: passed - (passed > 0 and its.calls[passed - 1].site.op == BACKWARD)]
-        its.splits = {at: each for at, each in its.splits.items() if at > until}

@@ -1,7 +1,6 @@
 """All of one process's recorders, and the groups that their records belong to."""
 
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -12,10 +11,10 @@ from fr_agent.errors import ProtocolError
 from fr_agent.model import FINISHED, SETUP_RECORDER, Group, Progress, Rank, Record
 from fr_agent.store.call_sites import CallSites
 from fr_agent.store.dump_diff import DumpDiff
-from fr_agent.store.recorder_log import HISTORY, RecorderLog, shown
+from fr_agent.store.recorder_log import Arrivals, RecorderLog, shown
 from fr_agent.store.ring import Ring
 from fr_agent.text import pack_ranks
-from fr_agent.wire.messages import MAX_DECLARED_GROUPS, Counter, Records, Stall
+from fr_agent.wire.messages import MAX_DECLARED_GROUPS, Arrival, Counter, Records, Stall
 
 MAX_RECORDERS = 16
 NCCL_RECORDERS = ("nccl", "nccl2")
@@ -49,7 +48,7 @@ class RankRecords:
         self._config: dict[str, object] = {}  # of the dump being read
         self._generation = 0
         self._shed = 0
-        self._arrivals: dict[tuple[int, str], deque[tuple[int, int]]] = {}  # without records yet
+        self._arrivals: dict[tuple[int, str], Arrivals] = {}
         self._counters: Sequence[Counter] = ()
         self._stalls: Sequence[Stall] = ()
 
@@ -236,7 +235,6 @@ class RankRecords:
         for group in self.call_sites.groups():
             progress = log.progress.get(self._keys.get((recorder, *group, 0), ""))
             if progress and self.call_sites.match(group, recorder, progress):
-                self.call_sites.trim(group)
                 log.changed()
 
     @property
@@ -253,18 +251,16 @@ class RankRecords:
         generation, at_ns = self._leaving
         return at_ns / 1e9 if at_ns and generation == self._generation else None
 
-    def add_arrivals(self, generation: int, name: str, arrivals: Iterable[tuple[int, int]]) -> None:
-        self._arrivals.setdefault((generation, name), deque(maxlen=HISTORY)).extend(arrivals)
+    def add_arrivals(self, generation: int, name: str, arrivals: Iterable[Arrival]) -> None:
+        self._arrivals.setdefault((generation, name), Arrivals()).waiting.extend(arrivals)
         self._limit(self._arrivals, tuple)
 
     def _match_arrivals(self) -> None:
-        for (generation, name), arrivals in list(self._arrivals.items()):
-            for recorder, log in self._logs.items():
+        for (generation, name), arrivals in self._arrivals.items():
+            for recorder, log in self._logs.items() if arrivals.waiting else ():
                 key = self._keys.get((recorder, generation, name, 0))
                 if key in log.progress and recorder in NCCL_RECORDERS:
                     log.add_arrivals(key, arrivals)
-            if not arrivals:
-                del self._arrivals[generation, name]
 
     def set_pulse(self, counters: Sequence[Counter], stalls: Sequence[Stall]) -> None:
         self._counters, self._stalls = counters, stalls

@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from fr_agent.model import ANY_PEER, FINISHED, PENDING, History, Progress, Record, State
+from fr_agent.store.numbering import Numbering
 from fr_agent.store.ring import Ring
+from fr_agent.wire.messages import Arrival
 
 HISTORY = 2048  # collectives of each group
 SHARED_HISTORY = 8 * HISTORY  # more groups than that allows divide this among them
@@ -31,6 +33,14 @@ def _waited_from(record: Record) -> int:
     """The hook marks a transfer as started when it is waited for. PyTorch marks only its end."""
     known = not record.streamed and 0 < record.started_ns < record.completed_ns
     return record.started_ns if known else record.created_ns
+
+
+class Arrivals:
+    """One group's, until their records have come."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[Arrival] = deque(maxlen=HISTORY)
+        self.numbering = Numbering(_LONGEST_ISSUE_NS)
 
 
 class RecorderLog:
@@ -165,16 +175,15 @@ class RecorderLog:
             if record.state == "failed":
                 ended.append(record)
 
-    def add_arrivals(self, key: str, arrivals: deque[tuple[int, int]]) -> None:
+    def add_arrivals(self, key: str, arrivals: Arrivals) -> None:
         """Note when the GPU got to collectives. Arrivals whose records are yet to come are left."""
         history = self.progress[key].history
-        created = history.created_ns
-        while arrivals and created and arrivals[0][0] <= created[-1]:
-            issued_ns, reached_ns = arrivals.popleft()
-            at = bisect_left(created, issued_ns)
-            if at < len(created) and created[at] - issued_ns < _LONGEST_ISSUE_NS:
-                history.queued_ns = history.queued_ns or [0] * len(created)
-                history.queued_ns[at] = max(reached_ns - created[at], 1)
+        calls = ((each.seq, each.issued_ns, None) for each in arrivals.waiting)
+        for at, own in arrivals.numbering.place(history, calls):
+            reached_ns = arrivals.waiting.popleft().reached_ns
+            if own and at is not None:
+                history.queued_ns = history.queued_ns or [0] * len(history.seqs)
+                history.queued_ns[at] = max(reached_ns - history.created_ns[at], 1)
                 self._view = None
 
     def abandon_behind_failure(self) -> list[Record]:

@@ -32,12 +32,19 @@ def _site(data: bytes) -> tuple[int, CallSite]:
     return int.from_bytes(digest.digest(), "big") or 1, site
 
 
+def seqs(message: pb.CallSites | pb.Arrivals) -> list[int]:
+    if not message.seqs:
+        return [0] * len(message.issued_unix_ns)
+    return convert.times(message.seqs, message.issued_unix_ns)[0]
+
+
 def issued(message: pb.CallSites) -> list[Issued]:
     times, indices = convert.times(message.issued_unix_ns, message.indices)
     if max(indices, default=-1) >= len(message.sites) or len(message.sites) > len(times):
         raise ProtocolError("each call needs a site, and each site a call")
     sites = list(map(_site, message.sites))
-    return [Issued(at, *sites[index]) for at, index in zip(times, indices, strict=True)]
+    calls = zip(seqs(message), times, indices, strict=True)
+    return [Issued(seq, at, *sites[index]) for seq, at, index in calls]
 
 
 def splits(message: pb.CallSites) -> dict[int, Splits]:

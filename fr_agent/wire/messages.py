@@ -127,13 +127,20 @@ class RawDump(Struct, frozen=True):
     batches: tuple[list[int], list[int]] | None  # when each call began, and when it ended
 
 
+class Arrival(NamedTuple):
+    seq: int  # as the hook counts; 0 if not known
+    issued_ns: int
+    reached_ns: int  # when the GPU got to the collective
+
+
 class Arrivals(Struct, frozen=True):
     generation: int
     group: str
-    times_ns: list[tuple[int, int]]  # when each collective was issued, and when the GPU got to it
+    arrivals: list[Arrival]
 
 
 class Issued(NamedTuple):
+    seq: int  # as the hook counts; 0 if not known
     at_ns: int
     id: int  # the same for the same lines and arguments, wherever the code is installed
     site: CallSite

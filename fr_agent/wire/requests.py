@@ -160,8 +160,9 @@ def _raw_dump(message: pb.RawDump, now: float) -> messages.RawDump:
 
 
 def _arrivals(message: pb.Arrivals, now: float) -> messages.Arrivals:
-    times = zip(*convert.times(message.issued_unix_ns, message.reached_unix_ns), strict=True)
-    return messages.Arrivals(message.generation, name(message.group), list(times))
+    issued, reached = convert.times(message.issued_unix_ns, message.reached_unix_ns)
+    arrivals = map(messages.Arrival, call_sites.seqs(message), issued, reached)
+    return messages.Arrivals(message.generation, name(message.group), list(arrivals))
 
 
 def _call_sites(message: pb.CallSites, now: float) -> messages.CallSites:

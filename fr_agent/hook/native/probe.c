@@ -38,20 +38,20 @@ typedef struct {
   atomic_int state;
   int group;
   void *event, *stream;
-  int64_t recorded_ns;
+  int64_t seq, recorded_ns;
 } slot;
 
 // What a poll found. streams.py has the same layout.
 typedef struct {
   int64_t oldest_ns, busy, default_advanced, count;
   struct {
-    int64_t group, recorded_ns, reached_ns;
+    int64_t group, seq, recorded_ns, reached_ns;
   } arrivals[EVENTS];
 } reading;
 
 static slot slots[EVENTS];
 static atomic_uint next_slot;
-static atomic_int allowance;
+EXPORT atomic_int fr_event_allowance;
 static atomic_int failed;  // CUDA's first error
 static atomic_int bound_device = -1;
 // An event that the GPU reached at a known time, by which the others' times are told.
@@ -100,14 +100,14 @@ bool is_reached(void *cuda_event) {
 }
 
 // From the job's thread, just before it issues an operation behind `stream`.
-EXPORT void fr_mark(void *stream, int group) {
-  if (allowance <= 0) return;
-  allowance--;
+EXPORT void fr_mark(void *stream, int group, int64_t seq) {
+  if (fr_event_allowance-- <= 0) return;
   slot *taken = &slots[next_slot % EVENTS];
   if (failed || is_captured(stream)) return;
   next_slot++;
   if (!atomic_compare_exchange_strong(&taken->state, &(int){FREE}, CLAIMED)) return;
-  taken->stream = stream, taken->group = group, taken->recorded_ns = now_ns(CLOCK_REALTIME);
+  taken->stream = stream, taken->group = group, taken->seq = seq;
+  taken->recorded_ns = now_ns(CLOCK_REALTIME);
   taken->state = succeeded(cuda.record(taken->event, stream)) ? RECORDED : FREE;
 }
 
@@ -157,6 +157,7 @@ static void note_arrival(const slot *reached, reading *found) {
                reached->recorded_ns - reference_ns < 6 * CALIBRATION_AGE_NS;
   if (!timed || !succeeded(cuda.elapsed(&milliseconds, reference, reached->event))) return;
   found->arrivals[found->count].group = reached->group;
+  found->arrivals[found->count].seq = reached->seq;
   found->arrivals[found->count].recorded_ns = reached->recorded_ns;
   found->arrivals[found->count++].reached_ns = reference_ns + (int64_t)(milliseconds * 1e6);
 }
@@ -190,6 +191,6 @@ EXPORT long fr_poll_streams(reading *found) {
   if (!failed) calibrate();
   collect(found);
   found->busy = !failed && !is_captured(NULL) && !succeeded(cuda.query_stream(NULL));
-  allowance = EVENTS_PER_POLL;
+  fr_event_allowance = EVENTS_PER_POLL;
   return failed;
 }

@@ -268,32 +268,36 @@ class StreamProbe(_message.Message):
     def __init__(self, oldest_event_unix_ns: _Optional[int] = ..., held_seconds: _Optional[float] = ..., busy: bool = ..., busy_share: _Optional[float] = ..., graphs: bool = ...) -> None: ...
 
 class Arrivals(_message.Message):
-    __slots__ = ("group", "generation", "issued_unix_ns", "reached_unix_ns")
+    __slots__ = ("group", "generation", "issued_unix_ns", "reached_unix_ns", "seqs")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     ISSUED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
     REACHED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    SEQS_FIELD_NUMBER: _ClassVar[int]
     group: str
     generation: int
     issued_unix_ns: _containers.RepeatedScalarFieldContainer[int]
     reached_unix_ns: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, group: _Optional[str] = ..., generation: _Optional[int] = ..., issued_unix_ns: _Optional[_Iterable[int]] = ..., reached_unix_ns: _Optional[_Iterable[int]] = ...) -> None: ...
+    seqs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[str] = ..., generation: _Optional[int] = ..., issued_unix_ns: _Optional[_Iterable[int]] = ..., reached_unix_ns: _Optional[_Iterable[int]] = ..., seqs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class CallSites(_message.Message):
-    __slots__ = ("group", "generation", "sites", "issued_unix_ns", "indices", "splits")
+    __slots__ = ("group", "generation", "sites", "issued_unix_ns", "indices", "splits", "seqs")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
     ISSUED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
     INDICES_FIELD_NUMBER: _ClassVar[int]
     SPLITS_FIELD_NUMBER: _ClassVar[int]
+    SEQS_FIELD_NUMBER: _ClassVar[int]
     group: str
     generation: int
     sites: _containers.RepeatedScalarFieldContainer[bytes]
     issued_unix_ns: _containers.RepeatedScalarFieldContainer[int]
     indices: _containers.RepeatedScalarFieldContainer[int]
     splits: _containers.RepeatedCompositeFieldContainer[Splits]
-    def __init__(self, group: _Optional[str] = ..., generation: _Optional[int] = ..., sites: _Optional[_Iterable[bytes]] = ..., issued_unix_ns: _Optional[_Iterable[int]] = ..., indices: _Optional[_Iterable[int]] = ..., splits: _Optional[_Iterable[_Union[Splits, _Mapping]]] = ...) -> None: ...
+    seqs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[str] = ..., generation: _Optional[int] = ..., sites: _Optional[_Iterable[bytes]] = ..., issued_unix_ns: _Optional[_Iterable[int]] = ..., indices: _Optional[_Iterable[int]] = ..., splits: _Optional[_Iterable[_Union[Splits, _Mapping]]] = ..., seqs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class CallSite(_message.Message):
     __slots__ = ("op", "frames", "root", "operator")

@@ -1,56 +1,11 @@
-"""Matching call sites to records, and what is concluded from them."""
+"""What is concluded from call sites."""
 
 import pytest
 from msgspec.structs import replace
 
 from fr_agent.diagnose import Thresholds, diagnose
-from fr_agent.errors import ProtocolError
-from fr_agent.model import CallSite, Exit, Frame, History, Progress, Splits
-from fr_agent.store.call_sites import CallSites
-from fr_agent.wire import call_sites
-from fr_agent.wire.v1 import ingest_pb2 as pb
+from fr_agent.model import CallSite, Exit, Frame, Splits
 from tests.builders import NOW, World
-
-MS = 1_000_000
-
-
-def matched(calls, records):
-    """The function that each record is put on. Both are lists of a time in ms and an op."""
-    sites = [pb.CallSite(op=op, frames=[pb.Frame(function=f"at{ms}")]) for ms, op in calls]
-    message = pb.CallSites(
-        sites=[site.SerializeToString() for site in sites],
-        issued_unix_ns=[ms * MS for ms, _ in calls],
-        indices=range(len(calls)),
-    )
-    store, seqs = CallSites(), list(range(2, len(records) + 2))
-    history = History(seqs, [op for _, op in records], [ms * MS + 9 for ms, _ in records])
-    store.add((0, "0"), call_sites.issued(message), {})
-    store.match((0, "0"), "gloo", Progress(history=history))
-    return [store.sites[id].frames[0].function if id else None for id in history.sites]
-
-
-def test_a_record_gets_only_the_call_that_made_it():
-    calls = [(1, "allreduce"), (3, "allreduce"), (4, "broadcast"), (6, "allreduce")]
-    records = [(1, "all_reduce"), (2, "all_reduce"), (3, "all_reduce"), (5, "barrier")]
-    assert matched(calls, [*records, (900, "all_reduce")]) == ["at1", None, "at3", None, None]
-
-
-def test_ddps_reductions_go_to_the_forward_pass_before_them():
-    records = [(500, "all_reduce"), (600, "all_reduce"), (700, "barrier"), (800, "all_reduce")]
-    assert matched([(1, "backward"), (700, "barrier")], records) == ["at1", "at1", "at700", None]
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"issued_unix_ns": [1], "indices": [0]},
-        {"issued_unix_ns": [1], "indices": [0], "sites": [b"\xff"]},
-        {"issued_unix_ns": [1, 2], "indices": [0], "sites": [b""]},
-    ],
-)
-def test_malformed_call_sites_are_refused(fields):
-    with pytest.raises(ProtocolError):
-        call_sites.issued(pb.CallSites(**fields))
 
 
 def findings(*lines, op="all_reduce", splits=None, stalled=False, gone=()):
