@@ -11,6 +11,7 @@ from fr_agent.hook.builtin import posix, thread
 from fr_agent.hook.native import library
 
 T = TypeVar("T")
+R = TypeVar("R")
 Place = tuple[str, str, int]  # function, file, line
 _MAX_DEPTH = 10_000
 _current_frames, _current_exceptions = sys._current_frames, sys._current_exceptions
@@ -64,7 +65,8 @@ def stack(frame: FrameType | None) -> list[Place]:
     return places
 
 
-def _lend(borrowed: dict[int, T], look: Callable[[dict[int, T]], object]) -> object:
+def lend(borrowed: dict[int, T], look: Callable[[dict[int, T]], R]) -> R:
+    """Show `look` objects of the job's. Its main thread frees any that it drops meanwhile."""
     held = list(borrowed.values())
     try:
         return look(borrowed)
@@ -77,7 +79,7 @@ def with_frames(look: Callable[[dict[int, FrameType]], T]) -> T:
     """`look` gets the other threads' innermost frames. It must not block, or keep any."""
     borrowed = library.fr_without_collector(_current_frames)
     del borrowed[thread.get_ident()]  # which would make a cycle that holds them all
-    return _lend(borrowed, look)  # type: ignore[return-value]
+    return lend(borrowed, look)
 
 
 def _exceptions() -> dict[int, BaseException]:
@@ -88,7 +90,7 @@ def _exceptions() -> dict[int, BaseException]:
 
 def with_exceptions(look: Callable[[dict[int, BaseException]], T]) -> T:
     """The same for the exceptions that threads are handling, or cleaning up after."""
-    return _lend(_exceptions(), look)  # type: ignore[return-value]
+    return lend(_exceptions(), look)
 
 
 find_main()

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from fr_agent.hook import announced, flight, frames, native, pb, sequence_numbers
 from fr_agent.hook.announced import BEGIN_BATCH, END_BATCH, TRANSFERS, Listener
@@ -20,6 +20,7 @@ from fr_agent.hook.builtin import time
 from fr_agent.hook.pb import BlockedCall
 from fr_agent.hook.streams import NO_GROUP, Probe
 
+T = TypeVar("T")
 MAX_BATCHES = 1024  # as many as CUDA's launch queue holds
 _C10D = "/distributed/distributed_c10d.py"
 _PEER_ARGUMENTS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
@@ -55,18 +56,27 @@ def _waits_at_once(frame: FrameType | None) -> bool:
     return False
 
 
+def _module_of(frame: FrameType) -> str:
+    name = dict.get(frame.f_globals, "__name__")
+    return name if type(name) is str else ""
+
+
+def _plain(number: object) -> int | None:
+    return number if type(number) is int else None
+
+
 def _innermost_frames(innermost: dict[int, FrameType]) -> list[FrameType]:
     """Of the job's threads, without the wrappers around their calls."""
     found = []
     for frame in map(innermost.get, frames.job_threads()):
-        while frame and frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
+        while frame and _module_of(frame).startswith(_WRAPPERS):
             frame = frame.f_back
         found += [frame] if frame else []
     return found
 
 
 def _communicates(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__", "")
+    module = _module_of(frame)
     return module.startswith("torch.distributed.") and bool(_CALLS.fullmatch(frame.f_code.co_name))
 
 
@@ -105,10 +115,6 @@ class NcclCalls:
         self._groups = {
             key: known for key, known in self._groups.items() if known.name not in names
         }
-
-    def _existing(self) -> list[tuple[Any, NcclGroup]]:
-        groups, known = list(self._module._world.pg_names), self._groups
-        return [(group, known[id(group)]) for group in groups if id(group) in known]
 
     # On the job's threads.
 
@@ -154,11 +160,21 @@ class NcclCalls:
 
     def positions(self) -> dict[int, flight.Position]:
         """Where each legacy group stands, by its local id, without Flight Recorder."""
-        return {
-            known.local_id: flight.Position(_sequence_number(group), known.transfers)
-            for group, known in self._existing()
-            if known.local_id is not None
-        }
+        return self._with_groups(
+            lambda groups: {
+                known.local_id: flight.Position(_sequence_number(group), known.transfers)
+                for group, known in groups
+                if known.local_id is not None
+            }
+        )
+
+    def _with_groups(self, look: Callable[[list[tuple[Any, NcclGroup]]], T]) -> T:
+        """The job may destroy a group meanwhile, whose destructor must not run on this thread."""
+        known = self._groups
+        return frames.lend(
+            {id(group): group for group in list(self._module._world.pg_names)},
+            lambda groups: look([(groups[key], known[key]) for key in groups if key in known]),
+        )
 
     def blocked_call(self) -> bytes:
         """Activity.call, for a thread that stands in one legacy group's call.
@@ -176,16 +192,18 @@ class NcclCalls:
             place, now = (id(frame), frame.f_lasti), time.monotonic()
             self._since[place] = before.get(place, now)
             # Reading a frame's variables keeps their values alive, so the call has to have lasted.
-            if place in before and _communicates(frame) and (call := self._describe(frame)):
+            lasts = place in before and _communicates(frame)
+            if lasts and (call := self._with_groups(partial(self._describe, frame))):
                 calls.append(pb.Activity.call(call, BlockedCall.seconds(now - before[place])))
         return calls[0] if calls else b""
 
-    def _describe(self, frame: FrameType) -> bytes:
+    def _describe(self, frame: FrameType, groups: list[tuple[Any, NcclGroup]]) -> bytes:
+        """Comparing, hashing or converting a value that is not plain would run the job's code."""
         function, values = frame.f_code.co_name, frame.f_locals
         named = [values[name] for name in _GROUP_NAMES if name in values]
-        if named[:1] == [None] and frame.f_code.co_filename.endswith(_C10D):
+        if named and named[0] is None and frame.f_code.co_filename.endswith(_C10D):
             named = [self._module._world.default_pg]
-        for group, known in self._existing():
+        for group, known in groups:
             if any(it is group or (type(it) is str and it == known.name) for it in named):
                 head = BlockedCall.recorder(flight.LEGACY_NCCL) + BlockedCall.group(known.name)
                 position = self._position(function, values, group, known)
@@ -201,7 +219,7 @@ class NcclCalls:
             return b"" if seq else BlockedCall.op("batch_isend_irecv") + BlockedCall.seq(1)
         if side := _PEER_ARGUMENTS.get(function):
             members = self._module._world.pg_group_ranks[group]
-            peer = values.get(f"group_{side}")
-            peer = members.get(values.get(side)) if peer is None else peer
+            peer, rank = (_plain(values.get(name)) for name in (f"group_{side}", side))
+            peer = members.get(rank) if peer is None else peer
             return BlockedCall.op(function.removeprefix("i")) + BlockedCall.peer(peer)
         return BlockedCall.op(function.strip("_")) + BlockedCall.seq(seq) if seq else b""

@@ -17,7 +17,9 @@ def histories(server, ranks, broadcast):
     for snapshot, _ in server.jobs():
         found = [p.history for rank in snapshot.ranks.values() for p in rank.progress.values()]
         last = [history.signatures[-1] for history in found if history.signatures]
-        if sum(signature.startswith(f"broadcast of {broadcast} ") for signature in last) == len(ranks):
+        if sum(signature.startswith(f"broadcast of {broadcast} ") for signature in last) == len(
+            ranks
+        ):
             return snapshot.sites, found
     return None
 
