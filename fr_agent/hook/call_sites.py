@@ -26,6 +26,7 @@ MAX_SPLIT_MEMBERS = 1024
 _BURST_NS = 8_000_000_000  # of the rate above, that may be spent at once
 # Beyond that rate, the first few of every so many calls are sampled: the same ones on every rank.
 _WINDOW, _PERIOD = 4, 128
+_ALWAYS_NOTED = frozenset(ROOTED + ALL_TO_ALL)
 _HOOK = os.path.dirname(__file__) + os.sep
 _C10D = "/distributed/distributed_c10d.py"
 _WRAPPERS = (_C10D, "/distributed/c10d_logger.py")
@@ -47,11 +48,16 @@ class _Group:
         self.transfers += 1
 
     def seq(self) -> int:
-        return max(self.next_seq() - self.transfers, 0)
+        seq = self.next_seq() - self.transfers
+        return seq if seq > 0 else 0
 
 
 class _Site:
-    def __init__(self, op: str, root: int | None, operator: str, frames: list[FrameType]) -> None:
+    def __init__(self, op: str, root: int | None, operator: str, frame: FrameType | None) -> None:
+        frames: list[FrameType] = []
+        while frame and len(frames) < MAX_FRAMES:
+            frames.append(frame)
+            frame = frame.f_back
         self._codes = [frame.f_code for frame in frames]  # so that their ids are not reused
         places = [(f.f_code.co_name, f.f_code.co_filename, f.f_lineno or 0) for f in frames]
         self.encoded = (
@@ -63,7 +69,7 @@ class _Site:
 
 
 def _caller() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(3)  # past the listener and the interceptor
     while frame and frame.f_code.co_filename.startswith(_HOOK):
         frame = frame.f_back
     return frame
@@ -116,7 +122,7 @@ class CallSites:
         self._groups: dict[int, _Group] = {}  # by the id of the process group
         self._sites: dict[tuple[object, ...], _Site] = {}
         self._operators: dict[int, tuple[str, object]] = {}  # by id, with the object itself
-        self._spent_until = dict.fromkeys(COLLECTIVES, 0)
+        self._spent_until = dict.fromkeys(COLLECTIVES, -_BURST_NS)
         self._calls: deque[tuple[_Group, int, int, _Site]] = deque(maxlen=MAX_UNSENT)
         self._splits: deque[tuple[_Group, int, list[int], list[int]]]
         self._splits = deque(maxlen=MAX_UNSENT_SPLITS)
@@ -148,30 +154,29 @@ class CallSites:
         return partial(self._note, method, group) if method in COLLECTIVES else None
 
     def _note(self, op: str, group: _Group) -> None:
-        now, group.calls = time.time_ns(), group.calls + 1
-        spent_until = max(self._spent_until[op], now - _BURST_NS)
+        now, group.calls = time.monotonic_ns(), group.calls + 1
+        spent_until = self._spent_until[op]
         sampled = spent_until < now or group.calls % _PERIOD < _WINDOW
         if spent_until < now:
+            spent_until = spent_until if spent_until > now - _BURST_NS else now - _BURST_NS
             self._spent_until[op] = spent_until + 1_000_000_000 // PER_SECOND
         # A wrong root or split hangs the job at once, so these are read at every call.
         # The call after a forward pass shows where DDP's own reductions end.
-        if not (
-            sampled or op in ROOTED or op in ALL_TO_ALL or group.calls == group.forward_call + 1
-        ):
+        if not (sampled or op in _ALWAYS_NOTED or group.calls == group.forward_call + 1):
             return
         if capture.is_open():
             return  # Flight Recorder makes no record of it
-        seq, caller = group.seq(), thread.get_ident()
+        seq, at, caller = group.seq(), time.time_ns(), thread.get_ident()
         raced = seq and seq == group.latest_seq and caller != group.latest_thread
         group.latest_seq, group.latest_thread = seq, caller
         if raced:  # either thread may get the number, so this takes back the other's site
-            self._calls.append((group, seq, now, self._site(_NO_OP, None, "", None)))
+            self._calls.append((group, seq, at, self._site(_NO_OP, None, "", None)))
             return
         frame, root, operator = _caller(), None, ""
         if frame and frame.f_code.co_filename.endswith(_C10D):
-            root, operator = self._arguments(op, group, frame.f_locals, now)
+            root, operator = self._arguments(op, group, frame.f_locals, at)
         site = self._site(op, root, operator, frame if sampled else None)
-        self._calls.append((group, seq, now, site))
+        self._calls.append((group, seq, at, site))
 
     def _note_forward(self) -> None:
         frame = _caller()
@@ -181,9 +186,9 @@ class CallSites:
             site = self._site(_BACKWARD, None, "", frame)
             self._calls.append((group, group.seq(), time.time_ns(), site))
 
-    def _arguments(self, op: str, group: _Group, values: Any, now: int) -> tuple[int | None, str]:
+    def _arguments(self, op: str, group: _Group, values: Any, at: int) -> tuple[int | None, str]:
         if op in ALL_TO_ALL and group.size <= MAX_SPLIT_MEMBERS:
-            self._splits.append((group, now, *_splits(values, group.size)))
+            self._splits.append((group, at, *_splits(values, group.size)))
         root = values["opts"].rootRank if op in ROOTED and "opts" in values else None
         return root, self._operator(values.get("op")) if "reduce" in op else ""
 
@@ -198,18 +203,17 @@ class CallSites:
     def _site(self, op: str, root: int | None, operator: str, frame: FrameType | None) -> _Site:
         while frame and frame.f_code.co_filename.endswith(_WRAPPERS):
             frame = frame.f_back
-        frames, parts = [], [op, root, operator]
+        innermost, parts = frame, [op, root, operator]
         for _ in range(MAX_FRAMES):
             if frame is None:
                 break
-            frames.append(frame)
             parts += id(frame.f_code), frame.f_lasti
             frame = frame.f_back
         site = self._sites.get(key := tuple(parts))
         if site is None:
             if len(self._sites) >= MAX_SITES:
                 self._sites = {}
-            site = self._sites[key] = _Site(op, root, operator, frames)
+            site = self._sites[key] = _Site(op, root, operator, innermost)
         return site
 
     # On the hook's threads.

@@ -94,7 +94,7 @@ class NcclCalls:
         self._module = module
         self._groups: dict[int, NcclGroup] = {}  # by the id of the process group
         self._batches: deque[list[int]] = deque(maxlen=MAX_BATCHES)  # when each began and ended
-        self._lone = [0, 0]  # the same of the latest send or receive outside a batch
+        self._single = [0, 0]  # the same of the latest send or receive outside a batch
         self._since: dict[tuple[int, int], float] = {}  # since when, by frame and instruction
         self._legacy = False
 
@@ -126,12 +126,12 @@ class NcclCalls:
 
     def _before_collective(self, known: NcclGroup) -> None:
         if not known.batch:
-            self.probe.mark(known.number, known.next_seq)
+            self.probe.record_event(known.number, known.next_seq)
 
     def _begin_transfers(self, ordered: bool) -> list[int]:
         """Nothing says when a lone send or receive returns, so its time ends with the next one."""
-        self.probe.mark(NO_GROUP)
-        self._lone[1] = self._lone[1] or time.time_ns()
+        self.probe.record_event(NO_GROUP)
+        self._single[1] = self._single[1] or time.time_ns()
         times = [time.time_ns(), 0]
         if ordered:
             self._batches.append(times)
@@ -141,7 +141,7 @@ class NcclCalls:
         known.transfers += 1
         if not known.batch:
             ordered = known.has_one_stream or _waits_at_once(sys._getframe())
-            self._lone = self._begin_transfers(ordered)
+            self._single = self._begin_transfers(ordered)
 
     def _open_batch(self, known: NcclGroup) -> None:
         known.batch = self._begin_transfers(ordered=True)

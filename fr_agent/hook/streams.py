@@ -128,12 +128,12 @@ class Probe:
         self.failure = ""  # why it has stopped for good
 
     def add_group(self, name: str, generation: int) -> int:
-        """The number by which `mark` knows an NCCL group. The first starts the probe."""
+        """The number by which `record_event` knows an NCCL group. The first starts the probe."""
         wanted = os.environ.get("FR_AGENT_STREAM_PROBE", "").lower() not in ("0", "off", "false")
         if wanted and not self._running:
-            self._mark = ctypes.CDLL(native.PATH).fr_mark
-            self._mark.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
-            self._mark.restype = None
+            self._record = ctypes.CDLL(native.PATH).fr_record_event
+            self._record.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
+            self._record.restype = None
             self._running = threads.start(self._run)
         self._groups[number := next(self._numbers)] = name, generation
         return number
@@ -143,7 +143,7 @@ class Probe:
             n: group for n, group in self._groups.copy().items() if group[0] not in names
         }
 
-    def mark(self, group: int, next_seq: Callable[[], int] = int) -> None:
+    def record_event(self, group: int, next_seq: Callable[[], int] = int) -> None:
         """Record an event in the caller's stream, ahead of the operation that it now issues."""
         global _issuer
         _issuer = thread.get_ident()
@@ -151,7 +151,7 @@ class Probe:
             return
         bindings = sys.modules["torch"]._C
         if bindings._cuda_getDevice() == index and not capture.is_open():
-            self._mark(bindings._cuda_getCurrentRawStream(index), group, next_seq())
+            self._record(bindings._cuda_getCurrentRawStream(index), group, next_seq())
 
     def stop(self) -> None:
         """Before CUDA is torn down, after which no call into it is safe."""

@@ -100,7 +100,7 @@ bool is_reached(void *cuda_event) {
 }
 
 // From the job's thread, just before it issues an operation behind `stream`.
-EXPORT void fr_mark(void *stream, int group, int64_t seq) {
+EXPORT void fr_record_event(void *stream, int group, int64_t seq) {
   if (fr_event_allowance-- <= 0) return;
   slot *taken = &slots[next_slot % EVENTS];
   if (failed || is_captured(stream)) return;
