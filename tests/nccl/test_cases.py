@@ -28,6 +28,7 @@ CHOSEN = {
         *ON_BOTH,
         "missing_at_new_group",
         "frozen_timing",
+        "evaluates_in_thread",
         "gpu_xid",
         "gpu_computing",
         "skipped_backward",
