@@ -20,3 +20,13 @@ def write(folder, entries_of=hang, **options):
 
 def verdict(folder):
     return [(f.kind, f.culprit_ranks) for f in dump_files.read([folder]).report.findings]
+
+
+def small_dump(entries=3):
+    return {
+        "version": "2.10",
+        "entries": [
+            {"record_id": n, "process_group": (str(n), "größe"), "input_sizes": [[n, 4]]}
+            for n in range(entries)
+        ],
+    }

@@ -13,6 +13,7 @@ from fr_agent.dumps import pickle_guard
 from fr_agent.dumps.decode import decode
 from fr_agent.errors import DumpError
 from simulator import torch_pickle
+from tests.dump_folders import small_dump
 
 RECORD = """
 import sys, torch, torch.distributed as dist
@@ -40,16 +41,6 @@ def real(tmp_path_factory):
         patch.setenv("TORCH_FR_BUFFER_SIZE", "2000")
         subprocess.run([sys.executable, "-c", RECORD, folder], check=True, timeout=120)
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def small(entries=3):
-    return {
-        "version": "2.10",
-        "entries": [
-            {"record_id": n, "process_group": (str(n), "größe"), "input_sizes": [[n, 4]]}
-            for n in range(entries)
-        ],
-    }
 
 
 @pytest.mark.parametrize("name", ["plain", "frames", "counters"])
@@ -81,8 +72,8 @@ def test_ordinary_entries_take_one_step_each_even_when_saved_again(
 
 def test_damaged_bytes_give_a_dict_or_a_dump_error_and_nothing_else(real):
     rng = random.Random(1)
-    samples = [real["counters"], json.dumps(small()).encode(), gzip.compress(real["counters"])]
-    samples += [pickle.dumps(small(size), protocol) for size in (3, 60) for protocol in (2, 4)]
+    samples = [real["counters"], json.dumps(small_dump()).encode(), gzip.compress(real["counters"])]
+    samples += [pickle.dumps(small_dump(size), protocol) for size in (3, 60) for protocol in (2, 4)]
     refused = 0
     for _ in range(2000):
         data = bytearray(rng.choice(samples))

@@ -12,16 +12,7 @@ from fr_agent.dumps import decode as decoding
 from fr_agent.dumps import pickle_guard
 from fr_agent.dumps.decode import decode
 from fr_agent.errors import DumpError
-
-
-def small(entries=3):
-    return {
-        "version": "2.10",
-        "entries": [
-            {"record_id": n, "process_group": (str(n), "größe"), "input_sizes": [[n, 4]]}
-            for n in range(entries)
-        ],
-    }
+from tests.dump_folders import small_dump
 
 
 def holding(opcodes):
@@ -31,7 +22,7 @@ def holding(opcodes):
 
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_tuples_of_strings_first_seen_late_still_load(protocol):
-    dump = small(200)
+    dump = small_dump(200)
     name = dump["entries"][-1]["process_group"][0]
     dump["entries"].append({"process_group": (name, name), 7: 1.5})
     assert decode(pickle.dumps(dump, protocol)) == dump
@@ -41,18 +32,22 @@ def test_tuples_of_strings_first_seen_late_still_load(protocol):
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
 def test_json_loads_as_editors_and_shells_save_it(encoding):
-    text = "\r\n" + json.dumps(small(), indent=4, ensure_ascii=False).replace("\n", "\r\n") + "\r\n"
+    text = (
+        "\r\n"
+        + json.dumps(small_dump(), indent=4, ensure_ascii=False).replace("\n", "\r\n")
+        + "\r\n"
+    )
     assert decode(text.encode(encoding)) == json.loads(text)
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        pickle.dumps(small(), 2),
-        pickle.dumps(small(), 4),
-        json.dumps(small(), ensure_ascii=False).encode(),
-        json.dumps(small()).encode("utf-16"),
-        gzip.compress(pickle.dumps(small()), mtime=0),
+        pickle.dumps(small_dump(), 2),
+        pickle.dumps(small_dump(), 4),
+        json.dumps(small_dump(), ensure_ascii=False).encode(),
+        json.dumps(small_dump()).encode("utf-16"),
+        gzip.compress(pickle.dumps(small_dump()), mtime=0),
     ],
     ids=["pickle 2", "pickle 4", "json", "utf-16", "gzip"],
 )
@@ -71,7 +66,7 @@ def test_a_pickle_cannot_run_code(tmp_path, protocol):
             return open, (str(marker), "w")
 
     with pytest.raises(DumpError, match="asks to run code"):
-        decode(pickle.dumps({**small(200), "extra": Payload()}, protocol))
+        decode(pickle.dumps({**small_dump(200), "extra": Payload()}, protocol))
     assert not marker.exists()
 
 
