@@ -31,8 +31,8 @@ OWN_FAILURE = re.compile(
     r"fr-agent hook failed"
     # A traceback through the daemon. The job's own may pass through the hook or the demo.
     r'|/fr_agent/(?!hook/|demo/)[\w/]+\.py\\?", line \d+'
-    # An output that cannot write.
-    r"|\w+ failed: \[Errno "
+    # An output that cannot write, as `serve`, `run` and a JSON log say it.
+    r'|(ERROR |fr-agent: |"message":")\w+ failed: '
 )
 
 
@@ -107,6 +107,7 @@ class Lab:
         self._expected = []
         # What commands write to standard error, and what a daemon in this process logs.
         self._log = logging.StreamHandler(io.StringIO())
+        self._log.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
         logging.getLogger("fr_agent").addHandler(self._log)
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("FR_AGENT_", "OTEL_"))

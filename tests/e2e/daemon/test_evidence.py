@@ -197,7 +197,7 @@ def full_disk(lab):
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_with_a_full_disk_no_id_is_announced_and_the_spool_is_kept(lab, full_disk, restart):
-    lab.expect_failure("failed: [Errno 28]")
+    lab.expect_failure("incident_files failed: cannot save")
     server = lab.serve()
     lab.touch("go")
     ranks = lab.ranks(script(JOB % "raise ValueError('bad batch')"), server.socket)

@@ -46,6 +46,7 @@ Incidents(pathlib.Path({str(tmp_path)!r})).save(changed)
 
 
 def test_a_full_disk_delays_an_incident_and_damages_none(lab):
+    lab.expect_failure("incident_files failed: cannot save")
     if os.geteuid():
         unavailable("needs root, to mount a small disk")
     lab.state.mkdir()
