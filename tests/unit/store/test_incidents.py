@@ -15,8 +15,6 @@ from fr_agent.store.incidents import Incidents, load
 from tests.builders import World
 from tests.support import ROOT
 
-STORED = ROOT / "tests" / "data" / "format-1.incident"
-
 
 def incident(id):
     world = World(2).wait([0])
@@ -38,13 +36,23 @@ def holds(whole, part):
     return whole == part
 
 
-def test_format_1_opens_whole_and_replays():
-    """This file is never regenerated: it stands for what users have on disk."""
-    stored = json.loads(STORED.read_bytes().splitlines()[1])
-    assert holds(json.loads(msgspec.json.encode(load(STORED))), stored)
-    assert [(f.kind, f.culprit_ranks) for f in incident_file.read([STORED]).report.findings] == [
-        ("exception", [3])
-    ]
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("format-1", ("exception", [3])), ("5cc71ca", ("missing_rank", [1]))]
+)
+def test_an_earlier_releases_incident_is_listed_opens_whole_and_replays(tmp_path, name, verdict):
+    """These files are never regenerated: they stand for what users have on disk.
+
+    The release 6d448d4 wrote format-1. Only the paths and host names in 5cc71ca's were edited.
+    """
+    data, saved = (ROOT / "tests" / "data" / f"{name}.incident").read_bytes(), Incidents(tmp_path)
+    saved.prepare()
+    saved.path("old").write_bytes(gzip.compress(data))
+    (summary,), notes = saved.summaries()
+    assert notes == []
+    for opened, line in zip((summary, load(saved.path("old"))), data.splitlines(), strict=True):
+        assert holds(json.loads(msgspec.json.encode(opened, order="sorted")), json.loads(line))
+    replayed = incident_file.read([saved.path("old")]).report
+    assert [(f.kind, f.culprit_ranks) for f in replayed.findings] == [verdict]
 
 
 def test_an_old_incident_gets_its_remedy_its_cut_and_its_summary_and_a_new_one_is_left_alone(
