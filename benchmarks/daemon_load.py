@@ -1,6 +1,6 @@
 """The daemon under 8 ranks of 1,000 records a second each, with every exporter on.
 
-A light sender plays the ranks. It sends pickled dumps of a full 2,000-entry ring in nccl2's form,
+A light sender plays the ranks. It sends what is new in a 2,000-entry ring, in nccl2's form,
 whenever the hook's own `Cadence` calls for one, and pulses and stacks as often as the hook does.
 All eight dump at once, as a job's ranks do. Metrics are scraped about once a second, traces go to
 an OTLP receiver on loopback, and the incident page and GPU sampling are on; without a GPU the
@@ -19,7 +19,7 @@ from benchmarks.sender import CYCLE, RANKS, RATE, RING, Ranks, Traffic, activity
 from benchmarks.table import Row, spread
 from fr_agent.hook.cadence import Cadence
 
-_DUMP_CPU_SECONDS = 0.035  # what a dump costs a real rank, which Cadence takes into account
+_DUMP_CPU_SECONDS = 0.002  # what a dump costs a real rank, which Cadence takes into account
 _WARM_UP_DUMPS = 2
 
 
@@ -29,7 +29,7 @@ def _play(
     """The records sent, the time and the daemon's CPU before each dump, and the scrapes' times."""
     traffic, cadence = Traffic(), Cadence(RING, sampled=False)
     marks: list[tuple[float, float]] = []
-    scrapes_ms = []
+    scrapes_ms, sent = [], 0
     began = pulsed_at = scraped_at = time.monotonic()
     while len(marks) < dumps:
         now = time.monotonic()
@@ -41,7 +41,8 @@ def _play(
         if cadence.due(now, time.time(), stall_after=10):
             marks.append((now, daemon.cpu_seconds()))
             cadence.end(cadence.begin(now, time.time()), _DUMP_CPU_SECONDS)
-            ranks.send(traffic.dump(issued))
+            ranks.send(traffic.ring_dump(sent, issued))
+            sent = issued
         if now - scraped_at >= 0.95:
             ranks.send(activity())
             scraped_at, asked_at = now, time.monotonic()

@@ -1,12 +1,13 @@
 """The daemon's peak intake, and what it does past its limit.
 
-Eight ranks send as fast as the daemon reads, to a daemon whose limit is out of the way. Raw dumps
-hold 2,000 entries of which 1,400 are new, as at the hook's cadence, and only the new ones count.
-Typed records come 1,024 to a message, as from `Recorder`. The two alternate, and the clock stops
-when the daemon has counted the last record.
+Eight ranks send as fast as the daemon reads, to a daemon whose limit is out of the way. A dump has
+1,400 new entries, as at the hook's cadence, and only those count. One that is read in place has
+little else, and PyTorch's own has the whole ring of 2,000. Typed records come 1,024 to a message,
+as from `Recorder`. The forms alternate, and the clock stops when the daemon has counted the last
+record.
 
-The dumps repeat four calls; a third variant gives every entry a size of its own, which is the
-daemon's worst case.
+The dumps repeat four calls. A variant of each form gives every entry a size of its own, which is
+the daemon's worst case.
 
 Then dumps flood a daemon whose limit is 5,000 records a second, and one rank misses a collective
 while a second job keeps the flood up. The daemon must count every record, shed some, and blame that
@@ -25,27 +26,28 @@ NEW_PER_DUMP = 1400
 PER_MESSAGE = 1024
 LOW_LIMIT = 5000
 CULPRIT = 5
-_RAW, _VARYING, _TYPED = "raw dumps", "raw dumps in which no size repeats", "typed records"
+_IN_PLACE, _WHOLE, _TYPED = "dumps read in place", "PyTorch's own dumps", "typed records"
+_VARYING = ", in which no size repeats"
 
 
-def _flood(ranks: Ranks, traffic: Traffic, raw: bool, messages: int, issued: int = 0) -> int:
+def _flood(ranks: Ranks, traffic: Traffic, form: str, messages: int, issued: int = 0) -> int:
     """How many operations each rank has then issued."""
     for _ in range(messages):
-        if raw:
-            issued += NEW_PER_DUMP if issued else RING
-            ranks.send(traffic.dump(issued))
+        sent = issued
+        issued += PER_MESSAGE if form == _TYPED else NEW_PER_DUMP if issued else RING
+        if form == _WHOLE:
+            ranks.send(traffic.whole_dump(issued))
         else:
-            issued += PER_MESSAGE
-            ranks.send(traffic.records(issued - PER_MESSAGE, issued))
+            ranks.send((traffic.records if form == _TYPED else traffic.ring_dump)(sent, issued))
         ranks.send(pulse())
     return issued
 
 
 def _peak(form: str, messages: int) -> float:
     with serve(max_records_per_second=10**9) as daemon, closing(Ranks(daemon.socket)) as ranks:
-        traffic, raw = Traffic(varying=form == _VARYING), form != _TYPED
+        traffic = Traffic(varying=form.endswith(_VARYING))
         began = time.monotonic()
-        sent = _flood(ranks, traffic, raw, messages) * RANKS
+        sent = _flood(ranks, traffic, form.removesuffix(_VARYING), messages) * RANKS
         arrived = wait_for(lambda: daemon.count("records_received") >= sent, 60)
         seconds = time.monotonic() - began
         if not arrived or daemon.count("records_lost") or daemon.count("records_shed"):
@@ -60,15 +62,16 @@ def _overload(messages: int) -> Row:
         closing(Ranks(daemon.socket)) as others,
     ):
         traffic = Traffic()
-        issued = _flood(ranks, traffic, True, messages) + NEW_PER_DUMP
-        waiting, absent = traffic.dump(issued, waiting=True), traffic.dump(issued)
+        before = _flood(ranks, traffic, _IN_PLACE, messages)
+        issued = before + NEW_PER_DUMP
+        waiting, absent = (traffic.ring_dump(before, issued, waits) for waits in (True, False))
         for rank in range(RANKS):
             ranks.send(absent if rank == CULPRIT else waiting, only=rank)
         stalled_at, flooded = time.monotonic(), 0
 
         def is_saved() -> bool:
             nonlocal flooded
-            flooded = _flood(others, traffic, True, 1, flooded)
+            flooded = _flood(others, traffic, _IN_PLACE, 1, flooded)
             ranks.send(pulse(time.monotonic() - stalled_at))
             return daemon.count("incidents_saved") > 0
 
@@ -89,7 +92,8 @@ def _overload(messages: int) -> Row:
 
 def run(quick: bool) -> list[Row]:
     rounds, messages = (1, 8) if quick else (3, 16)
-    runs = alternate([_RAW, _VARYING, _TYPED], rounds, lambda form: _peak(form, messages))
+    forms = [_IN_PLACE, _IN_PLACE + _VARYING, _WHOLE, _WHOLE + _VARYING, _TYPED]
+    runs = alternate(forms, rounds, lambda form: _peak(form, messages))
     rows = [
         Row(
             f"Daemon's peak intake, {form}",

@@ -22,6 +22,7 @@ _CALLS = (
     ("reduce_scatter_single", [4096, 4096], [512, 4096]),
     ("all_reduce", [4096, 4096], [4096, 4096]),
 )
+_THREAD = 140_000_000_000_000
 _WIDE = 1 << 20  # from here on, every counter takes four bytes of a pickle
 
 
@@ -38,16 +39,16 @@ class Traffic:
         self._varying = varying
         self.began_ns = time.time_ns() - RING * 10**9 // RATE
         # Read as one huge number, a dump moves on by a step through one addition.
-        first, second = self._pickle(_WIDE, False), self._pickle(_WIDE + CYCLE, False)
+        first, second = self._pickle(_WIDE), self._pickle(_WIDE + CYCLE)
         self._size, self._first = len(first), int.from_bytes(first, "little")
         self._step = int.from_bytes(second, "little") - self._first
 
     def _created_ns(self, number: int) -> int:
         return self.began_ns + number * 10**9 // RATE
 
-    def _entry(self, number: int, done: bool) -> dict[str, Any]:
+    def _entry(self, number: int) -> dict[str, Any]:
         (group, seq), (op, inputs, outputs) = _place(number), _CALLS[number % CYCLE]
-        ended_ns = self._created_ns(number) + 400_000 if done else None
+        ended_ns = self._created_ns(number) + 400_000
         if self._varying:
             inputs = outputs = [_WIDE + number]
         return {
@@ -55,7 +56,7 @@ class Traffic:
             "pg_id": group,
             "process_group": _GROUPS[group],
             "thread_name": "python",
-            "thread_id": "140000000000000",
+            "thread_id": str(_THREAD),
             "collective_seq_id": seq,
             "p2p_seq_id": 0,
             "op_id": seq - 1,
@@ -65,18 +66,17 @@ class Traffic:
             "input_dtypes": ["BFloat16"],
             "output_sizes": [outputs],
             "output_dtypes": ["BFloat16"],
-            "state": "completed" if done else "scheduled",
+            "state": "completed",
             "time_discovered_started_ns": ended_ns,
             "time_discovered_completed_ns": ended_ns,
-            "retired": done,
+            "retired": True,
             "timeout_ms": 600_000,
             "is_p2p": False,
         }
 
-    def _pickle(self, issued: int, waiting: bool) -> bytes:
-        end, members = issued + waiting, str(list(range(RANKS)))
+    def _pickle(self, issued: int) -> bytes:
+        members = str(list(range(RANKS)))
         done = dict(map(_place, range(issued - CYCLE, issued)))
-        enqueued = dict(map(_place, range(issued - CYCLE, end)))
         return torch_pickle(
             {
                 "version": "2.10",
@@ -84,23 +84,71 @@ class Traffic:
                 "comm_lib_version": "",
                 "pg_status": {
                     str(group): {
-                        "last_enqueued_collective": enqueued[group] - 1,
+                        "last_enqueued_collective": done[group] - 1,
                         "last_started_collective": -1,
                         "last_completed_collective": done[group] - 1,
                     }
                     for group in done
                 },
-                "entries": [self._entry(n, n < issued) for n in range(end - RING, end)],
+                "entries": [self._entry(n) for n in range(issued - RING, issued)],
             }
         )
 
-    def dump(self, issued: int, waiting: bool = False) -> pb.ReportRequest:
-        """A full ring. If `waiting`, one more operation has been issued and has not finished."""
-        if waiting:
-            data = self._pickle(issued, True)
-        else:
-            moved = self._first + (issued - _WIDE) // CYCLE * self._step
-            data = moved.to_bytes(self._size, "little")
+    def _kind(self, number: int) -> pb.EntryKind:
+        (group, _), (op, inputs, outputs) = _place(number), _CALLS[number % CYCLE]
+        if self._varying:
+            inputs = outputs = [_WIDE + number]
+        return pb.EntryKind(
+            pg_id=group,
+            group_name=_GROUPS[group][0],
+            group_description=_GROUPS[group][1],
+            profiling_name=f"nccl2:{op}",
+            thread_id=_THREAD,
+            timeout_ms=600_000,
+            input_sizes=[pb.Shape(dims=inputs)],
+            output_sizes=[pb.Shape(dims=outputs)],
+            input_dtypes=["BFloat16"],
+            output_dtypes=["BFloat16"],
+        )
+
+    def ring_dump(self, sent: int, issued: int, waiting: bool = False) -> pb.ReportRequest:
+        """As the hook reads it in place: the two oldest, the last that was sent, and the new ones.
+
+        If `waiting`, one more operation has been issued and has not finished.
+        """
+        end = issued + waiting
+        oldest = end - RING
+        ids = [oldest, oldest + 1, *range(max(sent - 1, oldest + 2), end)]
+        seqs, created = [_place(n)[1] for n in ids], list(map(self._created_ns, ids))
+        ended = [at + 400_000 if n < issued else 0 for n, at in zip(ids, created, strict=True)]
+        done = dict(map(_place, range(issued - CYCLE, issued)))
+        enqueued = dict(map(_place, range(issued - CYCLE, end)))
+        dump = pb.RingDump(
+            recorder="nccl2",
+            taken_monotonic_ns=time.monotonic_ns(),
+            resettable=True,
+            counters=[
+                pb.Counter(local_id=group, enqueued=enqueued[group] - 1, completed=seq - 1)
+                for group, seq in done.items()
+            ],
+            kinds=map(self._kind, ids if self._varying else range(CYCLE)),
+            record_ids=ids,
+            kind_indices=range(len(ids)) if self._varying else [n % CYCLE for n in ids],
+            collective_seq_ids=seqs,
+            p2p_seq_ids=[0] * len(ids),
+            op_ids=[seq - 1 for seq in seqs],
+            created_unix_ns=created,
+            started_unix_ns=ended,
+            completed_unix_ns=ended,
+            retired=map(bool, ended),
+            durations_ms=[0.0] * len(ids),
+        )
+        return pb.ReportRequest(ring_dump=dump)
+
+    def whole_dump(self, issued: int) -> pb.ReportRequest:
+        """PyTorch's own pickle of a full ring."""
+        moved = self._first + (issued - _WIDE) // CYCLE * self._step
+        data = moved.to_bytes(self._size, "little")
         taken = time.monotonic_ns()
         raw = pb.RawDump(recorder="nccl2", data=data, taken_monotonic_ns=taken, resettable=True)
         return pb.ReportRequest(raw_dump=raw)

@@ -16,7 +16,7 @@ _MOST_CPU_SHARE = 0.25  # beyond this, losing records is better than slowing the
 class Cadence:
     def __init__(self, ring_size: int, sampled: bool, sees_ends: bool = True) -> None:
         """Without `sees_ends`, the counters do not move when an operation finishes."""
-        self._ring_size, self._sampled, self._sees_ends = ring_size, sampled, sees_ends
+        self.ring_size, self._sampled, self._sees_ends = ring_size, sampled, sees_ends
         self.stalls: Stalls[int] = Stalls()
         self._shown_at = float("-inf")  # when the last dump that was delivered began
         self.counters: dict[int, tuple[int, int]] = {}
@@ -41,7 +41,7 @@ class Cadence:
             # Legacy NCCL shows its collective and p2p sequences in turn, so two are followed.
             marks = self._marks.get(key, (-1,))
             nearest = max((mark for mark in marks if mark <= enqueued), default=enqueued - 1)
-            issued += min(enqueued - nearest, self._ring_size)
+            issued += min(enqueued - nearest, self.ring_size)
             others = [mark for mark in marks if mark != nearest]
             self._marks[key] = (enqueued, *others[:1])
         self._rate = max(issued / max(now - self._observed_at, 1e-3), self._rate * 0.8)
@@ -69,7 +69,7 @@ class Cadence:
         if self._sampled or now - self._changed_at > _ROUTINE_SECONDS:
             return periods.TICK
         rate = max(self._rate, 500.0)
-        return min(periods.TICK, max(self._ring_size / 4 / rate, _SHORTEST_TICK_SECONDS))
+        return min(periods.TICK, max(self.ring_size / 4 / rate, _SHORTEST_TICK_SECONDS))
 
     def due(self, now: float, wall: float, stall_after: float) -> bool:
         quiet, since = now - self._changed_at, now - self._dumped_at
@@ -81,7 +81,7 @@ class Cadence:
             return quiet >= stall_after / 2 and since >= stall_after / 2
         if since < self._cost / _MOST_CPU_SHARE:
             return False
-        filling = self.unread + 2 * self._rate * self.tick_seconds(now) >= 0.9 * self._ring_size
+        filling = self.unread + 2 * self._rate * self.tick_seconds(now) >= 0.9 * self.ring_size
         # On the wall clock's grid, so that all ranks of a job pause at the same moment.
         routine = wall // _ROUTINE_SECONDS != self._slot and since >= 1.0
         affordable = since >= self._cost / _ROUTINE_CPU_SHARE

@@ -9,7 +9,7 @@ import ctypes
 import struct
 from collections import deque
 
-from fr_agent.hook import descriptors, threads
+from fr_agent.hook import descriptors, proto, threads
 from fr_agent.hook.descriptors import checked
 from fr_agent.hook.native import address_of, libc
 
@@ -22,7 +22,7 @@ _INITIAL_WINDOW_SIZE = 4
 _DEFAULT_WINDOW = 65535
 _MAX_FRAME = 16384
 _STREAM = 1
-_STALL_AFTER_TAG, _TEXT_TAG = b"\x09", b"\x12"  # a reply has one of these two fields
+_STALL_AFTER, _TEXT, _TAKES_RING_DUMPS = 1, 2, 3  # fields of a reply
 _MAX_REPLY_BYTES = 1 << 20
 # The C library is called directly, since the job may replace `socket` and `select`.
 _AF_UNIX = _SOCK_STREAM = _SOL_SOCKET = _POLLIN = 1
@@ -84,6 +84,7 @@ class Channel:
         self.queued_bytes = 0
         self.delivered = False  # the daemon has taken everything up to finish()
         self.stall_after_seconds: float | None = None  # the daemon's
+        self.takes_ring_dumps: bool | None = None  # known once the daemon has answered
         self.texts: list[bytes] = []  # that the daemon has sent for standard error
 
     def fileno(self) -> int:
@@ -150,7 +151,7 @@ class Channel:
             payload, self._in = self._in[9:end], self._in[end:]
             try:
                 self._handle(head & 255, flags, stream, payload)
-            except struct.error as error:
+            except (struct.error, LookupError) as error:
                 raise ConnectionError("the other side sent a malformed frame") from error
 
     def _handle(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
@@ -177,8 +178,9 @@ class Channel:
         if len(self._reply) > _MAX_REPLY_BYTES:
             raise ConnectionError("the daemon's reply is too long")
         while len(self._reply) >= (end := 5 + int.from_bytes(self._reply[1:5], "big")):
-            reply, self._reply = self._reply[5:end], self._reply[end:]
-            if reply[:1] == _STALL_AFTER_TAG:
-                self.stall_after_seconds = struct.unpack_from("<d", reply, 1)[0]
-            elif reply[:1] == _TEXT_TAG:  # its length ends with the first byte below 128
-                self.texts.append(reply[1:].lstrip(bytes(range(128, 256)))[1:])
+            reply, self._reply = proto.fields(self._reply[5:end]), self._reply[end:]
+            if _STALL_AFTER in reply:
+                (self.stall_after_seconds,) = struct.unpack("<d", reply[_STALL_AFTER])
+                self.takes_ring_dumps = reply.get(_TAKES_RING_DUMPS) == b"\x01"
+            if _TEXT in reply:
+                self.texts.append(reply[_TEXT])

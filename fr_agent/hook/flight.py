@@ -123,6 +123,11 @@ class Position(NamedTuple):
     transfers: int
 
 
+class Dump(NamedTuple):
+    data: bytes
+    in_place: bool  # then `data` is part of a RingDump, and otherwise PyTorch's pickle
+
+
 class FlightRecorder:
     def __init__(
         self, torch: Any, name: str, positions: Callable[[], dict[int, Position]] = dict
@@ -177,6 +182,8 @@ class FlightRecorder:
             return self._unreadable
         if self._ring.misread:
             return "an entry was not laid out as PyTorch's C++ headers declare"
+        if self._ring.refused:
+            return "the daemon is too old to take entries that are read in place"
         return "" if self._may_query else "legacy NCCL runs without its event cache"
 
     @property
@@ -209,7 +216,7 @@ class FlightRecorder:
         """Let the native library dump this recorder when Python no longer can."""
         if isinstance(self._entries, _Exported) and self.mode != COUNTED:
             function, release = self._entries.function, self._entries.release
-            handle = self._ring.handle if self._ring and self.reads_in_place else None
+            handle = self._ring.handle if self._ring and self._may_query else None
             native.library.fr_add_source(
                 function, release, self.name.encode(), self._legacy, self.sampled, handle
             )
@@ -250,18 +257,18 @@ class FlightRecorder:
                 found[key] = collectives, collectives
         return found
 
-    def entries(self, full: bool = False) -> bytes | None:
-        """A pickle, or None during CUDA graph capture. A `full` one needs no earlier one."""
+    def entries(self, full: bool = False) -> Dump | None:
+        """None during CUDA graph capture. A `full` dump needs no earlier one."""
         if self._legacy:
             return capture.unless_capturing(lambda: self._dump(full, streams.bind_thread()))
         return self._dump(full, True)
 
-    def _dump(self, full: bool, bound: bool) -> bytes:
+    def _dump(self, full: bool, bound: bool) -> Dump:
         if self._ring and self.reads_in_place and bound:
             for _ in range(2):  # a reset can spoil one
                 if data := self._ring.dump(ring.FULL if full else ring.CHANGES):
-                    return data
-        return self._entries(True, False, False)  # stacks would import torch._inductor
+                    return Dump(data, True)
+        return Dump(self._entries(True, False, False), False)  # stacks would import torch._inductor
 
 
 def has_backends(bindings: Any) -> bool:

@@ -41,11 +41,13 @@ class ReportRequest:
     slow_section = proto.nested(16)
     moment = proto.nested(17)
     adapters = proto.nested(18)
+    ring_dump = proto.nested(19)
 
 
 class ReportResponse:
     stall_after_seconds = proto.double(1)
     text = proto.text(2)
+    takes_ring_dumps = proto.number(3)
 
 
 class LaunchRequest:
@@ -233,6 +235,40 @@ class RawDump:
     sampled = proto.number(4)
     resettable = proto.number(5)
     batches = proto.nested(6)
+
+
+class RingDump:
+    recorder = proto.text(1)
+    taken_monotonic_ns = proto.number(3)
+    sampled = proto.number(4)
+    resettable = proto.number(5)
+    batches = proto.nested(6)
+    counters = proto.nested(7)
+    groups = proto.nested(8)
+    kinds = proto.nested(9)
+    record_ids = proto.numbers(10)
+    kind_indices = proto.numbers(11)
+    collective_seq_ids = proto.numbers(12)
+    p2p_seq_ids = proto.numbers(13)
+    op_ids = proto.numbers(14)
+    created_unix_ns = proto.numbers(15)
+    started_unix_ns = proto.numbers(16)
+    completed_unix_ns = proto.numbers(17)
+    retired = proto.numbers(18)
+    durations_ms = proto.double(19)
+
+
+class EntryKind:
+    pg_id = proto.number(1)
+    group_name = proto.text(2)
+    group_description = proto.text(3)
+    profiling_name = proto.text(4)
+    thread_id = proto.number(5)
+    timeout_ms = proto.number(6)
+    input_sizes = proto.nested(7)
+    output_sizes = proto.nested(8)
+    input_dtypes = proto.text(9)
+    output_dtypes = proto.text(10)
 
 
 class Batches:

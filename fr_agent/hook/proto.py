@@ -55,6 +55,29 @@ def text(field: int) -> Callable[[str | None], bytes]:
     return lambda value: b"" if value is None else encode(value.encode("utf-8", "backslashreplace"))
 
 
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    value = 0
+    for count in range(10):
+        value |= (data[at + count] & 127) << 7 * count
+        if data[at + count] < 128:
+            break
+    return value, at + count + 1
+
+
+def fields(message: bytes) -> dict[int, bytes]:
+    """Each field's bytes, by its number. Raises LookupError for what is no message."""
+    found, at = {}, 0
+    while at < len(message):
+        tag, at = _read_varint(message, at)
+        if tag & 7 == 2:
+            size, at = _read_varint(message, at)
+        else:
+            size = {1: 8, 5: 4}[tag & 7] if tag & 7 else _read_varint(message, at)[1] - at
+        found[tag >> 3], at = message[at : at + size], at + size
+    return found
+
+
 def framed(request: bytes) -> bytes:
     """A request as it stands in a spool file."""
     return len(request).to_bytes(4, "big") + request

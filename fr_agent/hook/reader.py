@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from fr_agent.hook import flight, pb, periods, threads
+from fr_agent.hook import flight, pb, periods, ring, threads
 from fr_agent.hook.builtin import time
 from fr_agent.hook.cadence import Cadence
 from fr_agent.hook.guard import contained
@@ -26,6 +26,7 @@ class DumpScheduler:
         self._needs_full: set[Cadence] = set()
         # Rises when full dumps are asked for. What follows on from an older dump is then dropped.
         self._round = 0
+        self._daemon_takes_ring_dumps = True  # until one answers otherwise
         self.in_flight = 0
         self.off = False
 
@@ -137,6 +138,15 @@ class DumpScheduler:
             requests[:0] = self._call_sites() if requests else []
         return requests
 
+    def follow_daemon(self, takes_ring_dumps: bool) -> None:
+        """A daemon that takes none gets PyTorch's own dumps, beginning with what it ignored."""
+        if takes_ring_dumps != self._daemon_takes_ring_dumps:
+            self._daemon_takes_ring_dumps = takes_ring_dumps
+            ring.set_refused(not takes_ring_dumps)
+            for recorder, cadence in self._sources:
+                cadence.ring_size = recorder.room
+            self.forget()
+
     def forget(self) -> None:
         self._round += 1
         for _, cadence in self._sources:
@@ -158,16 +168,18 @@ class DumpScheduler:
 
     def _dump(self, recorder: flight.FlightRecorder, full: bool) -> bytes:
         taken = time.monotonic_ns()
-        data = recorder.entries(full)
-        if data is None:
+        dump = recorder.entries(full)
+        if dump is None:
             return b""
-        if len(data) > MAX_DUMP_BYTES:
+        if len(dump.data) > MAX_DUMP_BYTES:
             raise ValueError("the dump is too large to send: lower TORCH_FR_BUFFER_SIZE")
-        return pb.ReportRequest.raw_dump(
+        shared = (  # RingDump has these fields too
             pb.RawDump.recorder(recorder.name),
-            pb.RawDump.data(data),
             pb.RawDump.taken_monotonic_ns(taken),
             pb.RawDump.sampled(recorder.sampled),
             pb.RawDump.resettable(recorder.resettable),
             self.batches() if "nccl" in recorder.name else b"",
         )
+        if dump.in_place:
+            return pb.ReportRequest.ring_dump(*shared, dump.data)
+        return pb.ReportRequest.raw_dump(*shared, pb.RawDump.data(dump.data))

@@ -289,6 +289,8 @@ class Reporter:
                 native.libc.eventfd_read(self._wakeup.fileno(), self._wakeups)
             if channel and answered:
                 channel.read()
+                if channel.takes_ring_dumps is not None:
+                    self.reader.follow_daemon(channel.takes_ring_dumps)
                 while channel.texts:
                     stderr.write(channel.texts.pop(0))
         except OSError:

@@ -13,6 +13,7 @@ from fr_agent.hook.builtin import posix
 # Those on which its dumps have been compared with PyTorch's own, by test_ring_reader.py.
 RELEASES = ("2.9.1", "2.13.0", "2.14.1", "2.16.0")
 CHANGES, FULL = 0, 1  # `extent` in native.h
+_REFUSED = "fr_ring_dumps_refused"
 _MAX_GROUPS = 1 << 14
 _CODE_BYTES = 128  # a function loads the recorder's address within these
 _LOAD = re.compile(rb"(?=[\x48\x4c]\x8b[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
@@ -27,6 +28,11 @@ class Unreadable(Exception):
 def is_compared(version: str) -> bool:
     """Nightlies, and builds by vendors, from source or for ROCm, are not the release they name."""
     return re.sub(r"\+(cpu|cu\d+)$", "", version) in RELEASES
+
+
+def set_refused(refused: bool) -> None:
+    """While the daemon ignores RingDump none is made, not even at a fatal signal."""
+    native.variable(_REFUSED).value = refused
 
 
 def _peek(address: int, size: int) -> bytes:
@@ -73,6 +79,7 @@ class Ring:
         self.handle = ctypes.c_void_p(handle)
         self._library, self._dump = library, native.address_of("fr_dump_ring")
         self._misread = ctypes.c_bool.from_address(handle)
+        self._refused = native.variable(_REFUSED)
         self._numbers = (ctypes.c_int64 * (3 * _MAX_GROUPS))()
         self._counters: dict[int, tuple[int, int]] = {}
 
@@ -80,6 +87,10 @@ class Ring:
     def misread(self) -> bool:
         """Whether an entry was not what it should be, after which none is read."""
         return self._misread.value
+
+    @property
+    def refused(self) -> bool:
+        return bool(self._refused.value)
 
     def counters(self) -> dict[int, tuple[int, int]]:
         """It keeps the GIL. While the recorder is locked, it gives the last reading."""
@@ -90,6 +101,7 @@ class Ring:
         return self._counters
 
     def dump(self, extent: int) -> bytes | None:
+        """RingDump's fields from `counters` on."""
         size = ctypes.c_size_t()
         data = threads.call(self._dump, self.handle, extent, ctypes.byref(size))
         try:

@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 class Ingest:
     def __init__(self, jobs: Registry, intake: Intake, health: Health, stall_after: float) -> None:
         self._jobs, self._intake, self._health = jobs, intake, health
-        self._welcome = pb.ReportResponse(stall_after_seconds=stall_after).SerializeToString()
+        welcome = pb.ReportResponse(stall_after_seconds=stall_after, takes_ring_dumps=True)
+        self._welcome = welcome.SerializeToString()
         self._slots = threading.BoundedSemaphore(MAX_STREAMS)
         self._turn = threading.Lock()
 

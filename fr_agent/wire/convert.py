@@ -77,7 +77,7 @@ def times(first: Sequence[int], second: Sequence[int]) -> tuple[list[int], list[
     return list(first), list(second)
 
 
-def batches(dump: pb.RawDump) -> tuple[list[int], list[int]] | None:
+def batches(dump: pb.RawDump | pb.RingDump) -> tuple[list[int], list[int]] | None:
     marked = dump.HasField("batches")
     return times(dump.batches.began_unix_ns, dump.batches.ended_unix_ns) if marked else None
 

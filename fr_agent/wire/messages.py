@@ -119,6 +119,8 @@ class Records(Struct, frozen=True):
 
 
 class RawDump(Struct, frozen=True):
+    """Or a RingDump."""
+
     recorder: str
     dump: Dump
     taken_ns: int

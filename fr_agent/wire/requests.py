@@ -18,7 +18,7 @@ from fr_agent.dumps.repeats import decode_quickly
 from fr_agent.errors import ProtocolError
 from fr_agent.model import ANY_PEER, Call, Record, State
 from fr_agent.text import MAX_WORLD_SIZE
-from fr_agent.wire import call_sites, convert, messages
+from fr_agent.wire import call_sites, convert, messages, ring_dump
 from fr_agent.wire.convert import name, seconds
 from fr_agent.wire.messages import MAX_DECLARED_GROUPS, Message
 from fr_agent.wire.v1 import ingest_pb2 as pb
@@ -149,6 +149,10 @@ def _records(message: pb.Records, now: float) -> messages.Records:
 def _raw_dump(message: pb.RawDump, now: float) -> messages.RawDump:
     dump = checked(decode_quickly(message.data), Dump)
     dump.entries = checked(dump.entries, list[Entry])
+    return _dump(message, dump)
+
+
+def _dump(message: pb.RawDump | pb.RingDump, dump: Dump) -> messages.RawDump:
     return messages.RawDump(
         name(message.recorder),
         dump,
@@ -225,6 +229,7 @@ _BODIES: dict[str, Callable[[Any, float], Message]] = {
     "pulse": _pulse,
     "records": _records,
     "raw_dump": _raw_dump,
+    "ring_dump": lambda m, now: _dump(m, ring_dump.dump(m)),
     "arrivals": _arrivals,
     "call_sites": _call_sites,
     "slow_section": _slow_section,

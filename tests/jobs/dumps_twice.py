@@ -36,7 +36,8 @@ def keep(name, held=0, full=False):
     while (now := states()) != before or len(now[1]) > held:
         before = now
         time.sleep(0.1)
-    ours = recorder.entries(full)
+    ours, in_place = recorder.entries(full)
+    assert in_place
     stages[name] = ours, recorder._entries(True, False, False), recorder.counters()
 
 

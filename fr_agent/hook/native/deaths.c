@@ -69,9 +69,12 @@ static bool dump_source(const source *from) {
   cxx_string backend = {(char *)from->name, strlen(from->name), {0}}, dump = {0};
   void (*release)(void *) = free;
   if (from->ring) dump.data = fr_dump_ring(from->ring, LAST, &dump.size);
-  if (!dump.data) dump = from->dump(true, false, false, &backend), release = from->release;
-  put_length(&body, 2, dump.size);
-  bool written = write_request(checked(dump_fd, DUMP), RAW_DUMP, &body, dump.data, dump.size);
+  int field = dump.data ? RING_DUMP : RAW_DUMP;
+  if (field == RAW_DUMP) {
+    dump = from->dump(true, false, false, &backend), release = from->release;
+    put_length(&body, 2, dump.size);
+  }
+  bool written = write_request(checked(dump_fd, DUMP), field, &body, dump.data, dump.size);
   release(dump.data);
   return written;
 }

@@ -16,7 +16,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 // Field numbers of ReportRequest in ingest.proto.
-enum { RAW_DUMP = 5, GOODBYE = 8, SIGNAL = 9, TERMINATE = 10 };
+enum { RAW_DUMP = 5, GOODBYE = 8, SIGNAL = 9, TERMINATE = 10, RING_DUMP = 19 };
 
 // A protobuf message in a caller's buffer. Nothing here allocates, so signal handlers may use it.
 // A field that does not fit is left out.

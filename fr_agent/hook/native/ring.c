@@ -1,12 +1,13 @@
 // Reads a Flight Recorder's ring where it lies, so that a dump costs only as much as is new.
 //
-// A dump is a part of the one that PyTorch would give: the two oldest entries, which show where the
-// ring begins; those that were unfinished; and the newest, without a gap. ring_layout.py gives the
+// A dump is a RingDump of ingest.proto. It has the two oldest entries, which show where the ring
+// begins; those that were unfinished; and the newest, without a gap. ring_layout.py gives the
 // offsets. Nothing is written but the recorder's mutex, which is held for a few entries at a time.
-#include "pickler.h"
+#include "native.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #define ENTRIES_PER_LOCK 32
 #define IDS_PER_LOCK 256
@@ -16,7 +17,21 @@
 #define OVERLAP_WITHOUT_WATCHDOG 256  // nothing retires there, and only the newest batch is pending
 #define MAX_LISTED_MEMBERS 1024
 #define COUNTER_WAIT_NS 20000  // PyTorch records an entry in less
+#define MAX_DUMP_BYTES (30 << 20)
+#define KIND_SLOTS 2048
 #define ABSENT ((size_t)-1)
+
+// Field numbers in ingest.proto, by message: RingDump, EntryKind, Counter, Group and Shape.
+enum { COUNTERS = 7, GROUPS, KINDS, FIRST_COLUMN };
+enum { PG_ID = 1, GROUP_NAME, GROUP_DESCRIPTION, PROFILING_NAME, THREAD_ID, TIMEOUT, INPUT_SIZES,
+       OUTPUT_SIZES, INPUT_DTYPES, OUTPUT_DTYPES };
+enum { LOCAL_ID = 2, ENQUEUED, COMPLETED };
+enum { NAME = 3, RANKS = 5 };
+enum { DIMS = 1 };
+
+// RingDump's lists with one value for each entry, from FIRST_COLUMN on.
+enum { ID, KIND, COLLECTIVE_SEQ, P2P_SEQ, OP_ID, CREATED_NS, STARTED_NS, COMPLETED_NS, RETIRED,
+       DURATION };
 
 // libstdc++'s and c10's containers.
 typedef struct { char *begin, *end, *limit; } vector;
@@ -52,23 +67,28 @@ struct ring {
   size_t groups, open_count, open[MAX_OPEN];  // `open` has ids, newest first
 };
 
+typedef struct { uint64_t values[DURATION]; double duration_ms; } row;
+
 // One dump in the making.
 typedef struct {
   ring *from;
   size_t epoch, oldest, end;
   size_t *ids, count;  // newest first
   size_t first_chosen;  // an entry before it is there only because it is among the two oldest
-  size_t open_count, open[MAX_OPEN];
   struct { size_t pg_id; bool closed; } batches[256];
-  pickler out;
+  row *rows;
+  size_t row_count;
+  uint32_t kind_count;
+  struct { uint32_t at, length, index; } kinds[KIND_SLOTS];  // by hash; `at` is a place in `out`
+  message out;
+  bool failed;  // it ran out of memory or past its limit, and is of no use
+  size_t open_count, open[MAX_OPEN];  // last, since `open` is not cleared
 } dump;
 
-// An unfinished entry's events, and where their answers belong in the pickle.
-typedef struct {
-  const cuda_event *start, *end;
-  cuda_event copies[2];
-  size_t state_at, started_at, completed_at;
-} question;
+// An event that PyTorch has not yet seen reached, and the time to set if it has been.
+typedef struct { cuda_event event; uint64_t *reached_ns; } query;
+
+EXPORT volatile int fr_ring_dumps_refused;  // set from Python while the daemon ignores RingDump
 
 #define OF_RECORDER(r, type, field) (*(type *)((r)->recorder + (r)->at.field))
 #define OF_ENTRY(type, field) (*(const type *)(entry + r->at.field))
@@ -140,142 +160,187 @@ static void choose(dump *d, bool full) {
     if (r->open[i] < first) consider(d, r->open[i], true, &looked_at);
 }
 
-static void emit_string(pickler *p, const cxx_string *text) { emit_text(p, text->data, text->size); }
-
-static void emit_pair(pickler *p, const char *key, int64_t value) {
-  emit_word(p, key), emit_int(p, value);
+// Makes room for `bytes` behind a field's number and length.
+static bool reserve(dump *d, size_t bytes) {
+  message *out = &d->out;
+  size_t needed = out->size + bytes + 12;
+  if (!d->failed && needed > out->capacity) {
+    char *grown = needed <= MAX_DUMP_BYTES ? realloc(out->data, 2 * needed + 4096) : NULL;
+    if (grown) out->data = grown, out->capacity = 2 * needed + 4096;
+    d->failed = !grown;
+  }
+  return !d->failed;
 }
 
-static const int64_t *emit_sizes(pickler *p, const small_vector *dims, const int64_t *sizes) {
-  emit_opcodes(p, "](");
-  for (uint32_t tensor = 0; tensor < dims->count; tensor++) {
-    emit_opcodes(p, "](");
-    for (int64_t i = 0; i < dims->items[tensor]; i++) emit_int(p, *sizes++);
-    emit_opcodes(p, "e");
+static void add_number(dump *d, int field, uint64_t value) {
+  if (reserve(d, 0)) put_number(&d->out, field, value);
+}
+
+static void add_signed(dump *d, int field, int64_t value) {
+  add_number(d, field, value < 0 ? ~((uint64_t)value << 1) : (uint64_t)value << 1);
+}
+
+static void add_bytes(dump *d, int field, const char *bytes, size_t count) {
+  if (!reserve(d, count)) return;
+  put_length(&d->out, field, count);
+  memcpy(d->out.data + d->out.size, bytes, count);
+  d->out.size += count;
+}
+
+static void add_string(dump *d, int field, const cxx_string *text) {
+  add_bytes(d, field, text->data, text->size);
+}
+
+// Makes what has been written since `from` the contents of one field.
+static void enclose(dump *d, int field, size_t from) {
+  if (!reserve(d, 0)) return;
+  char buffer[12];
+  message head = {buffer, 0, sizeof buffer};
+  put_length(&head, field, d->out.size - from);
+  memmove(d->out.data + from + head.size, d->out.data + from, d->out.size - from);
+  memcpy(d->out.data + from, buffer, head.size);
+  d->out.size += head.size;
+}
+
+static void add_numbers(dump *d, int field, const int64_t *values, size_t count) {
+  size_t from = d->out.size;
+  for (size_t i = 0; i < count && reserve(d, 0); i++) put_varint(&d->out, (uint64_t)values[i]);
+  enclose(d, field, from);
+}
+
+// `sizes` has all tensors' dimensions in a row. Returns where the next tensor's begin.
+static const int64_t *add_shapes(dump *d, int field, const small_vector *dims, const int64_t *sizes) {
+  for (uint32_t tensor = 0; tensor < dims->count; sizes += dims->items[tensor++]) {
+    size_t from = d->out.size;
+    add_numbers(d, DIMS, sizes, (size_t)dims->items[tensor]);
+    enclose(d, field, from);
   }
-  emit_opcodes(p, "e");
   return sizes;
 }
 
-static void emit_dtypes(pickler *p, const ring *r, const vector *dtypes) {
-  emit_opcodes(p, "](");
-  for (const char *each = dtypes->begin; each < dtypes->end; each++)
-    emit_word(p, (uint8_t)*each < r->dtype_count ? r->dtypes[(uint8_t)*each] : "UNKNOWN_SCALAR");
-  emit_opcodes(p, "e");
+static void add_dtypes(dump *d, int field, const vector *dtypes) {
+  const ring *r = d->from;
+  for (const char *each = dtypes->begin; each < dtypes->end; each++) {
+    const char *name = (uint8_t)*each < r->dtype_count ? r->dtypes[(uint8_t)*each] : "UNKNOWN_SCALAR";
+    add_bytes(d, field, name, strlen(name));
+  }
 }
 
-// Returns where the value lies. One that an event may yet give is 0 for now.
-static size_t emit_time(pickler *p, const char *key, const optional_time *time, bool asked) {
-  emit_word(p, key);
-  if (time->present || asked) emit_long(p, time->present ? time->value : 0);
-  else emit_opcodes(p, "N");
-  return p->size - 8;
+// The index of the kind that has been written since `from`. One that repeats is taken back.
+static uint32_t index_kind(dump *d, size_t from) {
+  if (d->failed) return 0;
+  const char *kind = d->out.data + from;
+  uint32_t length = (uint32_t)(d->out.size - from), slot = 2166136261u;
+  for (size_t i = 0; i < length; i++) slot = (slot ^ (uint8_t)kind[i]) * 16777619u;
+  for (slot %= KIND_SLOTS; d->kinds[slot].length; slot = (slot + 1) % KIND_SLOTS) {
+    if (d->kinds[slot].length != length || memcmp(d->out.data + d->kinds[slot].at, kind, length))
+      continue;
+    d->out.size = from;
+    return d->kinds[slot].index;
+  }
+  if (d->kind_count < KIND_SLOTS * 3 / 4) {
+    d->kinds[slot].at = (uint32_t)from, d->kinds[slot].length = length;
+    d->kinds[slot].index = d->kind_count;
+  }
+  return d->kind_count++;
 }
 
-static const char *const STATES[] = {"scheduled", "started", "completed"};  // memo slots 0 to 2
-
-static void emit_state(pickler *p, const ring *r, const char *entry, bool over, question *ask) {
-  const optional_time *started = &OF_ENTRY(optional_time, started);
-  const optional_time *completed = &OF_ENTRY(optional_time, completed);
-  const cuda_event *start = OF_ENTRY(cuda_event *const, start), *end = OF_ENTRY(cuda_event *const, end);
-  *ask = (question){0};
-  if (start && !started->present) ask->copies[0] = *start, ask->start = &ask->copies[0];
-  if (end && !completed->present) ask->copies[1] = *end, ask->end = &ask->copies[1];
-  emit_word(p, "state");
-  emit_word(p, STATES[completed->present ? 2 : started->present]);
-  ask->state_at = p->size - 1;
-  ask->started_at = emit_time(p, "time_discovered_started_ns", started, ask->start);
-  ask->completed_at = emit_time(p, "time_discovered_completed_ns", completed, ask->end);
-  emit_word(p, "retired"), emit_opcodes(p, over || OF_ENTRY(bool, retired) ? "\x88" : "\x89");
-}
-
-// `over`: it is known to have finished, which a batch's member does not show by itself.
-static void emit_entry(pickler *p, const ring *r, const char *entry, bool over, question *ask) {
-  emit_opcodes(p, "}(");
-  emit_pair(p, "record_id", OF_ENTRY(int64_t, id));
-  emit_pair(p, "pg_id", OF_ENTRY(int64_t, pg_id));
-  emit_word(p, "process_group");
-  emit_string(p, &OF_ENTRY(string_pair, pg_name).first);
-  emit_string(p, &OF_ENTRY(string_pair, pg_name).second), emit_opcodes(p, "\x86");
-  emit_word(p, "thread_id"), emit_decimal(p, OF_ENTRY(uint64_t, thread_id));
-  emit_pair(p, "collective_seq_id", OF_ENTRY(int64_t, collective_seq));
-  emit_pair(p, "p2p_seq_id", OF_ENTRY(int64_t, p2p_seq));
-  emit_pair(p, "op_id", OF_ENTRY(int64_t, op_id));
-  emit_word(p, "profiling_name"), emit_string(p, &OF_ENTRY(cxx_string, name));
-  emit_pair(p, "time_created_ns", OF_ENTRY(int64_t, created));
-  if (OF_ENTRY(optional_float, duration).present)
-    emit_word(p, "duration_ms"), emit_float(p, OF_ENTRY(optional_float, duration).value);
+static uint32_t add_kind(dump *d, const char *entry) {
+  const ring *r = d->from;
+  size_t from = d->out.size;
+  add_number(d, PG_ID, OF_ENTRY(uint64_t, pg_id));
+  add_string(d, GROUP_NAME, &OF_ENTRY(string_pair, pg_name).first);
+  add_string(d, GROUP_DESCRIPTION, &OF_ENTRY(string_pair, pg_name).second);
+  add_string(d, PROFILING_NAME, &OF_ENTRY(cxx_string, name));
+  add_number(d, THREAD_ID, OF_ENTRY(uint64_t, thread_id));
+  add_number(d, TIMEOUT, OF_ENTRY(uint64_t, timeout));
   const int64_t *sizes = OF_ENTRY(small_vector, sizes).items;
-  emit_word(p, "input_sizes"), sizes = emit_sizes(p, &OF_ENTRY(small_vector, input_dims), sizes);
-  emit_word(p, "input_dtypes"), emit_dtypes(p, r, &OF_ENTRY(vector, input_dtypes));
-  emit_word(p, "output_sizes"), emit_sizes(p, &OF_ENTRY(small_vector, output_dims), sizes);
-  emit_word(p, "output_dtypes"), emit_dtypes(p, r, &OF_ENTRY(vector, output_dtypes));
-  emit_state(p, r, entry, over, ask);
-  emit_pair(p, "timeout_ms", OF_ENTRY(int64_t, timeout));
-  emit_opcodes(p, "u");
+  sizes = add_shapes(d, INPUT_SIZES, &OF_ENTRY(small_vector, input_dims), sizes);
+  add_shapes(d, OUTPUT_SIZES, &OF_ENTRY(small_vector, output_dims), sizes);
+  add_dtypes(d, INPUT_DTYPES, &OF_ENTRY(vector, input_dtypes));
+  add_dtypes(d, OUTPUT_DTYPES, &OF_ENTRY(vector, output_dtypes));
+  enclose(d, KINDS, from);
+  return index_kind(d, from);
 }
 
-// As PyTorch has it, an event that was never recorded has been reached.
-static void answer(pickler *p, const cuda_event *event, char state, size_t state_at, size_t time_at) {
-  if (p->failed || !event || (event->created && !is_reached(event->event))) return;
-  int64_t now = now_ns(CLOCK_REALTIME);
-  memcpy(p->data + time_at, &now, sizeof now);
-  if (p->data[state_at] < state) p->data[state_at] = state;
+// Copies a time, or else adds a query for the event that can give it. Returns the queries' end.
+static query *copy_time(const optional_time *time, const cuda_event *event, uint64_t *into, query *end) {
+  *into = time->present ? (uint64_t)time->value : 0;
+  if (event && !time->present) *end++ = (query){*event, into};
+  return end;
+}
+
+// With the lock. `over`: it is known to have finished, which a batch's member does not show.
+static query *add_row(dump *d, const char *entry, bool over, query *end) {
+  const ring *r = d->from;
+  const optional_float *duration = &OF_ENTRY(optional_float, duration);
+  row *added = &d->rows[d->row_count++];
+  *added = (row){{[ID] = OF_ENTRY(uint64_t, id),
+                  [KIND] = add_kind(d, entry),
+                  [COLLECTIVE_SEQ] = OF_ENTRY(uint64_t, collective_seq),
+                  [P2P_SEQ] = OF_ENTRY(uint64_t, p2p_seq),
+                  [OP_ID] = OF_ENTRY(uint64_t, op_id),
+                  [CREATED_NS] = OF_ENTRY(uint64_t, created),
+                  [RETIRED] = over || OF_ENTRY(bool, retired)},
+                 duration->present ? duration->value : 0};
+  end = copy_time(&OF_ENTRY(optional_time, started), OF_ENTRY(cuda_event *const, start),
+                  &added->values[STARTED_NS], end);
+  return copy_time(&OF_ENTRY(optional_time, completed), OF_ENTRY(cuda_event *const, end),
+                   &added->values[COMPLETED_NS], end);
 }
 
 // The driver can block, so events are asked without the lock. The event cache keeps them alive.
-static void emit_entries(dump *d, const size_t *ids, size_t count) {
-  question asked[ENTRIES_PER_LOCK], *end = asked;
+static void add_rows(dump *d, const size_t *ids, size_t count) {
+  query queries[2 * ENTRIES_PER_LOCK], *end = queries;
   lock(d->from);
   while (count--) {
     const char *entry = find(d, ids[count]);
     bool over = d->from->has_watchdog && ids[count] < d->first_chosen;
-    if (entry) emit_entry(&d->out, d->from, entry, over, end++);
+    if (entry) end = add_row(d, entry, over, end);
   }
   unlock(d->from);
-  for (const question *each = asked; each < end; each++) {
-    answer(&d->out, each->start, 1, each->state_at, each->started_at);
-    answer(&d->out, each->end, 2, each->state_at, each->completed_at);
+  // As PyTorch has it, an event that was never recorded has been reached.
+  for (const query *each = queries; each < end; each++)
+    if (!each->event.created || is_reached(each->event.event))
+      *each->reached_ns = (uint64_t)now_ns(CLOCK_REALTIME);
+}
+
+static void add_columns(dump *d) {
+  const row *end = d->rows + d->row_count;
+  for (int column = 0; column < DURATION && reserve(d, 10 * d->row_count); column++) {
+    size_t from = d->out.size;
+    for (const row *each = d->rows; each < end; each++) put_varint(&d->out, each->values[column]);
+    enclose(d, FIRST_COLUMN + column, from);
   }
+  if (!reserve(d, sizeof(double) * d->row_count)) return;
+  put_length(&d->out, FIRST_COLUMN + DURATION, sizeof(double) * d->row_count);
+  for (const row *each = d->rows; each < end; each++, d->out.size += sizeof(double))
+    memcpy(d->out.data + d->out.size, &each->duration_ms, sizeof(double));  // both little-endian
 }
 
 static void visit(const node *at, void (*take)(void *, const void *), void *context) {
   for (; at; at = at->right) visit(at->left, take, context), take(context, at->value);
 }
 
-static void emit_status(void *p, const void *value) {
+static void add_counter(void *to, const void *value) {
   const status_item *item = value;
+  dump *d = to;
+  size_t from = d->out.size;
   if (!item->status) return;
-  emit_decimal(p, item->id), emit_opcodes(p, "}(");
-  emit_pair(p, "last_enqueued_collective", item->status->enqueued);
-  emit_pair(p, "last_completed_collective", item->status->completed);
-  emit_opcodes(p, "u");
+  add_number(d, LOCAL_ID, item->id);
+  add_signed(d, ENQUEUED, item->status->enqueued), add_signed(d, COMPLETED, item->status->completed);
+  enclose(d, COUNTERS, from);
 }
 
-// The daemon needs them only for a group that torch.distributed does not know of.
-static void emit_members(void *p, const void *value) {
+// The daemon needs its members only if torch.distributed does not know of it.
+static void add_group(void *to, const void *value) {
   const members_item *item = value;
-  const int64_t *rank = (int64_t *)item->ranks.begin, *end = (int64_t *)item->ranks.end;
-  if (end - rank > MAX_LISTED_MEMBERS) return;
-  emit_string(p, &item->name.first), emit_opcodes(p, "}(");
-  emit_word(p, "ranks"), emit_opcodes(p, "](");
-  while (rank < end) emit_int(p, *rank++);
-  emit_opcodes(p, "eu");
-}
-
-// With the lock.
-static void emit_head(dump *d, bool with_members) {
-  pickler *p = &d->out;
-  emit_opcodes(p, "\x80\x02}(");
-  for (int i = 0; i < 3; i++) emit_word(p, STATES[i]), emit_opcodes(p, "N");
-  emit_word(p, "version"), emit_word(p, "2.10");
-  emit_word(p, "pg_config"), emit_opcodes(p, "}(");
-  if (with_members) visit(OF_RECORDER(d->from, map, members).root, emit_members, p);
-  emit_opcodes(p, "u");
-  emit_word(p, "pg_status"), emit_opcodes(p, "}(");
-  visit(OF_RECORDER(d->from, map, statuses).root, emit_status, p);
-  emit_opcodes(p, "u");
-  emit_word(p, "entries"), emit_opcodes(p, "](");
+  dump *d = to;
+  size_t from = d->out.size, count = (size_t)(item->ranks.end - item->ranks.begin) / sizeof(int64_t);
+  if (count > MAX_LISTED_MEMBERS) return;
+  add_string(d, NAME, &item->name.first);
+  add_numbers(d, RANKS, (const int64_t *)item->ranks.begin, count);
+  enclose(d, GROUPS, from);
 }
 
 // With the lock. Adds the ring's two oldest entries to the chosen ones.
@@ -303,35 +368,39 @@ static bool write_dump(dump *d, enum extent extent) {
   size_t held = held_by(r), groups = OF_RECORDER(r, map, statuses).count;
   d->epoch = epoch_of(r), d->end = OF_RECORDER(r, size_t, count);
   d->oldest = d->end > held ? d->end - held : 0;
-  emit_head(d, extent != CHANGES || groups != r->groups);
+  if (extent != CHANGES || groups != r->groups) visit(OF_RECORDER(r, map, members).root, add_group, d);
+  visit(OF_RECORDER(r, map, statuses).root, add_counter, d);
   choose(d, extent != CHANGES);
   add_oldest(d);
   unlock(r);
+  if (!(d->rows = malloc((d->count + 1) * sizeof *d->rows))) return false;
   for (size_t left = d->count, step; left; left -= step) {
     step = left < ENTRIES_PER_LOCK ? left : ENTRIES_PER_LOCK;
-    emit_entries(d, d->ids + left - step, step);
+    add_rows(d, d->ids + left - step, step);
   }
-  emit_opcodes(&d->out, "eu.");
+  add_columns(d);
   lock(r);
   // A reset or a wrap in the meantime can leave a dump that the daemon would misread.
   bool whole = epoch_of(r) == d->epoch && (!d->end || find(d, d->end - 1));
   unlock(r);
-  if (!whole || d->out.failed || r->misread) return false;
+  if (!whole || d->failed || r->misread) return false;
   if (extent != LAST) remember(d, groups);
   return true;
 }
 
-// A pickle for the caller to free, or NULL. Only one thread may ask for any extent but LAST.
+// RingDump's fields from 7 on, for the caller to free; or NULL. Only one thread may ask for any
+// extent but LAST.
 EXPORT char *fr_dump_ring(ring *r, enum extent extent, size_t *size) {
-  if (r->misread || (r->has_events && !can_query_events())) return NULL;
+  if (r->misread || fr_ring_dumps_refused || (r->has_events && !can_query_events())) return NULL;
   dump *d = malloc(sizeof *d);
   size_t *ids = malloc((MAX_NEW + 2 * MAX_OPEN + 2) * sizeof *ids);
   char *data = NULL;
   if (d && ids) {
-    d->from = r, d->ids = ids, d->count = d->open_count = 0;
-    memset(d->batches, 0, sizeof d->batches), memset(&d->out, 0, sizeof d->out);
+    memset(d, 0, offsetof(dump, open));
+    d->from = r, d->ids = ids;
     if (write_dump(d, extent)) data = d->out.data, *size = d->out.size;
     else free(d->out.data);
+    free(d->rows);
   }
   free(d), free(ids);
   return data;

@@ -52,7 +52,7 @@ ERROR_SOURCE_TRAPPED: ErrorSource
 ERROR_SOURCE_HANDLED: ErrorSource
 
 class ReportRequest(_message.Message):
-    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed", "arrivals", "call_sites", "slow_section", "moment", "adapters")
+    __slots__ = ("hello", "group", "pulse", "records", "raw_dump", "activity", "error", "goodbye", "signal", "terminate", "thrown", "launcher_note", "destroyed", "arrivals", "call_sites", "slow_section", "moment", "adapters", "ring_dump")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PULSE_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,7 @@ class ReportRequest(_message.Message):
     SLOW_SECTION_FIELD_NUMBER: _ClassVar[int]
     MOMENT_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RING_DUMP_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     group: Group
     pulse: Pulse
@@ -89,15 +90,18 @@ class ReportRequest(_message.Message):
     slow_section: SlowSection
     moment: Moment
     adapters: Adapters
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., call_sites: _Optional[_Union[CallSites, _Mapping]] = ..., slow_section: _Optional[_Union[SlowSection, _Mapping]] = ..., moment: _Optional[_Union[Moment, _Mapping]] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ...) -> None: ...
+    ring_dump: RingDump
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., raw_dump: _Optional[_Union[RawDump, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., signal: _Optional[_Union[Signal, _Mapping]] = ..., terminate: _Optional[_Union[Throw, _Mapping]] = ..., thrown: _Optional[_Union[Throw, _Mapping]] = ..., launcher_note: _Optional[_Union[LauncherNote, _Mapping]] = ..., destroyed: _Optional[_Union[Destroyed, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., call_sites: _Optional[_Union[CallSites, _Mapping]] = ..., slow_section: _Optional[_Union[SlowSection, _Mapping]] = ..., moment: _Optional[_Union[Moment, _Mapping]] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., ring_dump: _Optional[_Union[RingDump, _Mapping]] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
-    __slots__ = ("stall_after_seconds", "text")
+    __slots__ = ("stall_after_seconds", "text", "takes_ring_dumps")
     STALL_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    TAKES_RING_DUMPS_FIELD_NUMBER: _ClassVar[int]
     stall_after_seconds: float
     text: str
-    def __init__(self, stall_after_seconds: _Optional[float] = ..., text: _Optional[str] = ...) -> None: ...
+    takes_ring_dumps: bool
+    def __init__(self, stall_after_seconds: _Optional[float] = ..., text: _Optional[str] = ..., takes_ring_dumps: bool = ...) -> None: ...
 
 class LaunchRequest(_message.Message):
     __slots__ = ("hello", "waiting_seconds", "nodes", "node_rank")
@@ -428,6 +432,70 @@ class RawDump(_message.Message):
     resettable: bool
     batches: Batches
     def __init__(self, recorder: _Optional[str] = ..., data: _Optional[bytes] = ..., taken_monotonic_ns: _Optional[int] = ..., sampled: bool = ..., resettable: bool = ..., batches: _Optional[_Union[Batches, _Mapping]] = ...) -> None: ...
+
+class RingDump(_message.Message):
+    __slots__ = ("recorder", "taken_monotonic_ns", "sampled", "resettable", "batches", "counters", "groups", "kinds", "record_ids", "kind_indices", "collective_seq_ids", "p2p_seq_ids", "op_ids", "created_unix_ns", "started_unix_ns", "completed_unix_ns", "retired", "durations_ms")
+    RECORDER_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_MONOTONIC_NS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    RESETTABLE_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    KINDS_FIELD_NUMBER: _ClassVar[int]
+    RECORD_IDS_FIELD_NUMBER: _ClassVar[int]
+    KIND_INDICES_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVE_SEQ_IDS_FIELD_NUMBER: _ClassVar[int]
+    P2P_SEQ_IDS_FIELD_NUMBER: _ClassVar[int]
+    OP_IDS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    STARTED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_FIELD_NUMBER: _ClassVar[int]
+    DURATIONS_MS_FIELD_NUMBER: _ClassVar[int]
+    recorder: str
+    taken_monotonic_ns: int
+    sampled: bool
+    resettable: bool
+    batches: Batches
+    counters: _containers.RepeatedCompositeFieldContainer[Counter]
+    groups: _containers.RepeatedCompositeFieldContainer[Group]
+    kinds: _containers.RepeatedCompositeFieldContainer[EntryKind]
+    record_ids: _containers.RepeatedScalarFieldContainer[int]
+    kind_indices: _containers.RepeatedScalarFieldContainer[int]
+    collective_seq_ids: _containers.RepeatedScalarFieldContainer[int]
+    p2p_seq_ids: _containers.RepeatedScalarFieldContainer[int]
+    op_ids: _containers.RepeatedScalarFieldContainer[int]
+    created_unix_ns: _containers.RepeatedScalarFieldContainer[int]
+    started_unix_ns: _containers.RepeatedScalarFieldContainer[int]
+    completed_unix_ns: _containers.RepeatedScalarFieldContainer[int]
+    retired: _containers.RepeatedScalarFieldContainer[bool]
+    durations_ms: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, recorder: _Optional[str] = ..., taken_monotonic_ns: _Optional[int] = ..., sampled: bool = ..., resettable: bool = ..., batches: _Optional[_Union[Batches, _Mapping]] = ..., counters: _Optional[_Iterable[_Union[Counter, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., kinds: _Optional[_Iterable[_Union[EntryKind, _Mapping]]] = ..., record_ids: _Optional[_Iterable[int]] = ..., kind_indices: _Optional[_Iterable[int]] = ..., collective_seq_ids: _Optional[_Iterable[int]] = ..., p2p_seq_ids: _Optional[_Iterable[int]] = ..., op_ids: _Optional[_Iterable[int]] = ..., created_unix_ns: _Optional[_Iterable[int]] = ..., started_unix_ns: _Optional[_Iterable[int]] = ..., completed_unix_ns: _Optional[_Iterable[int]] = ..., retired: _Optional[_Iterable[bool]] = ..., durations_ms: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class EntryKind(_message.Message):
+    __slots__ = ("pg_id", "group_name", "group_description", "profiling_name", "thread_id", "timeout_ms", "input_sizes", "output_sizes", "input_dtypes", "output_dtypes")
+    PG_ID_FIELD_NUMBER: _ClassVar[int]
+    GROUP_NAME_FIELD_NUMBER: _ClassVar[int]
+    GROUP_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    PROFILING_NAME_FIELD_NUMBER: _ClassVar[int]
+    THREAD_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_SIZES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_SIZES_FIELD_NUMBER: _ClassVar[int]
+    INPUT_DTYPES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_DTYPES_FIELD_NUMBER: _ClassVar[int]
+    pg_id: int
+    group_name: str
+    group_description: str
+    profiling_name: str
+    thread_id: int
+    timeout_ms: int
+    input_sizes: _containers.RepeatedCompositeFieldContainer[Shape]
+    output_sizes: _containers.RepeatedCompositeFieldContainer[Shape]
+    input_dtypes: _containers.RepeatedScalarFieldContainer[str]
+    output_dtypes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pg_id: _Optional[int] = ..., group_name: _Optional[str] = ..., group_description: _Optional[str] = ..., profiling_name: _Optional[str] = ..., thread_id: _Optional[int] = ..., timeout_ms: _Optional[int] = ..., input_sizes: _Optional[_Iterable[_Union[Shape, _Mapping]]] = ..., output_sizes: _Optional[_Iterable[_Union[Shape, _Mapping]]] = ..., input_dtypes: _Optional[_Iterable[str]] = ..., output_dtypes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Batches(_message.Message):
     __slots__ = ("began_unix_ns", "ended_unix_ns")

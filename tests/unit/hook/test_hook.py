@@ -113,7 +113,7 @@ def dumps_over(cadence, seconds, rate, stop_at=float("inf")):
         issued = int(min(now, stop_at) * rate)
         cadence.observe({0: (issued, issued)}, now)
         if cadence.due(now, now, stall_after=10):
-            cadence.end(cadence.begin(now, now), cpu_seconds=0.03 * cadence._ring_size / 2000)
+            cadence.end(cadence.begin(now, now), cpu_seconds=0.03 * cadence.ring_size / 2000)
             taken.append((now, issued))
         now += cadence.tick_seconds(now)
     return taken
@@ -274,4 +274,4 @@ def test_a_capture_waits_for_a_dump_and_none_is_taken_during_it():
     release.set(), capturing.join()
     assert (order, recorder.entries()) == (["dump ended", "capture began"], None)
     graph.capture_end()
-    assert recorder.entries() == b"entries"
+    assert recorder.entries().data == b"entries"
