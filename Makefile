@@ -5,7 +5,7 @@ PROTOS := $(wildcard protos/fr_agent/wire/v1/*.proto)
 PROTOC := .venv-protoc/bin/python -W ignore -m grpc_tools.protoc -I protos
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-fast test-nccl test-gpu lint protos check-protos benchmarks
+.PHONY: demo test test-fast test-nccl test-gpu lint docs protos check-protos benchmarks
 .PHONY: newest-torch legacy-torch tools
 
 demo: .venv/ready
@@ -40,15 +40,18 @@ lint: .venv/ready-dev check-protos
 benchmarks: .venv/ready-dev
 	$(BIN)/python -m benchmarks
 
+docs: .venv/ready
+	$(BIN)/python docs/hook_tables.py
+
 protos: .venv-protoc/ready
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=. $(PROTOS)
-	.venv-protoc/bin/python -m protos.hook_encoders > fr_agent/hook/pb.py
+	.venv-protoc/bin/python -m protos.hook_encoders > fr_agent/hook/transport/pb.py
 
 check-protos: .venv-protoc/ready
 	rm -rf build/protos && mkdir -p build/protos
 	$(PROTOC) --python_out=build/protos --pyi_out=build/protos --grpc_python_out=build/protos $(PROTOS)
 	diff -r -x __init__.py -x __pycache__ build/protos/fr_agent/wire/v1 fr_agent/wire/v1
-	.venv-protoc/bin/python -m protos.hook_encoders | diff - fr_agent/hook/pb.py
+	.venv-protoc/bin/python -m protos.hook_encoders | diff - fr_agent/hook/transport/pb.py
 
 newest-torch: .venv-newest/ready
 

@@ -17,7 +17,7 @@ from statistics import median
 from benchmarks.rig import BenchmarkError, Daemon, serve, wait_for
 from benchmarks.sender import CYCLE, RANKS, RATE, RING, Ranks, Traffic, activity, pulse
 from benchmarks.table import Row, spread
-from fr_agent.hook.cadence import Cadence
+from fr_agent.hook.adapters.pytorch.cadence import Cadence
 
 _DUMP_CPU_SECONDS = 0.002  # what a dump costs a real rank, which Cadence takes into account
 _WARM_UP_DUMPS = 2

@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.rig import ROOT, BenchmarkError, scratch, serve, workload
 from benchmarks.table import Row, spread
-from fr_agent.hook.periods import TICK
+from fr_agent.hook.core.periods import TICK
 from fr_agent.launch import HOOK_PATH
 
 _PYTHONS = {"nccl2": ".venv-newest", "legacy NCCL": ".venv-legacy"}

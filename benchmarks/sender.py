@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from benchmarks.rig import BenchmarkError
-from fr_agent.hook.channel import Channel
+from fr_agent.hook.transport.channel import Channel
 from fr_agent.wire.v1 import ingest_pb2 as pb
 from simulator import torch_pickle
 

@@ -15,7 +15,7 @@ from benchmarks.rig import ROOT, BenchmarkError, environment, scratch
 from benchmarks.table import Row, alternate, excess, spread
 from fr_agent.launch import HOOK_PATH
 
-_IS_HOOKED = "import sys; print('fr_agent.hook.startup' in sys.modules)"
+_IS_HOOKED = "import sys; print('fr_agent.hook.core.startup' in sys.modules)"
 
 
 def run(quick: bool) -> list[Row]:

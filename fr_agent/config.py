@@ -14,6 +14,7 @@ from msgspec import Meta
 
 from fr_agent.errors import ConfigError
 from fr_agent.files import GZIP_DAMAGE, open_bytes, open_text
+from fr_agent.hook.core import switches
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -119,10 +120,7 @@ _whole = _number(Annotated[int, Meta(ge=1)], "a whole number, 1 or more")
 
 
 def _switch(value: object) -> bool:
-    text = str(value).strip().lower()
-    if text not in ("1", "true", "on", "yes", "0", "false", "off", "no"):
-        raise ValueError("expected on or off")
-    return text in ("1", "true", "on", "yes")
+    return switches.parse(str(value))
 
 
 def _list(value: object) -> str:

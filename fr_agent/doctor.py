@@ -2,22 +2,21 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fr_agent.cluster.answer import TOO_OLD
 from fr_agent.cluster.client import Client
 from fr_agent.config import Settings
 from fr_agent.gpu.monitor import GpuMonitor
+from fr_agent.launch import hooked_environment
 from fr_agent.sources import py_spy
-
-_PROBE = Path(__file__).parent / "hook" / "probe.py"
 
 
 class Check(NamedTuple):
@@ -26,23 +25,39 @@ class Check(NamedTuple):
     text: str
 
 
-def _torch(python: str) -> Iterator[Check]:
-    """In a process of its own: the daemon never imports torch."""
-    environment = {k: v for k, v in os.environ.items() if k != "FR_AGENT_SOCKET"}
-    try:
-        command = [
-            python,
-            "-c",
-            f"import runpy; runpy.run_path({str(_PROBE)!r}, run_name='__main__')",
-        ]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
-        found = json.loads(done.stdout.splitlines()[-1])
-    except (OSError, subprocess.TimeoutExpired, ValueError, IndexError):
-        yield Check(
-            "missing",
-            "PyTorch",
-            f"{python} cannot import torch. Name the job's Python with --python.",
-        )
+def _hook(python: str) -> Iterator[Check]:
+    """In a process of its own, as a job would run it: the daemon never imports torch."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = hooked_environment(f"{folder}/agent.sock") | {"GLOO_SOCKET_IFNAME": "lo"}
+        command = [python, "-m", "fr_agent.hook.examine"]
+        try:
+            done = subprocess.run(
+                command, capture_output=True, text=True, timeout=120, env=environment, cwd=folder
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            yield Check("missing", "hook", f"{error}. Name the job's Python with --python.")
+            return
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+        yield Check("missing", "hook", f"it does not run in {python}: {cause}")
+        return
+    found = json.loads(done.stdout.splitlines()[-1])
+    yield from _torch(python, found["torch"])
+    yield from (_adapter(*each) for each in found["adapters"])
+
+
+def _adapter(name: str, state: str, reason: str, misses: str) -> Check:
+    if state == "active":
+        return Check("ok", name, state)
+    text = f"{state}: {reason or f'FR_AGENT_{name.upper()} says so'}."
+    unseen = f" Not seen: {misses}." if misses else ""
+    return Check("missing" if state == "failed" else "limited", name, text + unseen)
+
+
+def _torch(python: str, found: dict[str, Any] | None) -> Iterator[Check]:
+    if found is None:
+        text = f"{python} cannot import torch. Name the job's Python with --python."
+        yield Check("missing", "PyTorch", text)
         return
     yield Check("ok", "PyTorch", f"{found['version']}, in {python}")
     if not found["buffer_size"]:
@@ -63,14 +78,6 @@ def _torch(python: str) -> Iterator[Check]:
             yield Check(
                 "ok", topic, f"streamed without the GIL, from a ring of {found['buffer_size']}"
             )
-
-
-def _native() -> Check:
-    try:
-        import fr_agent.hook.native  # noqa: F401
-    except OSError as error:
-        return Check("missing", "native library", f"{error}. Reinstall fr-agent on this platform.")
-    return Check("ok", "native library", "it loads")
 
 
 def _ptrace() -> Check:
@@ -123,5 +130,5 @@ def _state(settings: Settings) -> Check:
 
 
 def examine(settings: Settings, python: str) -> Iterator[Check]:
-    yield from _torch(python)
-    yield from (_native(), _ptrace(), _gpus(settings), _daemon(settings), _state(settings))
+    yield from _hook(os.path.abspath(shutil.which(python) or python))
+    yield from (_ptrace(), _gpus(settings), _daemon(settings), _state(settings))

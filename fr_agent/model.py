@@ -441,7 +441,8 @@ class Adapter(Struct, frozen=True):
 
     @property
     def is_broken(self) -> bool:
-        return self.state != "off"
+        """An adapter that is off has a reason only if nobody asked for that."""
+        return self.state != "off" or bool(self.reason and self.misses)
 
 
 class Snapshot(Struct, omit_defaults=True):

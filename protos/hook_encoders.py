@@ -1,4 +1,4 @@
-"""Prints fr_agent/hook/pb.py: an encoder for each field of ingest.proto. Run by `make protos`."""
+"""Prints the hook's pb.py: an encoder for each field of ingest.proto. Run by `make protos`."""
 
 from google.protobuf.descriptor import FieldDescriptor as Field
 
@@ -17,7 +17,7 @@ ENCODERS = {
 }
 
 print('"""Generated from ingest.proto by `make protos`. Do not edit."""\n')
-print("from fr_agent.hook import proto\n")
+print("from fr_agent.hook.transport import proto\n")
 for enum in DESCRIPTOR.enum_types_by_name.values():
     for value in enum.values:
         print(f"{value.name} = {value.number}")

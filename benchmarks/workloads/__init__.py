@@ -8,7 +8,7 @@ from pathlib import Path
 
 def hook_cpu_seconds() -> float:
     """The CPU time of the hook's Python threads so far. It does not import the hook."""
-    threads = sys.modules.get("fr_agent.hook.threads")
+    threads = sys.modules.get("fr_agent.hook.core.threads")
     ids = list(threads.own.values()) if threads else []
     return (
         sum(int(Path(f"/proc/self/task/{n}/schedstat").read_text().split()[0]) for n in ids) / 1e9

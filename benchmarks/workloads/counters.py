@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fr_agent.hook import flight
+from fr_agent.hook.adapters.pytorch import recorders
 
 GROUPS, MEMBERS = 4, 16_384
 _READINGS = 50
@@ -27,7 +27,7 @@ def _wide_group(number: int) -> object:
 
 def main(store: str) -> dict[str, object]:
     groups = [_wide_group(number) for number in range(GROUPS)]
-    recorder, seconds = flight.FlightRecorder(torch, "gloo"), []
+    recorder, seconds = recorders.FlightRecorder(torch, "gloo"), []
     for _ in range(_READINGS):
         time.sleep(0.02)
         began = time.thread_time()

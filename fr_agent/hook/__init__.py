@@ -1,5 +1,7 @@
 """The trainer's side of fr-agent. It needs nothing beyond the standard library.
 
+adapters/ holds all that it does to a job. core/ and transport/ serve those adapters.
+
 Every Python process of a job imports this package, so what it imports at once stays tiny.
 """
 
@@ -19,7 +21,7 @@ def install(socket: str | None = None) -> None:
     `socket` defaults to FR_AGENT_SOCKET, then /run/fr-agent/agent.sock. It never raises, and a
     second call does nothing. Call it before importing torch to see where C++ exceptions are thrown.
     """
-    from fr_agent.hook import startup
+    from fr_agent.hook.core import startup
 
     startup.install(socket)
 

@@ -7,9 +7,8 @@ import re
 import sys
 from typing import Any
 
-from fr_agent.hook import describe, pb, process
-from fr_agent.hook.frames import Place
-from fr_agent.hook.guard import contained
+from fr_agent.hook.adapters import jax as reporting
+from fr_agent.hook.core.frames import Place
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^<frozen")
@@ -89,11 +88,6 @@ def throw(errors: Any) -> None:
         for text in dict.fromkeys(text for _, text in members):
             lines.append(f"  {', '.join(where for where, its in members if its == text)}: {text}")
     raised = DeviceErrors("\n".join(lines))
-    with contained:
-        if process.join(jax.process_index(), jax.process_count()):
-            for where, error in failures:
-                kind, stack = type(error).__name__, _places(error)
-                body = describe.failure(kind, str(error), pb.ERROR_SOURCE_THREAD, where, stack)
-                process.report(body)
-                raised._fr_agent_devices += (body,)
+    found = ((where, error, _places(error)) for where, error in failures)
+    raised._fr_agent_devices = reporting.report(jax, found)
     raise raised

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from operator import index
 from typing import Any, Protocol
 
-from fr_agent.hook import pb
-from fr_agent.hook.builtin import thread, time
-from fr_agent.hook.stalls import Stalls
+from fr_agent.hook.core.builtin import thread, time
+from fr_agent.hook.core.stalls import Stalls
+from fr_agent.hook.transport import pb
 
 RING_SIZE = 8192
 _BATCH = 1024

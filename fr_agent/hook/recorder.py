@@ -7,10 +7,12 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 
-from fr_agent.hook import capture, describe, frames, pb, process, streams, threads, throws
-from fr_agent.hook.guard import contained
+from fr_agent.hook.adapters.cuda import cuda_graphs, devices
+from fr_agent.hook.core import describe, events, frames, loader, process, threads
+from fr_agent.hook.core.guard import contained
+from fr_agent.hook.core.reporter import Reporter
 from fr_agent.hook.operations import RING_SIZE, Event, Log, Operation, Series, group_request
-from fr_agent.hook.reporter import Reporter
+from fr_agent.hook.transport import pb
 
 _POLL_SECONDS = 0.01
 
@@ -35,7 +37,7 @@ class Recorder:
         with contained:
             self._reporter = process.join(rank, world_size)
         if self._reporter:
-            throws.catch_terminate()
+            loader.emit(events.RECORDER)
             taken = {log.name for log in self._reporter.logs} | process.RESERVED_NAMES
             while self._log.name in taken:
                 self._log.name += "+"
@@ -96,8 +98,8 @@ class Recorder:
         try:
             if operation.over:
                 return
-            streams.relax_capture_mode(event)
-            if capture.unless_capturing(event.query):
+            devices.relax_capture_mode(event)
+            if cuda_graphs.unless_capturing(event.query):
                 operation.completed()
             else:
                 self._watched.append((operation, event))

@@ -6,17 +6,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fr_agent.hook import pb
-from fr_agent.hook.builtin import time
-from fr_agent.hook.guard import contained
+from fr_agent.hook.core import events, loader
+from fr_agent.hook.core.builtin import time
+from fr_agent.hook.core.guard import contained
+from fr_agent.hook.transport import pb
 
 _open: dict[object, tuple[str, float]] = {}  # each one's name and deadline
 
 
 def tell(left: str = "") -> None:
     """Report the open section that may last longest, or else the one that was just left."""
-    reporter = getattr(sys.modules.get("fr_agent.hook.process"), "current", None)
-    if reporter:
+    for reporter in loader.lasting.get(events.RANK, ()) if _open or left else ():
         name, deadline = max(_open.copy().values(), key=lambda each: each[1], default=(left, 0.0))
         seconds = max(deadline - time.monotonic(), 0.0)
         reporter.set_section(

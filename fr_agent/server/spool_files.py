@@ -1,4 +1,4 @@
-"""The daemon's access to the spool, whose files fr_agent/hook/spool.py lists.
+"""The daemon's access to the spool, whose files hook/transport/spool.py lists.
 
 Any member of the socket's group can write there, so a file is opened without following links or
 blocking, and read only up to a limit.

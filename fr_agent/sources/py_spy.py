@@ -12,7 +12,7 @@ import msgspec
 from fr_agent.model import Frame, Thread
 from fr_agent.sources.source import Source, Target
 from fr_agent.store.process import Facts
-from fr_agent.wire.stack_text import MAIN, OTHER
+from fr_agent.wire.stack_text import MAIN, OTHER, starts_a_hook_thread
 
 TIMEOUT_SECONDS = 5
 _MAX_FRAMES = 128
@@ -79,7 +79,7 @@ def dump(pid: int, variables: bool = False) -> list[DumpedThread]:
         return []
     # Python lists the main thread last.
     running = (thread for thread in reversed(listed) if thread.frames)
-    return [t for t in running if not t.frames[-1].filename.endswith("/hook/threads.py")]
+    return [t for t in running if not starts_a_hook_thread(t.frames[-1].filename)]
 
 
 def read_stacks(pid: int) -> tuple[Thread, ...]:

@@ -22,6 +22,10 @@ _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _ROLES = {"main thread": MAIN, "holds the GIL": HOLDS_GIL, "another thread": OTHER}
 
 
+def starts_a_hook_thread(outermost_file: str) -> bool:
+    return _HOOK in outermost_file and outermost_file.endswith("/threads.py")
+
+
 @dataclass
 class _Listed:
     crashed: bool
@@ -30,7 +34,7 @@ class _Listed:
 
     @property
     def is_the_hooks(self) -> bool:
-        return bool(self.frames) and self.frames[-1].file.endswith("/hook/threads.py")
+        return bool(self.frames) and starts_a_hook_thread(self.frames[-1].file)
 
     @property
     def was_started(self) -> bool:

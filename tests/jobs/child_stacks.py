@@ -13,8 +13,10 @@ import threading
 import time
 from pathlib import Path
 
-from fr_agent.hook import describe, frames, identity, stack_reader, stack_text
-from fr_agent.hook.child_stacks import ChildStacks
+from fr_agent.hook.adapters.children import stack_reader
+from fr_agent.hook.adapters.children.worker_stacks import ChildStacks, adapter
+from fr_agent.hook.core import describe, frames, identity
+from fr_agent.hook.transport import stack_text
 
 TOKEN = identity.parent()[0]
 PR_SET_DUMPABLE = 4
@@ -97,7 +99,7 @@ def same_as_pythons_own_account():
         expected = pipe.recv()[: describe.MAX_FRAMES]
         until(lambda: asleep(pid))  # noqa: B023
         assert not seen(reader, pid), "one look shows no standstill"
-        found = until(lambda: seen(reader, pid) or reader.problem)  # noqa: B023
+        found = until(lambda: seen(reader, pid) or adapter.limit)  # noqa: B023
         assert found == {stack_text.MAIN: expected}, (found, expected)
 
 
@@ -128,7 +130,7 @@ def nothing_after_an_exec():
     (pid, pipe), reader = start(replaces_itself, "spawn"), ChildStacks(TOKEN)
     pipe.recv(), until(lambda: seen(reader, pid)), pipe.send(None)
     until(lambda: "sleep(600)" in Path(f"/proc/{pid}/cmdline").read_text() and asleep(pid))
-    assert [seen(reader, pid) for _ in range(3)] == [{}] * 3 and not reader.problem
+    assert [seen(reader, pid) for _ in range(3)] == [{}] * 3 and not adapter.limit
 
 
 def a_refusal_is_explained():
@@ -138,14 +140,14 @@ def a_refusal_is_explained():
         header, rights = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
         assert ctypes.CDLL(None).capset(header, rights) == 0
     assert not seen(reader, pid)
-    assert reader.problem == "a child's /proc/PID/mem cannot be opened: Permission denied"
+    assert adapter.limit == "a child's /proc/PID/mem cannot be opened: Permission denied"
 
 
 def an_unknown_release_is_not_read():
     (pid, pipe), reader = start(stand), ChildStacks(TOKEN)
     pipe.recv()
     stack_reader.RELEASES = ()
-    assert not seen(reader, pid) and not seen(reader, pid) and "are not known" in reader.problem
+    assert not seen(reader, pid) and not seen(reader, pid) and "are not known" in adapter.limit
 
 
 def another_layout_is_noticed():

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fr_agent.hook import flight
+from fr_agent.hook.adapters.pytorch import recorders
 
 SCRATCH, RANK, BACKEND = Path(os.environ["SCRATCH"]), int(os.environ["RANK"]), sys.argv[1]
 DEVICE = f"cuda:{RANK}" if BACKEND == "nccl" else "cpu"
@@ -23,7 +23,7 @@ def ones(*size, dtype=torch.float32):
 def states():
     dump = pickle.loads(recorder._entries(True, False, False))
     entries = dump.get("entries", ())
-    if recorder.name == flight.LEGACY_NCCL:  # the members of its batches never retire
+    if recorder.name == recorders.LEGACY_NCCL:  # the members of its batches never retire
         entries = [e for e in entries if not e["is_p2p"]]
     return dump["pg_status"], [e["state"] for e in entries if not e["retired"]]
 
@@ -53,8 +53,10 @@ own, late = dist.new_group([0]), dist.new_group(group_desc="a group with a long 
 small = ones(4)
 dist.all_reduce(small, group=late)
 backend = dist.group.WORLD._get_backend(torch.device(DEVICE)).name().lower()
-recorders = [flight.FlightRecorder(torch, name) for name in flight.recorder_names(torch, {backend})]
-(recorder,) = [each for each in recorders if each.counters()]
+found = [
+    recorders.FlightRecorder(torch, name) for name in recorders.recorder_names(torch, {backend})
+]
+(recorder,) = [each for each in found if each.counters()]
 assert recorder.reads_in_place
 
 dist.all_reduce(ones(2, 3, 4, 5, 1, 1, 1, 1, 2, dtype=torch.bfloat16))
@@ -90,7 +92,7 @@ alone(400)
 keep("wrapped")
 if recorder.resettable and not RANK:
     bindings = torch._C._distributed_c10d
-    if recorder.name == flight.LEGACY_NCCL:
+    if recorder.name == recorders.LEGACY_NCCL:
         bindings._reset_fr_recording_nccl()
     else:
         bindings._reset_fr_trace(backend=recorder.name)

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fr_agent.hook import flight, ring, ring_layout
+from fr_agent.hook.adapters.pytorch import read_ring, recorders, ring_layout
 
 BACKEND = sys.argv[1]
 DEVICE = "cuda:0" if BACKEND == "nccl" else "cpu"
@@ -44,7 +44,7 @@ def with_offset(member, offset):
     names = [*ring_layout._RECORDER.split(), "size", *(f".{n}" for n in ring_layout._ENTRY.split())]
     right = dict(zip(names, layout.offsets, strict=True))
     layout.offsets[:] = (right | {f".{member}": right[offset]}).values()
-    reader = flight.FlightRecorder(torch, recorder.name)
+    reader = recorders.FlightRecorder(torch, recorder.name)
     layout.offsets[:] = right.values()
     assert reader.reads_in_place
     return reader
@@ -56,7 +56,7 @@ dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1)
 groups = [dist.new_group(group_desc="a description that is on the heap " * n) for n in (1, 2, 3)]
 for each in groups:
     dist.all_reduce(torch.ones(1).to(DEVICE), group=each)
-recorder = flight.FlightRecorder(torch, BACKEND)
+recorder = recorders.FlightRecorder(torch, BACKEND)
 writers = [threading.Thread(target=write, args=a) for a in zip(groups, (3, 9, 20), strict=True)]
 threads = [*writers, threading.Thread(target=read_as_at_a_signal)]
 for thread in threads:
@@ -64,15 +64,16 @@ for thread in threads:
 count = 0
 while any(thread.is_alive() for thread in threads):
     if recorder._legacy:
-        flight.streams.bind_thread()
-    if data := recorder._ring.dump(ring.CHANGES if count % 5 else ring.FULL):
+        recorders.devices.bind_thread()
+    if data := recorder._ring.dump(read_ring.CHANGES if count % 5 else read_ring.FULL):
         (DUMPS / f"dump-{count:06}").write_bytes(data)
         count += 1
 
+reason = read_ring.adapter.state()[1]
 misled = with_offset("id", ".timeout_ms")
 seen = {
-    "reason": recorder.why_not_in_place,
-    "misled": [misled.entries().in_place, misled.why_not_in_place],
+    "reason": reason,
+    "misled": [misled.entries().in_place, misled.reads_in_place or read_ring.adapter.state()[1]],
 }
 print(json.dumps(seen), flush=True)
 with_offset("op_id", "size").entries(full=True)  # just past the last entry

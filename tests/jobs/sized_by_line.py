@@ -11,8 +11,7 @@ import time
 
 import torch
 import torch.distributed as dist
-
-from fr_agent.hook import announced
+from listening import listen
 
 backend, scratch = sys.argv[1:]
 rank, device = int(os.environ["RANK"]), "cuda" if "nccl" in backend else "cpu"
@@ -27,7 +26,7 @@ def begin(name):
     store = dist.FileStore(f"{scratch}/{name}", 2)
     dist.init_process_group(backend, store=store, rank=rank, world_size=2)
     # It runs after the hook has noted the call, as a wait inside PyTorch would.
-    announced.subscribe(dist.group.WORLD, lambda _: lambda: slow and time.sleep(slow.pop()))
+    listen(dist.group.WORLD, lambda _: lambda: slow and time.sleep(slow.pop()))
     dist.all_reduce(here())
 
 

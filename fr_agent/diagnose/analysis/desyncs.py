@@ -8,6 +8,7 @@ from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.analysis.call_sites import DEPTHS, Lines, differences, paired, site_at
 from fr_agent.diagnose.analysis.votes import About, Disagreement, GroupCalls, is_stopped
 from fr_agent.diagnose.job import SYMMETRIC
+from fr_agent.diagnose.state.libraries import is_in
 from fr_agent.model import BACKWARD, CallSite
 
 Pair = tuple[int, int]
@@ -50,7 +51,7 @@ class Desyncs:
         """Ranks in different roles use different lines too, but keep to their own."""
         a, b = (site_at(self._histories[number], seq) for number in ranks)
         lines, sites = self._lines, [self._site(number, seq) for number in ranks]
-        joining = any("/algorithms/join.py" in f.file for site in sites for f in site.frames)
+        joining = any(is_in("uneven_inputs", f) for site in sites for f in site.frames)
         exempt = any(s.op in ("barrier", BACKWARD) or self._root(s) in ranks for s in sites)
         if exempt or joining or not lines.differ(a, b, depth):
             return False

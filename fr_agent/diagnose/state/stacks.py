@@ -2,41 +2,44 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from itertools import filterfalse, pairwise, takewhile
 
+from fr_agent.diagnose.state.libraries import is_in, is_installed_in, marks
 from fr_agent.model import Frame, Rank, Thread
 
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python\d|^<frozen|^$")
-_PLUMBING = re.compile(
-    r"/(site|dist)-packages/(torch|jax|jaxlib|numpy)/|/lib/python\d[^/]*/(?!site-packages/)|^<frozen|^$"
-)
-_LOADER = "/torch/utils/data/"
-_NOT_COMMUNICATION = re.compile(
-    rf"{_LOADER}|/torch/serialization|/lib/python\d[^/]*/(?!site-packages/|concurrent/)"
-)
+_PACKAGE = re.compile(r"/(site|dist)-packages/")
+_STANDARD = re.compile(r"/lib/python\d[^/]*/(?!site-packages/)|^<frozen|^$")
+_NOT_COMMUNICATION = re.compile(r"/lib/python\d[^/]*/(?!site-packages/|concurrent/)")
 _THREADS = re.compile(r"/lib/python\d[^/]*/(threading|concurrent/)")
 _OWN_WAITS = re.compile(r"/lib/python\d[^/]*/(threading|concurrent/|multiprocessing/)")
 _OTHERS = re.compile(
-    r"/(site|dist)-packages/(?!torch/|filelock/)|"
     r"/lib/python\d[^/]*/(subprocess|socket|ssl|http/|urllib/|asyncio/|multiprocessing/popen)"
 )
-_BLOCKING = re.compile(r"/torch/(distributed|autograd|futures|nn/parallel)/")
 _MAY_WAIT = re.compile(r"wait|barrier|sync|result|backward|dist\.|send|recv|reduce|gather|cast")
 _DEVICE_SYNC = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(")
 
 
+def _is_library(frame: Frame) -> bool:
+    return bool(_LIBRARY.search(frame.file))
+
+
+def _is_plumbing(frame: Frame) -> bool:
+    return bool(_STANDARD.search(frame.file)) or is_installed_in("framework", frame)
+
+
 def user_frame(frames: Sequence[Frame]) -> Frame | None:
     """The innermost frame of the user's own code, or failing that, of their framework."""
-    for theirs in (_LIBRARY, _PLUMBING):
-        if frame := next((f for f in frames if not theirs.search(f.file)), None):
+    for theirs in (_is_library, _is_plumbing):
+        if frame := next(filterfalse(theirs, frames), None):
             return frame
     return frames[0] if frames else None
 
 
 def user_frames(frames: Sequence[Frame]) -> list[Frame]:
     """The same, and its callers of that sort."""
-    for theirs in (_LIBRARY, _PLUMBING):
-        if found := [frame for frame in frames if not theirs.search(frame.file)]:
+    for theirs in (_is_library, _is_plumbing):
+        if found := list(filterfalse(theirs, frames)):
             return found
     return list(frames)
 
@@ -54,23 +57,25 @@ def busy_workers(rank: Rank) -> list[Thread]:
     return [
         worker
         for worker in rank.workers
-        if ("get", "_worker_loop") not in pairwise(frame.function for frame in worker.frames)
+        if not any(
+            callee.function == "get" and caller.function in marks("idle_worker")
+            for callee, caller in pairwise(worker.frames)
+        )
     ]
 
 
 def in_c10d(frames: Sequence[Frame]) -> bool:
-    return bool(frames) and frames[0].file.endswith(
-        ("/distributed/distributed_c10d.py", "/distributed/rendezvous.py")
-    )
+    return bool(frames) and is_in("collective", frames[0])
 
 
 def in_destroy(frames: Sequence[Frame]) -> bool:
     """A group's destructor waits after the function has returned, on its caller's line."""
-    return bool(frames) and "destroy_process_group" in frames[0].function + frames[0].source
+    text = frames[0].function + frames[0].source if frames else ""
+    return any(function in text for function in marks("teardown"))
 
 
 def in_loader(frames: Sequence[Frame]) -> bool:
-    return any(_LOADER in frame.file for frame in frames)
+    return any(is_in("loader", frame) for frame in frames)
 
 
 def in_device_sync(frames: Sequence[Frame]) -> bool:
@@ -92,8 +97,11 @@ def waits_for_its_own(frames: Sequence[Frame]) -> bool:
 
 def waits_for_another(frames: Sequence[Frame]) -> bool:
     """Below the user's line, a program, a network client or a third party's library runs."""
-    below = takewhile(lambda frame: _LIBRARY.search(frame.file), frames)
-    return any(_OTHERS.search(frame.file) for frame in below)
+    return any(
+        _OTHERS.search(frame.file)
+        or (_PACKAGE.search(frame.file) and not is_installed_in("own_waits", frame))
+        for frame in takewhile(_is_library, frames)
+    )
 
 
 def has_finished(frames: Sequence[Frame]) -> bool:
@@ -109,19 +117,21 @@ def is_parked(frames: Sequence[Frame]) -> bool:
 
 def is_unrelated(top: Frame) -> bool:
     """In a library that does no communication for the job, such as a loader or a queue."""
-    return bool(_NOT_COMMUNICATION.search(top.file))
+    return (
+        is_in("loader", top) or is_in("storage", top) or bool(_NOT_COMMUNICATION.search(top.file))
+    )
 
 
 def awaits_work(top: Frame) -> bool:
-    return ".wait()" in top.source or bool(_BLOCKING.search(top.file))
+    return ".wait()" in top.source or is_in("may_block", top)
 
 
 def may_wait(top: Frame) -> bool:
     """Whether a line could be waiting for an operation, as far as it can be read."""
-    return not top.source or bool(_PLUMBING.search(top.file) or _MAY_WAIT.search(top.source))
+    return not top.source or _is_plumbing(top) or bool(_MAY_WAIT.search(top.source))
 
 
 def may_communicate(frames: Sequence[Frame]) -> bool:
     if not frames or not frames[0].source:
         return True
-    return bool(_BLOCKING.search(frames[0].file) or _MAY_WAIT.search(frames[0].source))
+    return is_in("may_block", frames[0]) or bool(_MAY_WAIT.search(frames[0].source))

@@ -17,7 +17,7 @@ for _name, _result, _arguments in (
     ("fr_call", c_long, [c_void_p] * 6),
     ("fr_wake", None, [c_void_p]),
     ("fr_spawn", py_object, [py_object, py_object]),
-    ("fr_guard_collector", None, [py_object, py_object]),
+    ("fr_guard_collector", None, [py_object, py_object, c_int]),
     ("fr_job_thresholds", py_object, []),
     ("fr_without_collector", py_object, [py_object]),
     ("fr_stacks", py_object, [py_object, py_object, c_int]),

@@ -229,40 +229,53 @@ static void catch_signal(int number) {
   sigaction(number, &ours, NULL);
 }
 
-// Begins to watch this process, or takes its reopened files.
-EXPORT int fr_start(int journal, int stacks, int dump, int lock, int wakeup) {
-  bool catching = has_journal();
+// Takes this rank's files, and again whenever one was reopened.
+EXPORT void fr_lend(int journal, int stacks, int dump, int lock, int wakeup) {
   journal_fd = journal, stacks_fd = stacks, dump_fd = dump, lock_fd = lock, wakeup_fd = wakeup;
-  int faults[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
-  if (owner != getpid()) {
-    owner = getpid();
-    source_count = dying_signal = capturing = dumping = flush_wanted = 0;
-    fr_watching = 1;
-    fr_asked = stacks_written = false;
-    sigset_t before;
-    block_signals(&before);
-    pthread_t thread;
-    int failed = pthread_create(&thread, NULL, watch, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (failed) return failed;
-    pthread_setname_np(thread, "fr-agent-native");
-    pthread_detach(thread);
-  }
-  if (catching) return 0;
-  for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) catch_signal(faults[i]);
-  catch_signal(SIGTERM);
+  owner = getpid();
+}
+
+EXPORT int fr_has_files(void) {
+  int fds[] = {journal_fd, stacks_fd, dump_fd, lock_fd, wakeup_fd};
+  int tags[] = {JOURNAL, STACKS, DUMP, LOCK, WAKEUP};
+  for (size_t i = 0; i < sizeof fds / sizeof *fds; i++)
+    if (checked(fds[i], tags[i]) < 0) return false;
+  return true;
+}
+
+// Begins to watch for fatal signals and a held GIL. Returns an error number.
+EXPORT int fr_watch(void) {
+  if (fr_watching) return 0;
+  sigset_t before;
+  block_signals(&before);
+  pthread_t thread;
+  int failed = pthread_create(&thread, NULL, watch, NULL);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  if (failed) return failed;
+  pthread_setname_np(thread, "fr-agent-native");
+  pthread_detach(thread);
+  fr_watching = 1;
+  int numbers[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE, SIGTERM};
+  for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) catch_signal(numbers[i]);
   return 0;
 }
 
-// Gives a forked child the handlers that it would have had without this library.
-EXPORT void fr_forget(void) {
-  forget_threads();
-  forget_worker_handlers();
+// Gives the process the handlers that it would have had without this library.
+EXPORT void fr_stop_watching(void) {
+  fr_watching = 0;
   for (int number = 1; number < NSIG; number++) {
     struct sigaction current;
     if (!sigaction(number, NULL, &current) && current.sa_sigaction == on_signal)
       sigaction(number, &previous[number], NULL);
   }
+}
+
+// In a forked child.
+EXPORT void fr_forget(void) {
+  forget_threads();
+  journal_fd = stacks_fd = dump_fd = lock_fd = wakeup_fd = -1;
+  source_count = dying_signal = capturing = dumping = flush_wanted = 0;
+  fr_asked = stacks_written = false;
 }
 
 EXPORT void fr_add_source(void *dump, void *release, const char *name, int events, int sampled,

@@ -92,7 +92,6 @@ bool write_request(int fd, int field, const message *body, const char *tail, siz
 
 int has_journal(void);
 
-void forget_worker_handlers(void);
 
 // False once Python has shut down. The next two may then not be called.
 bool has_python(void);

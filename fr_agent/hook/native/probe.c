@@ -41,7 +41,7 @@ typedef struct {
   int64_t seq, recorded_ns;
 } slot;
 
-// What a poll found. streams.py has the same layout.
+// What a poll found. stream_probe.py has the same layout.
 typedef struct {
   int64_t oldest_ns, busy, default_advanced, count;
   struct {

@@ -54,7 +54,7 @@ typedef struct {
 } layout;
 
 struct ring {
-  // First, since ring.py reads it here.
+  // First, since read_ring.py reads it here.
   atomic_bool misread;  // an entry was not where or what it should be, so none is read again
   char *recorder;
   layout at;

@@ -40,8 +40,10 @@ static unsigned status(void *state) { return *(unsigned *)((char *)state + statu
 
 // Call it with the GIL, and again after a fork. Returns whether the handler of `signal_number` has
 // to be faulthandler's for one thread. Otherwise it has to be the one for all threads.
+// A version of 0 is one whose threads' states are not known.
 EXPORT int fr_find_python(int minor_version, int signal_number) {
   stack_signal = signal_number;
+  if (!minor_version) return 0;
   main_interpreter = dlsym(RTLD_DEFAULT, "PyInterpreterState_Main");
   newest_thread = dlsym(RTLD_DEFAULT, "PyInterpreterState_ThreadHead");
   older_thread = dlsym(RTLD_DEFAULT, "PyThreadState_Next");

@@ -40,7 +40,7 @@ static bool read_thresholds(int *values) {
 }
 
 static void move_thresholds(bool up) {
-  if (!get_threshold) return;
+  if (!set_threshold) return;
   int values[GENERATIONS], was_enabled = pause_collector();
   if (read_thresholds(values)) {
     for (int i = 0; i < GENERATIONS; i++) {
@@ -64,11 +64,10 @@ EXPORT void fr_leave(void) {
   if (--running == 0) move_thresholds(false);
 }
 
-// Takes gc.get_threshold and gc.set_threshold. With NULLs, the thresholds are left alone again.
-EXPORT void fr_guard_collector(PyObject *get, PyObject *set) {
+// Takes gc.get_threshold and gc.set_threshold, which must live on. `on` 0 leaves them alone again.
+EXPORT void fr_guard_collector(PyObject *get, PyObject *set, int on) {
   move_thresholds(false);
-  Py_IncRef(get), Py_IncRef(set);
-  get_threshold = get, set_threshold = set;
+  get_threshold = get, set_threshold = on ? set : NULL;
   if (running) move_thresholds(true);
 }
 

@@ -98,7 +98,7 @@ EXPORT void fr_catch_in_worker(int number) {
   sigaction(number, &ours, NULL);
 }
 
-void forget_worker_handlers(void) {
+EXPORT void fr_restore_worker_handlers(void) {
   writing_thread = 0;
   for (int number = 1; number < NSIG; number++) {
     struct sigaction current;

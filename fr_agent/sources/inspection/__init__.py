@@ -11,7 +11,7 @@ from fr_agent.config import Settings
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.errors import AgentError
 from fr_agent.gpu.monitor import GpuMonitor
-from fr_agent.hook import identity
+from fr_agent.hook.core import identity
 from fr_agent.model import Gpu, GpuHint, Snapshot
 from fr_agent.sources import py_spy
 from fr_agent.sources.inspection import processes

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from fr_agent.errors import AgentError
-from fr_agent.hook import identity
+from fr_agent.hook.core import identity
 from fr_agent.sources import py_spy
 from fr_agent.sources.inspection import permission
 from fr_agent.text import count

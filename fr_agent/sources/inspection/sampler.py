@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fr_agent.diagnose import thresholds as limits
 from fr_agent.diagnose.state import stacks
-from fr_agent.hook.system_calls import OpenFiles, SystemCalls
+from fr_agent.hook.adapters.python.blocking_calls import OpenFiles, SystemCalls
 from fr_agent.model import Frame, Rank, Sampling, SystemCall, Thread
 from fr_agent.sources import py_spy
 from fr_agent.sources.inspection.processes import Member, Process

@@ -13,8 +13,9 @@ import torch._dynamo
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from fr_agent.hook import announced
-from fr_agent.hook.guard import contained
+from fr_agent.hook.adapters.pytorch import interceptor
+from fr_agent.hook.core.guard import Contained
+from tests.jobs.listening import listen
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 group, tensors, heard = dist.group.WORLD, [torch.ones(1)], []
@@ -114,7 +115,7 @@ def hear(name):
 uses = list(map(outcome, USES))
 assert not [use for use in uses if use.endswith("Error")], uses
 before = looks() + uses
-unsubscribe = announced.subscribe(group, hear)
+first = listen(group, hear)
 after = looks()
 assert hasattr(group, "barrier")
 assert heard == [], heard
@@ -124,23 +125,24 @@ assert before == after, [pair for pair in zip(before, after, strict=True) if pai
 # Each call is heard once, also through a kept method, and beside a listener that fails.
 heard.clear()
 kept = group.allreduce
-announced.subscribe(group, lambda name: lambda: 1 / 0)
-announced.subscribe(group, lambda name: hear("second") if name == "barrier" else None)
+failing = listen(group, lambda name: lambda: 1 / 0)
+listen(group, lambda name: hear("second") if name == "barrier" else None)
 for _ in range(3):
     kept(tensors).wait()
 dist.barrier()
-assert (heard, contained.failures) == (["allreduce"] * 3 + ["barrier", "second"], 4), heard
-unsubscribe()
+assert (heard, Contained.failures) == (["allreduce"] * 3 + ["barrier", "second"], 4), heard
+first.turn_off()
 kept(tensors).wait()
 assert len(heard) == 5
+assert failing.state()[0] == "degraded"
 
 # A subscription does not keep its group alive.
 other = dist.new_group([0])
-announced.subscribe(other, hear)
+listen(other, hear)
 dist.barrier(other)
 dist.destroy_process_group(other)
 other = weakref.ref(other)
 gc.collect()
 assert other() is None
-assert list(announced._watched) == [id(group)]
+assert list(interceptor._watched) == [id(group)]
 dist.destroy_process_group()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fr_agent.hook import flight
+from fr_agent.hook.adapters.pytorch import recorders
 
 # Each function answers with whether its caller has kept the GIL.
 LIBRARY = r"""
@@ -34,12 +34,12 @@ def torch_with(folder, library, functions):
 
 @pytest.mark.parametrize("library", ["libtorch_cuda.so", "libtorch_hip.so"])
 def test_entries_and_counters_are_dumped_without_the_gil(tmp_path, library):
-    recorder = flight.FlightRecorder(torch_with(tmp_path, library, ENTRIES + COUNTERS), "nccl")
-    assert recorder.mode == flight.STREAMED
+    recorder = recorders.FlightRecorder(torch_with(tmp_path, library, ENTRIES + COUNTERS), "nccl")
+    assert recorder.mode == recorders.STREAMED
     assert recorder._entries(True, False, False) == recorder._counters(False, False) == b"free"
 
 
 @pytest.mark.parametrize(("name", "found"), [("nccl", ENTRIES), ("nccl", COUNTERS), ("gloo", "")])
 def test_a_healthy_job_is_not_dumped_with_the_gil(tmp_path, name, found):
-    recorder = flight.FlightRecorder(torch_with(tmp_path, "libtorch_hip.so", found), name)
-    assert recorder.mode == flight.SAMPLED
+    recorder = recorders.FlightRecorder(torch_with(tmp_path, "libtorch_hip.so", found), name)
+    assert recorder.mode == recorders.SAMPLED

@@ -7,13 +7,14 @@ from tests.support import wait_for
 
 PRELUDE = """
 import gc, os, pickle, sys, threading, time
-from fr_agent.hook import Recorder, periods
+from fr_agent.hook import Recorder
+from fr_agent.hook.core import periods
 group = Recorder(0, 1).group("world", [0])
 def hurry_the_hook():
     for name in filter(str.isupper, vars(periods)):
         setattr(periods, name, 0.001)
 def hook_cpu_seconds():
-    tasks = sys.modules["fr_agent.hook.threads"].own.values()
+    tasks = sys.modules["fr_agent.hook.core.threads"].own.values()
     return sum(time.clock_gettime(~task << 3 | 6) for task in tasks)
 def while_the_hook_works(function):
     hurry_the_hook()
@@ -155,7 +156,8 @@ def test_a_source_file_that_cannot_be_read_does_not_blind_the_hook(lab):
     """The read never returns, as on a filesystem that has hung."""
     (lab.path / "dataset.py").write_text("import time\ndef read_shard():\n    time.sleep(600)\n")
     code = """
-from fr_agent.hook import descriptors, threads
+from fr_agent.hook.transport import descriptors
+from fr_agent.hook.core import threads
 from fr_agent.hook.native import address_of, libc
 descriptors.read_file = lambda *_: threads.call(address_of("pause", libc))
 import dataset

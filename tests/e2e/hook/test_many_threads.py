@@ -51,9 +51,9 @@ crash()
     "side holds": "crowd(hold); trainer()",
     "handed over": """
 def brief(): ctypes.PyDLL(None).sleep(2)
-from fr_agent.hook import process
+from fr_agent.hook.core import process
 parked = threading.Event()  # as if no thread of the hook's got a turn between the two
-process.current.each_second.append(lambda: (parked.set(), threading.Event().wait()))
+process.current._tell_states = lambda: (parked.set(), threading.Event().wait())
 parked.wait()
 crowd(hold); brief(); trainer()
 """,

@@ -2,10 +2,11 @@
 
 import subprocess
 import sys
+import threading
 
 import psutil
 
-from fr_agent.hook import activity
+from fr_agent.hook.core import usage
 from fr_agent.launch import HOOK_PATH
 from tests.harness import SCENARIOS, script
 from tests.support import wait_for
@@ -16,7 +17,7 @@ def test_a_users_sitecustomize_still_runs_and_a_non_rank_stays_light(lab):
     code = """
 import sitecustomize, sys, os
 print(sitecustomize.mine, len(os.listdir("/proc/self/task")), [p for p in sys.path if "hook" in p])
-heavy = {"ctypes", "threading", "socket", "typing", "grpc", "fr_agent.hook.reporter"}
+heavy = {"ctypes", "threading", "socket", "typing", "grpc", "fr_agent.hook.core.reporter"}
 print(sorted(heavy & set(sys.modules)))
 """
     output = lab.run(script(code), {"PYTHONPATH": str(lab.path)}).output
@@ -81,7 +82,7 @@ threading.Thread(target=subprocess.run, args=(["sleep", "600"],)).start()
 """
     child = psutil.Process(lab.start(script(code)).pid)
     (grandchild,) = wait_for(child.children)
-    assert grandchild.pid in activity._descendants()
+    assert grandchild.pid in usage.descendants([threading.get_native_id()])
 
 
 def test_an_old_python_ignores_the_hook():

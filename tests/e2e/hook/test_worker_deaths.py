@@ -215,10 +215,10 @@ def recovers(noticed):
     os.abort()
 """
     main = """
-from fr_agent.hook import child_deaths
+from fr_agent.hook.adapters.children import worker_deaths
 signal.signal(signal.SIGABRT, lambda *_: None)
 child = start(recovers, noticed := multiprocessing.get_context("fork").Event())
-while not child_deaths._children[child.pid].survived_ns: time.sleep(0.05)
+while not worker_deaths._children[child.pid].survived_ns: time.sleep(0.05)
 noticed.set(), child.join()
 """
     (error,) = final_errors(server, start(server, main, top=top))

@@ -33,11 +33,11 @@ from tests.scrapes import finding, samples, values
 
 FAILED = {"name": "sites", "state": "ADAPTER_STATE_FAILED", "reason": "renamed", "misses": "lines"}
 DEGRADED = {"name": "ring", "state": "ADAPTER_STATE_DEGRADED", "reason": "slow"}
-OFF = {"name": "probe", "state": "ADAPTER_STATE_OFF", "reason": "switched", "misses": "kernels"}
+OFF = {"name": "probe", "state": "ADAPTER_STATE_OFF", "misses": "kernels"}
 UNUSED = {"name": "jax", "state": "ADAPTER_STATE_OFF", "reason": "not imported"}
 ACTIVE = {"name": "groups", "state": "ADAPTER_STATE_ACTIVE", "misses": "everything"}
 NOTE = "The hook's adapter sites has failed on ranks 0-1: renamed. Not seen: lines."
-OFF_NOTE = "The hook's adapter probe is off on ranks 0-1: switched. Not seen: kernels."
+OFF_NOTE = "The hook's adapter probe is off on ranks 0-1. Not seen: kernels."
 
 
 class Node:

@@ -4,8 +4,8 @@ import os
 import sys
 import threading
 
-from fr_agent.hook import descriptors
 from fr_agent.hook.native import libc
+from fr_agent.hook.transport import descriptors
 from tests.support import wait_for
 
 

@@ -1,5 +1,6 @@
 """How the hook starts, whom it takes for a rank, and when it dumps."""
 
+import copy
 import gc
 import os
 import signal
@@ -13,10 +14,14 @@ import pytest
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from fr_agent.hook import capture, connections, flight, identity, proto, streams
-from fr_agent.hook.cadence import Cadence
-from fr_agent.hook.guard import Contained
-from fr_agent.hook.nccl_calls import NcclCalls
+from fr_agent.hook.adapters.cuda import cuda_graphs, devices
+from fr_agent.hook.adapters.pytorch import recorders
+from fr_agent.hook.adapters.pytorch.cadence import Cadence
+from fr_agent.hook.adapters.pytorch.nccl_calls import NcclCalls
+from fr_agent.hook.core import connections, identity
+from fr_agent.hook.core.guard import Contained
+from fr_agent.hook.core.source import Look
+from fr_agent.hook.transport import proto
 from tests.support import wait_for
 
 TORCHRUN = {
@@ -185,7 +190,7 @@ OPTED_IN = {"FR_AGENT_STREAM_LEGACY_NCCL": "1"}
 )
 def test_legacy_nccl_is_dumped_only_where_its_events_live(monkeypatch, version, variables, mode):
     monkeypatch.setattr(os, "environ", variables)
-    assert flight.legacy_mode(types.SimpleNamespace(__version__=version)) == mode
+    assert recorders.legacy_mode(types.SimpleNamespace(__version__=version)) == mode
 
 
 @pytest.mark.parametrize(
@@ -200,8 +205,8 @@ def test_the_recorder_is_switched_on_by_the_name_that_prints_no_warning(
     monkeypatch, version, names
 ):
     monkeypatch.setattr(os, "environ", {})
-    flight.switch_on(types.SimpleNamespace(__version__=version))
-    assert list(os.environ) == names
+    size = recorders.size_to_set(types.SimpleNamespace(__version__=version))
+    assert size == (*names, "2000") if names else size is None
 
 
 def test_looking_for_a_blocked_call_keeps_none_of_the_jobs_tensors_alive():
@@ -211,7 +216,7 @@ def test_looking_for_a_blocked_call_keeps_none_of_the_jobs_tensors_alive():
     def step():
         tensor = threading.Event()
         for _ in range(2):
-            (looking := threading.Thread(target=calls.blocked_call)).start()
+            (looking := threading.Thread(target=calls.examine, args=[Look({}, True, True)])).start()
             looking.join()
         return weakref.ref(tensor)
 
@@ -237,12 +242,12 @@ def test_a_stray_context_is_not_taken_for_the_ranks_device(
     bindings = types.SimpleNamespace(_cuda_hasPrimaryContext=contexts.__contains__)
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, _C=bindings))
     monkeypatch.setenv("LOCAL_RANK", local_rank)
-    monkeypatch.setattr(streams, "_device", None)
-    monkeypatch.setattr(streams, "_issuer", 1 if issued else None)
-    assert streams.device() == device
+    monkeypatch.setattr(devices, "_device", None)
+    monkeypatch.setattr(devices, "issuer", 1 if issued else None)
+    assert devices.device() == device
 
 
-def test_a_capture_waits_for_a_dump_and_none_is_taken_during_it():
+def test_a_capture_waits_for_a_dump_and_none_is_taken_during_it(monkeypatch):
     """With a fake recorder. tests/nccl has PyTorch's own."""
     order, dumping, release = [], threading.Event(), threading.Event()
 
@@ -264,13 +269,17 @@ def test_a_capture_waits_for_a_dump_and_none_is_taken_during_it():
         __file__="/x/torch.py",
         _C=types.SimpleNamespace(_distributed_c10d=bindings),
     )
-    assert flight.recorder_names(torch, {"nccl"}) == {"nccl"}
-    recorder, graph = flight.FlightRecorder(torch, "nccl"), CUDAGraph()
-    capture.attach(types.SimpleNamespace(CUDAGraph=CUDAGraph))
+    assert recorders.recorder_names(torch, {"nccl"}) == {"nccl"}
+    recorder, graph = recorders.FlightRecorder(torch, "nccl"), CUDAGraph()
+    monkeypatch.setitem(
+        sys.modules, "torch.cuda.graphs", types.SimpleNamespace(CUDAGraph=CUDAGraph)
+    )
+    for patch in cuda_graphs.adapter.patches()[:2]:
+        copy.copy(patch).apply()
     threading.Thread(target=recorder.entries).start()
     dumping.wait()
     (capturing := threading.Thread(target=graph.capture_begin)).start()
-    wait_for(lambda: capture._captures)
+    wait_for(lambda: cuda_graphs._captures)
     release.set(), capturing.join()
     assert (order, recorder.entries()) == (["dump ended", "capture began"], None)
     graph.capture_end()

@@ -5,7 +5,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fr_agent.hook import line_tables
+from fr_agent.hook.adapters.children import line_tables
 
 
 def codes(code):

@@ -6,9 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from fr_agent.hook import native, nccl_calls
+from fr_agent.hook import native
+from fr_agent.hook.adapters.pytorch import nccl_calls
+from fr_agent.hook.core.source import Look
 from fr_agent.wire.v1 import ingest_pb2 as pb
 
+STILL = Look({}, still=True, blocked=True)
 SEND = """
 def send(group, dst, entered, leave):
     entered.set()
@@ -52,8 +55,8 @@ def blocked_in_send(calls, group, dst):
     while sys._current_frames()[thread.ident].f_lineno != 4:
         entered.wait()
     try:
-        calls.blocked_call()
-        return pb.Activity.FromString(calls.blocked_call())
+        calls.examine(STILL)
+        return pb.Activity.FromString(calls.examine(STILL))
     finally:
         leave.release()
         thread.join()

@@ -6,16 +6,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fr_agent.hook import flight, native, ring_layout
+from fr_agent.hook.adapters.pytorch import recorders, ring_layout
+from fr_agent.hook.core import loader
 from tests.support import wait_for
 
 
 @pytest.fixture
 def recorder(monkeypatch):
-    monkeypatch.setattr(native, "library", ctypes.PyDLL(native.PATH))
+    monkeypatch.setattr(loader, "loaded", {})
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield flight.FlightRecorder(torch, "gloo")
+    yield recorders.FlightRecorder(torch, "gloo")
     dist.destroy_process_group()
 
 

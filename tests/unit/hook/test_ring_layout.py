@@ -1,6 +1,5 @@
 """The ring's layout is read from PyTorch's headers, and never guessed."""
 
-import ctypes
 import os
 import shutil
 from pathlib import Path
@@ -8,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fr_agent.hook import flight, native, ring, ring_layout
+from fr_agent.hook.adapters.pytorch import read_ring, recorders, ring_layout
+from fr_agent.hook.core import loader
 
 INCLUDE = Path(torch.__file__).with_name("include")
 HEADER = "torch/csrc/distributed/c10d/FlightRecorder.hpp"
@@ -44,18 +44,18 @@ def test_without_headers_there_is_no_layout(tmp_path):
     "address", [0, 8, 1 << 46, (1 << 64) - 1, pytest.param(id(HEADER), id="heap")]
 )
 def test_other_memory_is_not_taken_for_a_recorder(address):
-    assert not ring._is_recorder(address, ring_layout.read(str(INCLUDE)).recorder, 2000)
+    assert not read_ring._is_recorder(address, ring_layout.read(str(INCLUDE)).recorder, 2000)
 
 
 @pytest.mark.parametrize(
-    ("version", "switch", "reason"),
+    ("version", "switch", "state"),
     [
-        ("2.13.0", None, ""),
-        ("2.13.0+cu130", None, ""),
-        ("2.13.0", "no", "FR_AGENT_READ_RING turns it off"),
-        ("2.13.1", "1", ""),
+        ("2.13.0", None, ("active", "")),
+        ("2.13.0+cu130", None, ("active", "")),
+        ("2.13.0", "no", ("off", "")),
+        ("2.13.1", "1", ("active", "")),
         *(
-            (version, None, f"it has not been tested on PyTorch {version}")
+            (version, None, ("off", f"it has not been tested on PyTorch {version}"))
             for version in (
                 "2.13.1",
                 "2.13.0.dev20260601+cu130",
@@ -65,9 +65,10 @@ def test_other_memory_is_not_taken_for_a_recorder(address):
         ),
     ],
 )
-def test_only_compared_releases_are_read_in_place_by_default(monkeypatch, version, switch, reason):
-    monkeypatch.setattr(native, "library", ctypes.PyDLL(native.PATH))
+def test_only_compared_releases_are_read_in_place_by_default(monkeypatch, version, switch, state):
+    monkeypatch.setattr(loader, "loaded", {})
+    monkeypatch.setattr(read_ring.adapter, "limit", "")
     monkeypatch.setattr(torch, "__version__", version)
     monkeypatch.setattr(os, "environ", {"FR_AGENT_READ_RING": switch} if switch else {})
-    recorder = flight.FlightRecorder(torch, "gloo")
-    assert (recorder.why_not_in_place, recorder.reads_in_place) == (reason, not reason)
+    recorder = recorders.FlightRecorder(torch, "gloo")
+    assert (read_ring.adapter.state(), recorder.reads_in_place) == (state, state[0] == "active")

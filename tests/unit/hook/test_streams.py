@@ -8,13 +8,16 @@ from unittest.mock import Mock
 
 import pytest
 
-from fr_agent.hook import native, streams, threads
+from fr_agent.hook import native
+from fr_agent.hook.adapters.cuda import devices, stream_probe
+from fr_agent.hook.core import threads
+from fr_agent.hook.core.adapter import Adapter
 
 
 @pytest.fixture
 def stream(monkeypatch):
-    monkeypatch.setattr(streams, "_issuer", threading.get_ident())
-    return streams.DefaultStream()
+    monkeypatch.setattr(devices, "issuer", threading.get_ident())
+    return stream_probe.DefaultStream()
 
 
 def polled(stream, main_thread, busy=True, advanced=False):
@@ -63,7 +66,7 @@ def test_nor_is_one_whose_main_thread_runs_python_between_polls(stream):
 
 
 def test_nothing_is_known_while_the_main_thread_waits_for_another(stream, monkeypatch):
-    monkeypatch.setattr(streams, "_issuer", 1)
+    monkeypatch.setattr(devices, "issuer", 1)
     found = []
 
     def poll():
@@ -85,24 +88,28 @@ def torch(monkeypatch):
     made = SimpleNamespace(cuda=cuda, _C=bindings, version=SimpleNamespace(hip=None))
     monkeypatch.setitem(sys.modules, "torch", made)
     monkeypatch.setenv("LOCAL_RANK", "0")
-    monkeypatch.setattr(streams, "_device", None)
-    monkeypatch.setattr(streams, "_issuer", 1)
-    monkeypatch.setattr(streams, "_this_thread", threading.local())
+    monkeypatch.setattr(devices, "_device", None)
+    monkeypatch.setattr(devices, "issuer", 1)
+    monkeypatch.setattr(devices, "_this_thread", threading.local())
+    monkeypatch.setattr(stream_probe, "adapter", Adapter("stream_probe", "", ran_on=""))
+    stream_probe.adapter.runs = True
     return made
 
 
 def failure():
     """The reason that a probe gives once its thread has ended."""
-    probe = streams.Probe()
-    probe.add_group("0", 0)
-    assert probe._running.wait(60)
-    assert (probe.device, probe.report(0)) == (None, b"")
-    return probe.failure
+    probe = stream_probe.Probe()
+    assert threads.start(probe._run).wait(60)
+    state, reason = stream_probe.adapter.state()
+    assert (state, probe.device, probe.pulse(0)) == ("failed", None, b"")
+    return reason
 
 
 def test_the_probe_gives_up_on_rocm_without_touching_the_device(torch):
     torch.version.hip = "7.0"
-    assert failure() == "ROCm is not supported"
+    stream_probe._follow(SimpleNamespace(nccl=True))
+    assert stream_probe.adapter.state() == ("off", "it does not support ROCm")
+    assert stream_probe._probe is None
     torch.cuda.set_device.assert_not_called()
 
 
@@ -129,5 +136,5 @@ def test_it_gives_up_at_cudas_first_error(torch, monkeypatch):
 
 
 def test_a_thread_that_cannot_be_bound_sets_its_device_only_once(torch):
-    assert [streams.bind_thread() for _ in range(3)] == [False] * 3
+    assert [devices.bind_thread() for _ in range(3)] == [False] * 3
     torch.cuda.set_device.assert_called_once_with(0)

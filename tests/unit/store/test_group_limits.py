@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from fr_agent.dumps.calls import make_call
-from fr_agent.hook.reporter import MAX_REPEATED_GROUPS, Reporter
+from fr_agent.hook.core.reporter import MAX_REPEATED_GROUPS, Reporter
 from fr_agent.model import Error, Group, Record
 from fr_agent.store.rank_records import MAX_GROUPS_WITH_HISTORY
 from fr_agent.store.registry import Registry

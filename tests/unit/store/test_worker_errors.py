@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch._utils import ExceptionWrapper
 
-from fr_agent.hook import describe, slow_section
-from fr_agent.hook import pb as encoders
-from fr_agent.hook.system_calls import OpenFiles, SystemCalls, polled_lock
+from fr_agent.hook import slow_section
+from fr_agent.hook.adapters.python.blocking_calls import OpenFiles, SystemCalls, polled_lock
+from fr_agent.hook.core import describe
+from fr_agent.hook.transport import pb as encoders
 from fr_agent.model import Error, Frame
 from fr_agent.store.worker_errors import with_dead_workers, with_own_line
 from fr_agent.wire import convert

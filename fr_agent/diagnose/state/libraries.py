@@ -1,0 +1,41 @@
+"""How libraries show in a stack. The hook's adapters declare it, under these roles."""
+
+from functools import cache, lru_cache
+from typing import Literal
+
+from fr_agent.model import Frame
+
+Role = Literal[
+    # By a part of the file's path.
+    "framework",  # an installed package whose lines are not the user's to fix
+    "collective",  # a thread that is innermost here is in a collective
+    "may_block",  # it may be waiting for one
+    "own_waits",  # a wait here is not for another program or service
+    "loader",  # it fetches a batch
+    "storage",  # it saves or loads
+    "uneven_inputs",  # ranks are meant to issue a collective from different lines
+    # By a function's name.
+    "idle_worker",  # the loop in which a worker waits for its next task
+    "teardown",  # it destroys a group
+]
+
+
+@cache
+def marks(role: Role) -> tuple[str, ...]:
+    from fr_agent.hook.core.loader import all_declared  # a command that reads no stack is spared it
+
+    return tuple({mark: None for each in all_declared() for mark in each.frames.get(role, ())})
+
+
+@lru_cache(maxsize=4096)
+def _file_has(role: Role, file: str, prefix: str = "") -> bool:
+    return any(prefix + mark in file for mark in marks(role))
+
+
+def is_in(role: Role, frame: Frame) -> bool:
+    return _file_has(role, frame.file)
+
+
+def is_installed_in(role: Role, frame: Frame) -> bool:
+    """The same, but not for a folder of the user's that has such a name."""
+    return _file_has(role, frame.file, "-packages")

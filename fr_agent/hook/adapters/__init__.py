@@ -1,0 +1,41 @@
+"""Everything that the hook does to a job. docs/hook.md lists what each adapter patches.
+
+An adapter is a module with an `adapter`, and a line here that gives the events which load it. Every
+Python of a job reads this list, so it imports none of them.
+"""
+
+from fr_agent.hook.core.events import RANK, WORKER, before
+
+_C10D = "torch.distributed.distributed_c10d"
+_ELASTIC = "torch.distributed.elastic"
+
+ADAPTERS: dict[str, tuple[str, ...]] = {
+    "python.collector": (RANK,),
+    "python.native_stacks": (RANK,),
+    "python.exceptions": (RANK, WORKER),
+    "python.exits": (RANK, WORKER),
+    "python.throws": (RANK, WORKER, before("torch")),
+    "children.subprocess": ("subprocess",),
+    "children.multiprocessing": ("multiprocessing.process",),
+    "children.worker_crashes": (RANK, WORKER),
+    "children.worker_deaths": (RANK, WORKER),
+    "children.worker_stacks": (RANK,),
+    "python.system_calls": (RANK,),
+    "pytorch.data_loader": (RANK, WORKER),
+    "pytorch.torchrun": (
+        "torch.distributed.launcher.api",
+        f"{_ELASTIC}.multiprocessing.subprocess_handler.subprocess_handler",
+        f"{_ELASTIC}.rendezvous.dynamic_rendezvous",
+    ),
+    "cuda.cuda_graphs": ("torch.cuda.graphs", "torch.accelerator.graphs"),
+    "cuda.gpu_identity": ("torch.cuda",),
+    "pytorch.process_groups": (_C10D,),
+    "pytorch.gloo_waits": (_C10D,),
+    "pytorch.interceptor": (_C10D,),
+    "pytorch.call_sites": (_C10D,),
+    "pytorch.nccl_calls": (_C10D,),
+    "cuda.stream_probe": (_C10D,),
+    "pytorch.read_ring": (_C10D,),
+    "pytorch.flight_recorder": (_C10D,),
+    "jax": ("fr_agent.hook.jax",),
+}

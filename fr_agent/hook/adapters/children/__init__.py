@@ -1,0 +1,1 @@
+"""Adapters for processes that start others: ranks, and the workers of ranks."""

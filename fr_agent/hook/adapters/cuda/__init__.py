@@ -1,0 +1,1 @@
+"""Adapters for CUDA, as PyTorch uses it."""

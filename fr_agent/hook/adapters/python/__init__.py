@@ -1,0 +1,1 @@
+"""Adapters for the interpreter and its process."""

@@ -1,0 +1,35 @@
+"""native/threads.c raises the collector's thresholds while a thread of the hook's runs."""
+
+from __future__ import annotations
+
+import gc  # noqa: F401  # so that it is patched before the job imports it
+
+from fr_agent.hook import native
+from fr_agent.hook.core import builtin, events
+from fr_agent.hook.core.adapter import Adapter
+
+adapter = Adapter(
+    __name__,
+    "Keeps garbage collection, and so the job's finalizers, off the hook's threads",
+    ran_on="Python 3.10 to 3.13",
+)
+_THRESHOLDS = adapter.change(
+    "The collector's thresholds",
+    "Are higher while a thread of the hook's runs, so the job's next allocation collects instead",
+)
+adapter.replace(
+    "gc",
+    "get_threshold",
+    "Always gives the job's own values",
+    lambda *_: lambda: native.library.fr_job_thresholds(),
+)
+
+
+@adapter.on(events.RANK)
+def _guard(_reporter: object) -> None:
+    guard = native.library.fr_guard_collector
+    if not native.HAS_GIL:
+        adapter.turn_off("this Python has no GIL")
+    elif not _THRESHOLDS.is_made:
+        guard(builtin.gc.get_threshold, builtin.gc.set_threshold, True)
+        _THRESHOLDS.record(lambda: guard(builtin.gc.get_threshold, builtin.gc.set_threshold, False))

@@ -1,0 +1,230 @@
+"""Turns stacks and exceptions into messages. No local variable is read and no frame is kept."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from posixpath import join, normpath
+from types import GetSetDescriptorType, MemberDescriptorType, TracebackType, WrapperDescriptorType
+from typing import Any, NamedTuple
+
+from fr_agent.hook.core import filesystem, threads
+from fr_agent.hook.core.builtin import posix, time
+from fr_agent.hook.core.frames import Place, stack
+from fr_agent.hook.core.guard import HOOK_FOLDER
+from fr_agent.hook.core.mounts import Files
+from fr_agent.hook.transport import pb
+
+MAX_FRAMES = 100
+MAX_MESSAGE = 8000
+MAX_CAUSES = 32
+_ENDS_THE_JOB = re.compile(r"\braise\b|destroy_process_group|\b_?exit\(|\babort\(")
+_NAMED_FILE = re.compile(r"\[Errno \d+\] [^:\n]{1,80}: b?['\"]([^'\"\n]{1,1024})['\"]")
+_ids = itertools.count()
+# Gives the Throw message of the C++ exception behind a Python error's text, if that is known.
+native_frames: Callable[[str], bytes | None] = lambda _message: None  # noqa: E731
+_PLAIN = (str, int, float, bool, bytes, type(None))
+_OS_ERROR_FIELDS = ("errno", "strerror", "filename", "filename2")
+_NOT_CALLED = "(its text is unknown: the job's own __str__ is not called from outside its thread)"
+
+
+def _traceback(traceback: TracebackType | None) -> list[Place]:
+    places = []
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        places.append((code.co_name, code.co_filename, traceback.tb_lineno or 0))
+        traceback = traceback.tb_next
+    return places[::-1]
+
+
+def _line(file: str, number: int) -> str:
+    return "".join(filesystem.source(file)[number - 1 : number]).strip()[:200] if number > 0 else ""
+
+
+def frames(field: Callable[..., bytes], places: Iterable[Place], with_source: int) -> bytes:
+    """Frame messages; the first `with_source` of them carry their line of code."""
+    kept = [place for place in places if not place[1].startswith(HOOK_FOLDER)]
+    if (hidden := len(kept) - MAX_FRAMES) > 0:
+        kept[MAX_FRAMES - 20 : -20] = [(f"[{hidden} frames hidden]", "", 0)]
+    return b"".join(
+        field(
+            pb.Frame.function(function),
+            pb.Frame.file(file),
+            pb.Frame.line(max(line, 0)),
+            pb.Frame.source(_line(file, line) if i < with_source else None),
+        )
+        for i, (function, file, line) in enumerate(kept)
+    )
+
+
+def _attribute(error: BaseException, name: str) -> Any:
+    """On the hook's threads, without any property or `__getattr__` of the job's."""
+    if not threads.is_own():
+        return getattr(error, name, None)
+    for kind in type(error).__mro__:
+        if type(field := vars(kind).get(name)) in (GetSetDescriptorType, MemberDescriptorType):
+            return field.__get__(error)  # type: ignore[union-attr]
+    return vars(BaseException)["__dict__"].__get__(error).get(name)
+
+
+def _is_plain(value: Any, depth: int = 3) -> bool:
+    """Whether Python alone can turn it into text."""
+    if type(value) in (tuple, list):
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in value)
+    return type(value) in _PLAIN
+
+
+def _text(value: Any, depth: int = 3) -> str:
+    """As `str`, which on the hook's threads may not run the job's code."""
+    if not threads.is_own() or _is_plain(value):
+        return str(value)
+    if not depth or not issubclass(type(value), BaseException):
+        return f"<{type(value).__qualname__}>"
+    method: Any = type(value).__str__
+    if type(method) is not WrapperDescriptorType or method.__objclass__.__module__ != "builtins":
+        return _NOT_CALLED
+    arguments = _attribute(value, "args")
+    if _is_plain([arguments, *(_attribute(value, name) for name in _OS_ERROR_FIELDS)], 4):
+        return str(value)
+    return ", ".join(_text(argument, depth - 1) for argument in arguments)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        notes = _attribute(error, "__notes__")
+        return "\n".join(map(_text, [error, *(notes if type(notes) is list else ())]))
+    except Exception:
+        return "(its __str__ failed)"
+
+
+def _summary(kind: str, message: str, places: Iterable[Place]) -> bytes:
+    if len(message) > MAX_MESSAGE:
+        half = MAX_MESSAGE // 2
+        # Of a worker's traceback, the last frame and the start of its message matter most.
+        last_frame = message.rfind('\n  File "')
+        start = last_frame if half // 2 < last_frame < len(message) - half else len(message) - half
+        head, tail = message[: min(half, start)], message[start : start + half]
+        hidden = len(message) - len(head) - len(tail)
+        message = f"{head} [{hidden} characters hidden] {tail}"
+    return (
+        pb.Error.type(kind)
+        + pb.Error.message(message)
+        + frames(pb.Error.frames, places, MAX_FRAMES)
+    )
+
+
+def _type_name(error: BaseException) -> str:
+    kind = type(error)
+    plain = kind.__module__ in ("builtins", "__main__", "__mp_main__")
+    return kind.__qualname__ if plain else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _related(error: BaseException) -> Iterator[tuple[str, BaseException]]:
+    """The chain and every group member, nearest first."""
+    seen, waiting = {id(error)}, [error]
+    for current in waiting:
+        cause, context = _attribute(current, "__cause__"), _attribute(current, "__context__")
+        links = [("caused by", cause)]
+        if not _attribute(current, "__suppress_context__"):
+            links.append(("while handling", context))
+        elif cause is None:  # `from None` may hide that a peer went away
+            links.append(("in place of", context))
+        members = _attribute(current, "exceptions")
+        if type(members) in (tuple, list):
+            links += [("including", member) for member in members]
+        for relation, other in links:
+            if issubclass(type(other), BaseException) and id(other) not in seen:
+                seen.add(id(other))
+                waiting.append(other)
+                yield relation, other
+
+
+class _Link(NamedTuple):
+    kind: str
+    message: str
+    places: list[Place]
+
+
+def _link(error: BaseException) -> _Link:
+    return _Link(_type_name(error), _message(error), _traceback(_attribute(error, "__traceback__")))
+
+
+class Raised:
+    """An exception as plain data. Making one reads no file, and it keeps nothing of the job's."""
+
+    def __init__(self, error: BaseException) -> None:
+        related, traceback = list(_related(error)), _attribute(error, "__traceback__")
+        self.own = _link(error)
+        self.causes = [(relation, _link(other)) for relation, other in related[:MAX_CAUSES]]
+        self.hidden = len(related) - len(self.causes)
+        # The stack of the frame that it has reached so far.
+        self.reached = stack(traceback.tb_frame) if traceback else []
+
+
+def failure(kind: str, message: str, source: int, where: str, places: Iterable[Place]) -> bytes:
+    """The body of an Error message."""
+    return (
+        pb.Error.id(f"{posix.getpid()}-{next(_ids)}")
+        + pb.Error.source(source)
+        + pb.Error.unix_ns(time.time_ns())
+        + pb.Error.where(where)
+        + _summary(kind, message, places)
+    )
+
+
+def exception(error: BaseException | Raised, source: int, where: str = "") -> bytes:
+    """The body of an Error message. Native frames are found only on the thread that raised."""
+    raised = error if isinstance(error, Raised) else Raised(error)
+    kind, message, places = raised.own
+    if source in (pb.ERROR_SOURCE_TRAPPED, pb.ERROR_SOURCE_HANDLED):
+        places = places + raised.reached[1:]
+    parts = [failure(kind, message, source, where, places)]
+    for relation, link in raised.causes:
+        parts.append(pb.Error.causes(_summary(*link), pb.Error.where(relation)))
+        message += link.message
+    if raised.hidden:
+        parts.append(pb.Error.causes(pb.Error.type(f"[{raised.hidden} more hidden]")))
+    if thrown := native_frames(message):
+        parts.append(pb.Error.native(thrown))
+    if named := _NAMED_FILE.search(message):  # a loader worker's OSError comes only as text
+        try:
+            parts.append(pb.Error.file(Files().describe(normpath(join(posix.getcwd(), named[1])))))
+        except OSError:
+            pass  # the working folder has gone
+    return b"".join(parts)
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def is_handled(raised: Raised, without_source: bool = False) -> bool:
+    """Whether an exception in flight is inside an `except` block that will not pass it on.
+
+    Python shows that and a `finally` or `__exit__` alike, so the source decides. It goes by
+    indentation, because the ast module is not safe beside the job's own use of it.
+    """
+    if not raised.reached:
+        return True
+    _, file, line = raised.reached[0]
+    lines, at = filesystem.source(file), line - 1
+    if not 0 <= at < len(lines):
+        return without_source
+    depth = _indent(lines[at]) + 1
+    # The handler follows the line that raised. A `with` statement's exit stands before it.
+    for header in range(at, max(raised.own.places[-1][2] - 1, -1), -1):
+        code = lines[header].strip()
+        if not code or code.startswith(("#", ")")) or _indent(lines[header]) >= depth:
+            continue
+        depth = _indent(lines[header])
+        if re.match(r"finally\b", code):
+            return False
+        if re.match(r"except\b", code):
+            body = itertools.takewhile(
+                lambda line, depth=depth: not line.strip() or _indent(line) > depth,  # type: ignore[misc]
+                lines[header + 1 :],
+            )
+            statements = [line for line in body if _indent(line) <= _indent(lines[at])]
+            return not any(_ENDS_THE_JOB.search(s.partition("#")[0]) for s in [code, *statements])
+    return False

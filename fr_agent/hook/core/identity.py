@@ -1,0 +1,147 @@
+"""Which job and rank a process is, from its launcher's variables or from its own calls."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from fr_agent.hook.core import switches
+from fr_agent.hook.core.builtin import posix
+
+# Set by a reporting process for its descendants, as `token pid claim`.
+PARENT = "FR_AGENT_PARENT"
+
+RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),  # a batch script has only SLURM_NTASKS
+)
+# Under mpirun, Slurm's variables are those of MPI's own daemon, and the first node may have none.
+_MPI_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+_LAUNCHERS = {
+    "torchrun",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate",
+    "accelerate.commands.launch",
+    "deepspeed",
+    "deepspeed.launcher.launch",
+    "ft_launcher",
+    "fr-agent",
+}
+
+
+class Identity:
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        address: str,
+        local_world_size: int = 0,
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        """`environment` is another process's. By default it is this one's."""
+        get = (os.environ if environment is None else environment).get
+        run_id = "" if get("TORCHELASTIC_RUN_ID") == "none" else get("TORCHELASTIC_RUN_ID")
+        self.rank, self.world_size, self.local_world_size = rank, world_size, local_world_size
+        self.network = self.store = ""
+        if address.removeprefix("tcp://").startswith(("127.", "localhost", "::1", "[::1]")):
+            address = f"{posix.uname().nodename}:{address.rpartition(':')[2]}"
+            self.network = namespace("net")
+        under_mpirun = any(get(name) is not None for name in _MPI_LOCAL_RANKS)
+        step = "" if under_mpirun else get("SLURM_STEP_ID", "")
+        self.rendezvous = address.removeprefix("tcp://") or step
+        self.job = get("FR_AGENT_JOB") or get("SLURM_JOB_ID") or run_id or self.rendezvous
+        self.attempt = get("FR_AGENT_ATTEMPT") or get("TORCHELASTIC_RESTART_COUNT", "0")
+        if get("SLURM_RESTART_COUNT", "0") != "0":
+            self.attempt = f"{get('SLURM_RESTART_COUNT')}.{self.attempt}"
+        self.provisional = True
+        self.launch_index: int | None = rank
+
+
+def number(variable: str) -> int | None:
+    value = os.environ.get(variable, "").strip()
+    return int(value) if value.isascii() and value.isdigit() and len(value) < 10 else None
+
+
+def local_rank() -> int | None:
+    given = (name for name in ("LOCAL_RANK", *_MPI_LOCAL_RANKS) if name in os.environ)
+    return number(next(given, "SLURM_LOCALID"))
+
+
+def namespace(kind: str) -> str:
+    try:
+        return str(posix.stat(f"/proc/self/ns/{kind}").st_ino)
+    except OSError:
+        return "0"
+
+
+def master_address(environment: dict[str, str] | None = None) -> str:
+    get = (os.environ if environment is None else environment).get
+    host, port = get("MASTER_ADDR"), get("MASTER_PORT")
+    return f"{host}:{port}" if host and port else ""
+
+
+def from_environment() -> Identity | None:
+    for rank_variable, size_variable, local_variable in RANK_VARIABLES:
+        rank, size = number(rank_variable), number(size_variable)
+        if rank is not None and size is not None and rank < size:
+            found = Identity(rank, size, master_address(), number(local_variable) or 0)
+            # Elsewhere that port may be another library's, until PyTorch is seen to use it.
+            found.store = master_address() if "TORCHELASTIC_RUN_ID" in os.environ else ""
+            return found
+    return None
+
+
+def claim() -> str:
+    """What the environment says this process is. A child that says the same only inherited it."""
+    found = from_environment()
+    return f"{found.rank}/{found.world_size}/{found.attempt}" if found else "-"
+
+
+def parent() -> tuple[str, int, str]:
+    """The token, pid and claim of the nearest reporting ancestor, or of this pid before exec."""
+    parts = os.environ.get(PARENT, "").split(" ", 2)
+    return (parts[0], int(parts[1]), parts[2]) if len(parts) == 3 else ("", 0, "")
+
+
+def is_launcher(command: list[str]) -> bool:
+    """Whether a Python's command line is that of torchrun or its like."""
+    for argument in command[1:]:
+        if os.path.basename(argument.removeprefix("-m")) in _LAUNCHERS:
+            return True
+        if not argument.startswith("-"):
+            break
+    return False
+
+
+def expected() -> Identity | None:
+    """The rank that a new process is meant to be, unless it is a launcher or a rank's child."""
+    found = from_environment()
+    if found is None:
+        return None
+    if is_launcher(sys.orig_argv):
+        return None
+    _, pid, inherited = parent()
+    return None if inherited == claim() and pid != posix.getpid() else found
+
+
+def confirmed(known: Identity | None, rank: int, world_size: int, address: str) -> Identity:
+    """The identity of a process that has begun to communicate as `rank`."""
+    same = known is not None and (known.rank, known.world_size) == (rank, world_size)
+    if known is not None and same and known.job:
+        result = known
+    else:
+        stated = from_environment()
+        local = stated.local_world_size if stated and stated.world_size == world_size else 0
+        result = Identity(rank, world_size, address or master_address(), local)
+        result.job = result.job or f"{posix.uname().nodename}-{posix.getppid()}"
+        result.launch_index = known.launch_index if known else None
+    result.provisional = False
+    return result
+
+
+def prints() -> bool:
+    """Whether the job wants its verdicts on its own standard error."""
+    return bool(switches.read("PRINT"))
