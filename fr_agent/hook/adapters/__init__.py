@@ -10,7 +10,7 @@ _C10D = "torch.distributed.distributed_c10d"
 _ELASTIC = "torch.distributed.elastic"
 
 ADAPTERS: dict[str, tuple[str, ...]] = {
-    "python.collector": (RANK,),
+    "python.garbage_collection": (RANK,),
     "python.native_stacks": (RANK,),
     "python.exceptions": (RANK, WORKER),
     "python.exits": (RANK, WORKER),

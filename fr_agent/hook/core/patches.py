@@ -80,7 +80,7 @@ class Patch(Change):
         self._make, self._optional, self._also_in = make, optional, also_in
         self.missing: list[str] = []
         self._tried = False
-        super().__init__(f"`{module}`: {', '.join(f'`{n}`' for n in self.names)}", purpose)
+        super().__init__(f"In `{module}`: {', '.join(f'`{n}`' for n in self.names)}", purpose)
 
     def apply(self) -> None:
         """Once, and only if the job has imported the module. `make` may decline with None."""

@@ -55,10 +55,13 @@ def _unraisable(arguments: sys.UnraisableHookArgs) -> None:
 
 
 adapter.observe(
-    "sys", "excepthook", "Reports the main thread's", lambda _, error, __: _report_uncaught(error)
+    "sys",
+    "excepthook",
+    "Reports an uncaught exception",
+    lambda _, error, __: _report_uncaught(error),
 )
-adapter.observe("threading", "excepthook", "Reports another thread's", _on_a_thread)
-adapter.observe("sys", "unraisablehook", "Reports that of a thread of `_thread`", _unraisable)
+adapter.observe("threading", "excepthook", "Reports another thread's exception", _on_a_thread)
+adapter.observe("sys", "unraisablehook", "Reports the exception of a `_thread` thread", _unraisable)
 
 
 @adapter.on(events.ENDING)
