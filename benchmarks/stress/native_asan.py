@@ -28,7 +28,7 @@ _RUN_SECONDS = 300
 
 def build(folder: Path) -> str:
     library, program = str(folder / "libfr_agent.so"), str(folder / "throwers")
-    sources = sorted(map(str, Path(native.PATH).parent.glob("*.c")))
+    sources = sorted(map(str, Path(native.PATH).parent.rglob("*.c")))
     as_shipped = ["-O2", "-shared", "-fPIC", "-fexceptions", "-fvisibility=hidden"]
     cc, cxx = shlex.split(os.environ.get("CC", "cc")), shlex.split(os.environ.get("CXX", "c++"))
     for command in (

@@ -64,7 +64,8 @@ EXPORT long fr_read(const char *path, char *into, long size, long offset, int ma
   if (fd < 0) return 0;
   void *state = may_block ? release_gil() : NULL;
   struct stat status;
-  long total = 0, count = !fstat(fd, &status) && S_ISREG(status.st_mode);
+  // Not fstat(), which glibc exports only from 2.33.
+  long total = 0, count = !syscall(SYS_fstat, fd, &status) && S_ISREG(status.st_mode);
   // A table in /proc comes a page at a time.
   while (count > 0 && total < size) {
     count = pread(checked(fd, TEMPORARY), into + total, (size_t)(size - total), offset + total);
