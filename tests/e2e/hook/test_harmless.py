@@ -97,6 +97,38 @@ while_the_hook_works(lambda: sleep(0.05))
 mock.patch.stopall()
 assert operation.over and not used, set(used)
 """,
+    "a replaced standard library, beside a worker": """
+import builtins, multiprocessing, re
+from unittest import mock
+worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=True)
+worker.start()
+used, sleep = [], time.sleep
+names = {
+    time: "monotonic time_ns sleep",
+    os: "getpid getpgid waitid open read pread stat urandom",
+    os.path: "exists", re: "compile match search sub", builtins: "open",
+}
+for module, listed in names.items():
+    for name in listed.split():
+        mock.patch.object(module, name, lambda *_, name=name, **__: used.append(name)).start()
+while_the_hook_works(lambda: sleep(0.05))
+mock.patch.stopall()
+assert not used, set(used)
+""",
+    "signalling, beside a worker": """
+import inspect, multiprocessing
+from unittest import mock
+def described():
+    functions = os.kill, os.killpg, multiprocessing.process.BaseProcess._bootstrap
+    assert all(pickle.loads(pickle.dumps(function)) is function for function in functions)
+    return [(each.__name__, each.__doc__ or "", inspect.signature(each)) for each in functions]
+before, original = described(), os.kill
+(worker := multiprocessing.get_context("fork").Process()).start(), worker.join()
+assert os.kill is not original and described() == before
+with mock.patch("os.kill", autospec=True) as kill:
+    os.kill(os.getpid(), 9)
+kill.assert_called_once_with(os.getpid(), 9)
+""",
     "pickles and classes": """
 import importlib.util, inspect
 from unittest import mock
