@@ -2,12 +2,11 @@
 
 import fcntl
 import os
-import re
 import struct
-from collections import deque
-from pathlib import Path
 
 import psutil
+
+from fr_agent.hook.adapters.children.oom import OomKills
 
 _FLOCK = "hhqqi4x"
 _PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.13; the exit status since 6.15
@@ -21,36 +20,19 @@ def lock_holder(descriptor: int) -> int | None:
     return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
 
 
-def _read(path: str | Path) -> str:
+def _read(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            return file.read(65536).decode(errors="replace")
+            return file.read(65536)
     except OSError:
-        return ""
-
-
-def _oom_counter(pid: int) -> Path | None:
-    ours = _read("/proc/self/cgroup").splitlines()
-    for line in _read(f"/proc/{pid}/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        # Inside a container, the mount may be the daemon's own group, and counts only for that.
-        for place in [group.lstrip("/"), *[""] * (line in ours)]:
-            if "memory" in controllers.split(","):
-                path = Path("/sys/fs/cgroup/memory", place, "memory.oom_control")
-            else:
-                path = Path("/sys/fs/cgroup", place, "memory.events")
-            usable = not controllers or "memory" in controllers
-            if usable and ".." not in group and os.path.exists(path):
-                return path
-    return None
+        return b""
 
 
 class Watched:
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._oom_file = _oom_counter(pid)
+        self.oom_kills = OomKills(_read, pid)
         self._image = self._read_image()
-        self._oom_kills: deque[int] = deque(maxlen=8)
         self._pidfd: int | None
         try:
             self._pidfd = os.pidfd_open(pid)
@@ -62,10 +44,10 @@ class Watched:
             os.close(self._pidfd)
             self._pidfd = None
 
-    def _stat(self) -> list[str]:
-        return _read(f"/proc/{self.pid}/stat").rpartition(")")[2].split()
+    def _stat(self) -> list[bytes]:
+        return _read(f"/proc/{self.pid}/stat").rpartition(b")")[2].split()
 
-    def _read_image(self) -> list[str]:
+    def _read_image(self) -> list[bytes]:
         """Its start time and the addresses of its code and stack, which an exec changes."""
         fields = self._stat()
         return [*fields[19:20], *fields[23:26], _read(f"/proc/{self.pid}/cmdline")]
@@ -81,13 +63,6 @@ class Watched:
         except psutil.Error:
             return False, 0.0
 
-    def oom_killed(self) -> bool:
-        """Whether its cgroup has counted an OOM kill within the last few calls."""
-        found = re.search(r"^oom_kill (\d+)", _read(self._oom_file) if self._oom_file else "", re.M)
-        if found:
-            self._oom_kills.append(int(found[1]))
-        return len(set(self._oom_kills)) > 1
-
     def return_code(self) -> int | None:
         """As subprocess gives it, where the kernel still knows."""
         if self._pidfd is not None:
@@ -101,6 +76,6 @@ class Watched:
                 pass
         fields = self._stat()
         # A zombie's status reads as 0 to a user who may not trace it, so 0 proves nothing.
-        if fields[:1] == ["Z"] and len(fields) > 49 and int(fields[49]):
+        if fields[:1] == [b"Z"] and len(fields) > 49 and int(fields[49]):
             return os.waitstatus_to_exitcode(int(fields[49]))
         return None

@@ -185,7 +185,7 @@ class Spool:
             cursor.watched = procfs.Watched(pid)
         watched, ending = cursor.watched, process.ending
         if watched:
-            watched.oom_killed()
+            watched.oom_kills.sample()
         with self._jobs.lock:
             process.pid = watched.pid if watched else 0
             if process.streams and now - process.heard_at < _QUIET_SECONDS:
@@ -212,7 +212,7 @@ class Spool:
 
     def _once_gone(self, token: str, cursor: _Cursor, process: Process, now: float) -> None:
         ending, gone_at, watched = process.ending, cursor.gone_at or now, cursor.watched
-        out_of_memory = bool(watched and now - gone_at < 1 and watched.oom_killed())
+        out_of_memory = bool(watched and now - gone_at < 1 and watched.oom_kills.rose())
         code = watched.return_code() if watched else None
         with self._jobs.lock:
             process.pid = 0  # the kernel may give it to another process

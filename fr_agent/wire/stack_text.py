@@ -1,8 +1,7 @@
-"""Reads the stacks that faulthandler and the native library write as text."""
+"""Names and orders the threads whose stacks faulthandler or the hook wrote as text."""
 
-import re
-from dataclasses import dataclass, field
-
+from fr_agent.hook.transport import stack_text
+from fr_agent.hook.transport.stack_text import Listed
 from fr_agent.model import Frame, Thread
 
 MAIN = "main thread"
@@ -13,39 +12,30 @@ LEFT_OUT = "threads that were left out"
 
 _MAX_FRAMES = 128
 _MAX_THREADS = 128
-_MAX_TEXT = 1 << 19
-_WORKER_TEXT = 65536  # the hook sends no more of a worker's file
+_WORKER_TEXT = 65536  # the previous release's hook cuts a worker's text here
 _HOOK = "/fr_agent/hook/"
-_HEADING = re.compile(r"(Current thread|Thread) (0x\w+)(?:.* \(([^()]*)\):$)?")
-_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
-# As hook/native/stacks.c heads a thread. faulthandler gives none a role.
-_ROLES = {"main thread": MAIN, "holds the GIL": HOLDS_GIL, "another thread": OTHER}
+_NAMES = {stack_text.MAIN: MAIN, stack_text.HOLDS_GIL: HOLDS_GIL}
 
 
 def starts_a_hook_thread(outermost_file: str) -> bool:
     return _HOOK in outermost_file and outermost_file.endswith("/threads.py")
 
 
-@dataclass
-class _Listed:
-    crashed: bool
-    role: str | None
-    frames: list[Frame] = field(default_factory=list)
+def _is_the_hooks(listed: Listed) -> bool:
+    return bool(listed.places) and starts_a_hook_thread(listed.places[-1][1])
 
-    @property
-    def is_the_hooks(self) -> bool:
-        return bool(self.frames) and starts_a_hook_thread(self.frames[-1].file)
 
-    @property
-    def was_started(self) -> bool:
-        """By another thread of this process. One that forked is the child's main thread."""
-        started = bool(self.frames) and self.frames[-1].file.endswith("/threading.py")
-        return started and not any(f.file.endswith("/popen_fork.py") for f in self.frames)
+def _was_started(listed: Listed) -> bool:
+    """By another thread of this process. One that forked is the child's main thread."""
+    files = [file for _, file, _ in listed.places]
+    started = bool(files) and files[-1].endswith("/threading.py")
+    return started and not any(file.endswith("/popen_fork.py") for file in files)
 
-    def thread(self) -> Thread:
-        main = self.role == MAIN
-        frames = tuple(frame for frame in self.frames[:_MAX_FRAMES] if _HOOK not in frame.file)
-        return Thread(CRASHED if self.crashed and not main else self.role or OTHER, frames, main)
+
+def _thread(listed: Listed) -> Thread:
+    name = _NAMES.get(listed.role or "", OTHER)
+    frames = tuple(Frame(*place) for place in listed.places[:_MAX_FRAMES] if _HOOK not in place[1])
+    return Thread(CRASHED if listed.crashed and name != MAIN else name, frames, name == MAIN)
 
 
 def faulthandler_threads(text: str) -> tuple[Thread, ...]:
@@ -54,18 +44,18 @@ def faulthandler_threads(text: str) -> tuple[Thread, ...]:
     First comes the one that crashed, else the one that holds the GIL, else the main one. If the
     dump has none of them, an entry without frames comes first, so that no bystander does.
     """
-    found, cut = _last_dump(text)
+    found, cut = stack_text.last_dump(text)
     if not found:
         return ()
     # faulthandler lists the main thread last, if it gets that far.
-    last = found[-1]
-    if last.role is None and not (cut or last.was_started):
-        last.role = MAIN
-    elif last.role == MAIN and any(listed.role == MAIN for listed in found[:-1]):
-        found.pop()  # the hook of 5cc71ca lists the main thread twice
-    shown = [t for t in reversed(found) if t.frames and not t.is_the_hooks]
-    shown.sort(key=lambda t: (not t.crashed, t.role != HOLDS_GIL, t.role != MAIN))
-    threads = [listed.thread() for listed in shown]
+    last, main = found[-1], stack_text.MAIN
+    if last.role is None and not (cut or len(text) == _WORKER_TEXT or _was_started(last)):
+        last.role = main
+    elif last.role == main and any(listed.role == main for listed in found[:-1]):
+        found.pop()  # the previous release's hook writes it twice
+    shown = [t for t in reversed(found) if t.places and not _is_the_hooks(t)]
+    shown.sort(key=lambda t: (not t.crashed, t.role != stack_text.HOLDS_GIL, t.role != main))
+    threads = [_thread(listed) for listed in shown]
     if threads and threads[0].name == OTHER:
         threads.insert(0, Thread(LEFT_OUT, ()))
     return tuple(threads[:_MAX_THREADS])
@@ -78,30 +68,3 @@ def worker_threads(pid: int, text: str) -> tuple[Thread, ...]:
         for t in faulthandler_threads(text)
         if t.main or t.name == HOLDS_GIL
     )
-
-
-def _last_dump(text: str) -> tuple[list[_Listed], bool]:
-    """Its threads as they are listed, and whether it stops short of the last."""
-    found: list[_Listed] = []
-    seen: set[str] = set()
-    cut = False
-    for line in text[-_MAX_TEXT:].splitlines():
-        if heading := _HEADING.match(line):
-            if heading[2] in seen:
-                found, seen, cut = [], set(), False
-            seen.add(heading[2])
-            found.append(_Listed(heading[1] != "Thread", _ROLES.get(heading[3])))
-        elif found and (frame := _FRAME.fullmatch(line)):
-            number = int(frame[2]) if frame[2].isdigit() else 0
-            found[-1].frames.append(Frame(_unescape(frame[3]), _unescape(frame[1]), number))
-        elif line == "...":
-            cut = True
-    return found, cut or len(text) == _WORKER_TEXT
-
-
-def _unescape(text: str) -> str:
-    def character(found: re.Match[str]) -> str:
-        code = int(found[0][2:], 16)
-        return chr(code) if code < 0x110000 and not 0xD800 <= code < 0xE000 else found[0]
-
-    return re.sub(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}", character, text[:1024])

@@ -106,7 +106,7 @@ static void write_frames(int fd, void *state) {
   pthread_setspecific(state_key, own);
 }
 
-// wire/stack_text.py reads these headings.
+// stack_text.py reads these headings.
 static void write_thread(int fd, void *state, bool crashed, const char *role) {
   char buffer[96];
   message line = {buffer, 0, sizeof buffer};

@@ -17,7 +17,7 @@ from fr_agent.hook.core.adapter import Adapter
 from fr_agent.hook.core.builtin import posix, time
 from fr_agent.hook.core.reporter import Reporter
 from fr_agent.hook.core.source import Source
-from fr_agent.hook.transport import pb, spool
+from fr_agent.hook.transport import descriptors, pb, spool
 
 adapter = Adapter(
     __name__,
@@ -48,7 +48,7 @@ class _Child:
 
 
 _children: dict[int, _Child] = {}
-_oom_kills = OomKills()
+_oom_kills = OomKills(descriptors.read)
 adapter.on(events.FORKED)(_children.clear)
 
 

@@ -9,7 +9,7 @@ from fr_agent.hook.adapters.children.oom import OomKills
 from fr_agent.hook.core import identity, startup, states, threads
 from fr_agent.hook.core.adapter import ACTIVE, Adapter
 from fr_agent.hook.core.builtin import posix, time
-from fr_agent.hook.transport import hello, pb, stderr
+from fr_agent.hook.transport import descriptors, hello, pb, stderr
 from fr_agent.hook.transport.channel import Channel, wait
 
 TYPE_CHECKING = False
@@ -149,7 +149,7 @@ def _joined(*_: object) -> None:
 
 def _count_oom_kills(*_: object, **__: object) -> None:
     if not exit_notes.oom_kills:
-        exit_notes.oom_kills.append(OomKills())
+        exit_notes.oom_kills.append(OomKills(descriptors.read))
         _POLL.apply()
 
 
