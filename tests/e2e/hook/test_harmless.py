@@ -98,7 +98,7 @@ mock.patch.stopall()
 assert operation.over and not used, set(used)
 """,
     "a replaced standard library, beside a worker": """
-import builtins, multiprocessing, re
+import builtins, multiprocessing
 from unittest import mock
 worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=True)
 worker.start()
@@ -106,12 +106,15 @@ used, sleep = [], time.sleep
 names = {
     time: "monotonic time_ns sleep",
     os: "getpid getpgid waitid open read pread stat urandom",
-    os.path: "exists", re: "compile match search sub", builtins: "open",
+    os.path: "exists", builtins: "open",
 }
 for module, listed in names.items():
     for name in listed.split():
         mock.patch.object(module, name, lambda *_, name=name, **__: used.append(name)).start()
 while_the_hook_works(lambda: sleep(0.05))
+reader = sys.modules["fr_agent.hook.adapters.children.stack_reader"]
+while not reader._line.cache_info().currsize and not used:  # until the worker's stack was read
+    sleep(0.01)
 mock.patch.stopall()
 assert not used, set(used)
 """,

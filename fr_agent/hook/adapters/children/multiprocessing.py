@@ -18,7 +18,7 @@ _FORK = "multiprocessing.popen_fork"
 adapter = Adapter(
     __name__,
     "Follows the children of `multiprocessing`, be they ranks or a rank's workers",
-    ran_on="Python 3.10 to 3.13",
+    ran_on="Python 3.10 to 3.14",
     misses="the errors, deaths and stacks of workers",
 )
 

@@ -22,7 +22,7 @@ from fr_agent.hook.transport import descriptors, pb, spool
 adapter = Adapter(
     __name__,
     "Reports a worker that a signal killed",
-    ran_on="Python 3.10 to 3.13",
+    ran_on="Python 3.10 to 3.14",
     misses="the deaths of workers",
 )
 
