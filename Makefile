@@ -5,7 +5,7 @@ PROTOS := $(wildcard protos/fr_agent/wire/v1/*.proto)
 PROTOC := .venv-protoc/bin/python -W ignore -m grpc_tools.protoc -I protos
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-fast test-nccl test-gpu lint docs protos check-protos benchmarks
+.PHONY: demo test test-fast test-compat test-nccl test-gpu lint docs protos check-protos benchmarks
 .PHONY: newest-torch legacy-torch tools
 
 demo: .venv/ready
@@ -19,6 +19,10 @@ test: .venv/ready-dev
 
 test-fast: .venv/ready-dev
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadfile tests/unit
+
+# PyTorch's and CPython's own tests, with and without the hook. ARGS takes suites and options.
+test-compat: .venv/ready-dev
+	$(BIN)/python -m tests.compat $(ARGS)
 
 # Every NCCL case over the stand-in. ALSO lists more Pythons, and ARGS takes cases and options.
 test-nccl: .venv/ready-dev newest-torch legacy-torch
