@@ -1,0 +1,1 @@
+"""A seeded job that forks, collects, starts threads and is suspended, under a hurried hook."""
