@@ -27,9 +27,23 @@ def _begin_rank(who: identity.Identity) -> None:
         process.begin(who)
 
 
+def _is_subinterpreter() -> bool:
+    """Each runs the start-up files again, and aborts the process if it ends with a thread left."""
+    if is_main := getattr(sys.modules["_thread"], "_is_main_interpreter", None):  # from 3.12
+        return not is_main()
+    if not getattr(getattr(sys.modules.get("site"), "__spec__", None), "_initializing", False):
+        return False
+    try:
+        __import__("_signal").signal(2, None)  # which is no handler, so it changes nothing
+    except (TypeError, ValueError) as error:
+        # The main interpreter starts on the main thread, the only one that gets as far as the type.
+        return isinstance(error, ValueError)
+    return False
+
+
 def install(socket: str | None) -> None:
     global socket_path
-    if socket_path or sys.platform != "linux":
+    if socket_path or sys.platform != "linux" or _is_subinterpreter():
         return
     with contained:
         chosen = socket or os.environ.get("FR_AGENT_SOCKET") or DEFAULT_SOCKET

@@ -40,6 +40,12 @@ gc.set_threshold(5, 3, 3)
 while_the_hook_works(work)
 assert finalized and not foreign, (len(finalized), len(foreign))
 """,
+    "subinterpreters": """
+from _testcapi import run_in_subinterp
+from concurrent.futures import ThreadPoolExecutor
+assert run_in_subinterp("import subprocess") == 0
+assert ThreadPoolExecutor().submit(run_in_subinterp, "import subprocess").result() == 0
+""",
     "variables of a frame that ends": """
 foreign, main = [], threading.get_ident()
 class Batch:

@@ -47,6 +47,17 @@ dist.all_reduce(torch.ones(1))
     assert server.critical()["culprit_ranks"] == [1]
 
 
+def test_install_works_on_another_thread(lab):
+    server = lab.serve()
+    code = f"""
+import threading, fr_agent.hook
+threading.Thread(target=fr_agent.hook.install, args=[{str(server.socket)!r}]).start()
+threading.Event().wait()
+"""
+    (rank,) = lab.ranks(script(code), None, world=1)
+    wait_for(lambda: any(r.pid == rank.pid for job, _ in server.jobs() for r in job.ranks.values()))
+
+
 def test_a_recorder_that_is_switched_off_is_reported(lab):
     server = lab.serve()
     lab.ranks(
