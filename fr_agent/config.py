@@ -14,6 +14,7 @@ from msgspec import Meta
 
 from fr_agent.errors import ConfigError
 from fr_agent.files import GZIP_DAMAGE, open_bytes, open_text
+from fr_agent.hook.adapters import ADAPTERS
 from fr_agent.hook.core import switches
 
 if sys.version_info >= (3, 11):
@@ -32,9 +33,7 @@ HOOK_VARIABLES = (
     "ATTEMPT",
     "GPU_UUID",
     "STREAM_LEGACY_NCCL",
-    "STREAM_PROBE",
     "READ_RING",
-    "CALL_SITES",
     "THROWS",
     "DEBUG",
     "PRINT",
@@ -44,7 +43,9 @@ HOOK_VARIABLES = (
     "POD_UID",
     "POD_IP",  # only for the manifests' own use
     "PARENT",
+    "LAUNCHER_STATE",
 )
+_SWITCHES = tuple(path.rpartition(".")[2].upper() for path in ADAPTERS)
 # Kubernetes gives every pod variables like these for each Service whose name starts with fr-agent.
 _SERVICE_LINK = re.compile(r"(.*_)?(SERVICE_HOST|SERVICE_PORT(_.*)?|PORT(_\d+_.*)?)")
 
@@ -297,7 +298,7 @@ def given(
             values[name] = _parse(name, value, f"{key} in {path}")
     for variable, text in environ.items():
         suffix = variable.removeprefix(PREFIX)
-        ours = suffix != variable and suffix not in (*HOOK_VARIABLES, "CONFIG")
+        ours = suffix != variable and suffix not in (*HOOK_VARIABLES, *_SWITCHES, "CONFIG")
         if ours and text and not _SERVICE_LINK.fullmatch(suffix):
             name = suffix.lower()
             try:
