@@ -8,6 +8,7 @@ from operator import index
 from typing import Any, Protocol
 
 from fr_agent.hook.core.builtin import thread, time
+from fr_agent.hook.core.pace import Need
 from fr_agent.hook.core.stalls import Stalls
 from fr_agent.hook.transport import pb
 
@@ -137,8 +138,9 @@ def _encode_call(op: str, shapes: Sequence[Sequence[int]], dtype: str, peer: int
 class Log:
     """One recorder's operations."""
 
-    def __init__(self, name: str, blocking: bool) -> None:
-        self.name = name
+    def __init__(self, name: str, blocking: bool, rare: bool = False) -> None:
+        """`rare`: whoever records an operation also wakes the reporter."""
+        self.name, self._rare = name, rare
         self.lock = thread.allocate_lock()
         self.epoch = self.next_id = 0
         self.fresh: deque[Operation] = deque(maxlen=RING_SIZE)
@@ -158,6 +160,9 @@ class Log:
 
     def observe(self) -> bool:
         """Gather what has changed, and return whether anything has."""
+        if not (self._open or self.fresh):
+            self.stalls.observe((), (), time.monotonic())
+            return False
         changed = [op for op, state in self._open.items() if op._state() != state]
         fresh = [self.fresh.popleft() for _ in range(len(self.fresh))]
         self._recent += fresh
@@ -177,6 +182,9 @@ class Log:
             self.forget()
         return bool(changed or fresh)
 
+    def need(self) -> Need | None:
+        return None if self._rare and not self._open else Need()
+
     def forget(self) -> None:
         """The daemon has lost what it was sent."""
         self._unsent |= dict.fromkeys([*self._open, *self._recent])
@@ -195,6 +203,8 @@ class Log:
         )
 
     def drain(self) -> list[bytes]:
+        if not self._unsent and self.epoch == self._sent_epoch:
+            return []
         operations = sorted(self._unsent, key=lambda operation: (operation.epoch, operation.id))
         self._unsent = {}
         reset, self._sent_epoch = self.epoch != self._sent_epoch, self.epoch

@@ -42,7 +42,7 @@ class Recorder:
             while self._log.name in taken:
                 self._log.name += "+"
             self._log.on_failure, self._log.watch = self._report, self._watch
-            self._reporter.logs.append(self._log)
+            self._reporter.add_log(self._log)
 
     def group(self, name: str, ranks: Iterable[int]) -> Series:
         """A set of global ranks that issue collectives in one order.

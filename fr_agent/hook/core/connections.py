@@ -3,28 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
 
-from fr_agent.hook.native import libc
+from fr_agent.hook.native import libc, library
 from fr_agent.hook.transport import descriptors, pb
 
 _MAX_DESCRIPTORS = 512
 _MAX_REPORTED = 32
-_TCP_INFO_BYTES = 136  # up to tcpi_bytes_acked and tcpi_bytes_received
-_STATE, _RETRANSMITS, _PROBES = 0, 2, 3  # offsets in tcp_info
-_ESTABLISHED = 1
-_LEAST_RETRANSMITS = 2  # one lost packet is usual
-_IPPROTO_TCP, _TCP_INFO, _AF_INET, _AF_INET6 = 6, 11, 2, 10
-
-
-def _each() -> Iterator[tuple[int, memoryview]]:
-    """Each one's descriptor, and its tcp_info."""
-    info = ctypes.create_string_buffer(_TCP_INFO_BYTES)
-    for descriptor in descriptors.numbered_entries("/proc/self/fd", _MAX_DESCRIPTORS):
-        size = ctypes.c_uint32(_TCP_INFO_BYTES)
-        failed = libc.getsockopt(descriptor, _IPPROTO_TCP, _TCP_INFO, info, ctypes.byref(size))
-        if not failed and size.value == _TCP_INFO_BYTES:
-            yield descriptor, memoryview(info).cast("B")
+_AF_INET, _AF_INET6 = 2, 10
 
 
 def _end(function: str, descriptor: int) -> tuple[str, int]:
@@ -48,12 +33,12 @@ def peer(descriptor: int) -> str:
 
 def survey() -> tuple[int, bytes]:
     """The bytes sent and received, which /proc/self/io omits, and Activity.retransmitting."""
-    total, stuck = 0, dict[tuple[str, str], int]()
-    for descriptor, info in _each():
-        total += sum(info.cast("Q")[-2:])
-        # Without a route nothing is sent at all, and the kernel counts its attempts as probes.
-        attempts = max(info[_RETRANSMITS], info[_PROBES])
-        if info[_STATE] == _ESTABLISHED and attempts >= _LEAST_RETRANSMITS:
+    found, stuck = (ctypes.c_int * (2 * _MAX_DESCRIPTORS))(), dict[tuple[str, str], int]()
+    total = library.fr_survey_tcp(found, _MAX_DESCRIPTORS)
+    if not found[1]:
+        return total, b""
+    for descriptor, attempts in zip(found[::2], found[1::2], strict=True):
+        if attempts:
             ends = _end("getsockname", descriptor)[0], _end("getpeername", descriptor)[0]
             stuck[ends] = max(stuck.get(ends, 0), attempts)
     parts = (
@@ -71,6 +56,6 @@ def numeric(address: str) -> str:
     The daemon may be in another pod, where the job's own names do not resolve.
     """
     port = address.rpartition(":")[2]
-    peers = {peer(descriptor) for descriptor, _ in _each()}
+    peers = set(map(peer, descriptors.numbered_entries("/proc/self/fd", _MAX_DESCRIPTORS)))
     found = [each for each in peers if each.endswith(f":{port}")]
     return found[0] if len(found) == 1 and not found[0].startswith(("127.", "[::1]")) else address

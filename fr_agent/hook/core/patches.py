@@ -60,6 +60,8 @@ class Variable(Change):
 class Patch(Change):
     """Replaces attributes of a module, or of a class in it."""
 
+    attempts = 0  # to apply any of them
+
     def __init__(
         self,
         module: str,
@@ -95,6 +97,7 @@ class Patch(Change):
                 self._replace(owner, name)
             elif not self._optional:
                 self.missing.append(f"{self.module}.{path}")
+        Patch.attempts += 1
 
     def _replace(self, owner: Any, name: str) -> None:
         own, original = vars(owner).get(name, _ABSENT), getattr(owner, name)

@@ -2,9 +2,13 @@
 
 TICK = 0.2  # the counters, and the children
 IDLE_TICK = 0.4  # the same once nothing has moved for a while
+STEADY_TICK = 0.5  # while native/pace.c follows the counters, and they keep moving
+RESTING_TICK = 0.75  # the same while they stand still, and nothing is pending
 PULSE = 0.35
 STACK = 1.0  # the main thread's, while operations go on
-STALLED_STACKS = 0.5  # every thread's, from when they stop until it is a hang
+STALLED_STACKS = (
+    0.5  # every thread's, from when they stop until it is a hang, or up to 4 times rarer
+)
 IDLE_STACKS = 2.0  # the same afterwards
 ROUTINE = 1.0  # what is merely polled, such as the list of groups
 THROWS = 5.0

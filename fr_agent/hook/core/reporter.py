@@ -6,7 +6,7 @@ import ctypes
 from collections import deque
 
 from fr_agent.hook import native
-from fr_agent.hook.core import identity, periods, startup, states, threads
+from fr_agent.hook.core import identity, pace, periods, startup, states, threads
 from fr_agent.hook.core.activity import Observer
 from fr_agent.hook.core.builtin import posix, time
 from fr_agent.hook.core.guard import Contained, contained
@@ -49,6 +49,7 @@ class Reporter:
         self._errors: list[bytes] = []
         self._errors_hidden = 0
         self._states: list[states.State] = []
+        self._signature: object = None
         self._lacks_records = False
         self._section: list[bytes] = []
         self._sent_section = self._section
@@ -57,10 +58,11 @@ class Reporter:
         self._spool: Spool | None = None
         self._stall_file = StallFile(self.token)
         self._had_daemon = False
+        self._pace = pace.Pace(0.0)
         self._still = 0.0
         self._ticked_at = time.monotonic()
         self._due = dict.fromkeys(("tick", "connect", "pulse", "activity", "poll", "section"), 0.0)
-        self._urgent = self._was_still = False
+        self._urgent = self._was_still = self._moved_unseen = False
         self._deadline: float | None = None
         self._exit_code: int | None = None
         self._left_ns = 0
@@ -105,6 +107,10 @@ class Reporter:
             self.identity.store = address
             self.identify(self.identity)
 
+    def add_log(self, log: Log) -> None:
+        self.logs.append(log)
+        self.hurry()
+
     def add_group(self, request: bytes) -> None:
         self._groups.append(request)
         if len(self._groups) > MAX_REPEATED_GROUPS:
@@ -127,7 +133,7 @@ class Reporter:
 
     def hurry(self) -> None:
         """Send what there is now, rather than at the next tick."""
-        self._due["tick"] = self._due["poll"] = 0.0
+        self._due["tick"] = 0.0
         self.wake()
 
     def close(self, exit_code: int | None = None) -> None:
@@ -184,7 +190,7 @@ class Reporter:
     def _is_due(self, what: str, now: float, interval: float) -> bool:
         if now < self._due[what]:
             return False
-        self._due[what] = now + interval
+        self._due[what] = now + interval * 0.95  # or a tick that is just early would skip it
         return True
 
     def _connect(self) -> None:
@@ -215,7 +221,8 @@ class Reporter:
                 if not self._channel and self._is_due("connect", now, periods.RECONNECT):
                     self._connect()
                 self._send(self._records())
-                if self._is_due("tick", now, periods.TICK) or self._urgent:
+                if now >= self._due["tick"] or self._urgent:
+                    self._due["tick"] = now + periods.TICK  # in case the tick fails
                     self._tick(now)
             failures = Contained.failures
             with contained:
@@ -244,7 +251,12 @@ class Reporter:
         try:
             if channel:
                 channel.write()
-            answered, woken = wait(channel, self._wakeup.fileno(), until - time.monotonic())
+            seconds = until - time.monotonic()
+            answered, woken, counters = wait(
+                channel, self._wakeup.fileno(), seconds, *self._pace[1:]
+            )
+            if counters != pace.UNCHANGED:
+                self._pace_changed(stopped=counters == pace.STOPPED)
             if woken:
                 native.libc.eventfd_read(self._wakeup.fileno(), self._wakeups)
             if channel and answered:
@@ -257,31 +269,40 @@ class Reporter:
             if channel:
                 channel.close()
 
+    def _pace_changed(self, stopped: bool) -> None:
+        """If the counters have stopped, they last moved a step ago."""
+        self._due["tick"] = 0.0
+        if stopped and self._observe(earlier := time.monotonic() - self._pace.step_seconds):
+            self._still, self._ticked_at = 0.0, earlier
+            self._moved_unseen = True
+
     def _observe(self, now: float) -> bool:
         return any([*self.sources.call("observe", now), *(log.observe() for log in self.logs)])
 
     def _tell_states(self) -> None:
-        if (found := states.current()) != self._states:
+        signature, self._signature = self._signature, states.signature()
+        if signature != self._signature and (found := states.current()) != self._states:
             self._states, self._lacks_records = found, states.lacks_records()
             self._tell(states.request(found), reserve=6 << 20)
 
     def _tick(self, now: float) -> None:
         urgent, self._urgent = self._urgent, False
-        moved = self._observe(now)
+        moved, issued, self._moved_unseen = self._observe(now), self._moved_unseen, False
         # A tick counts for a second at most, so that a suspended job does not wake up stalled.
         self._still = 0.0 if moved else self._still + min(now - self._ticked_at, 1.0)
         self._ticked_at = now
-        soonest = min([periods.TICK, *self.sources.call("tick_seconds", now)])
-        self._due["tick"] = now + (periods.IDLE_TICK if self._still > 2 else soonest)
+        needs = filter(None, [*self.sources.call("need", now), *(log.need() for log in self.logs)])
+        self._pace = pace.choose(list(needs), moved, self._still, self._stall_after)
+        self._due["tick"] = now + self._pace.seconds
         self._lend_files()
         if self._is_due("poll", now, periods.ROUTINE):
             self.sources.call("poll")
-            self._tell_states()
+        self._tell_states()
         channel = self._channel
         told = self._own_stall_after or (channel.stall_after_seconds if channel else 0)
         self._stall_after = told or self._stall_after
         self._stall_ms.value = int(min(self._stall_after, 3600) * 500)
-        self._keep_stall(now, moved, known=bool(told) or self._had_daemon)
+        self._keep_stall(now, moved or issued, known=bool(told) or self._had_daemon)
         if self._stall_file.is_sampling or (channel and channel.queued_bytes <= _BACKLOG_BYTES):
             self._report(now, urgent)
 
@@ -300,8 +321,14 @@ class Reporter:
             self._due["activity"] = 0.0
         self._was_still = still
         watched = self._still < self._stall_after + 2
-        period = periods.STALLED_STACKS if watched else periods.IDLE_STACKS
-        if self._is_due("activity", now, period if still else periods.STACK):
+        period = (
+            periods.STALLED_STACKS * max(self._stall_after / 5, 1)
+            if watched
+            else periods.IDLE_STACKS
+        )
+        if self._is_due(
+            "activity", now, min(period, periods.IDLE_STACKS) if still else periods.STACK
+        ):
             self._send([self._observer.sample(self._still if still else 0.0)])
 
     def _since_completion(self) -> float:
@@ -339,6 +366,7 @@ class Reporter:
         """Hand over the last records: to the daemon, and to the spool in case it does not last."""
         last: list[bytes] = []
         self._stall_file.close()
+        self._pace = pace.Pace(0.0)
         with contained:
             if self._channel and not self._channel.is_open:
                 self._channel = None

@@ -7,6 +7,7 @@ from typing import Any
 
 from fr_agent.hook.core import frames
 from fr_agent.hook.core.adapter import Adapter
+from fr_agent.hook.core.pace import Need
 from fr_agent.hook.transport.channel import Channel
 
 _FAULTS_IN_A_ROW = 10  # after which an adapter has failed
@@ -35,9 +36,9 @@ class Source:
     def poll(self) -> None:
         """Once a second."""
 
-    def tick_seconds(self, now: float) -> float:
-        """How soon it needs the next tick."""
-        return float("inf")
+    def need(self, now: float) -> Need | None:
+        """A source that observes anything says how long the reporter may sleep."""
+        return None
 
     def seconds_since_completion(self) -> list[float]:
         """For each of its recorders."""

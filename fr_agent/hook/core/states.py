@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fr_agent.hook.core import loader, switches
 from fr_agent.hook.core.adapter import ACTIVE, DEGRADED, FAILED, OFF
 from fr_agent.hook.core.guard import contained
+from fr_agent.hook.core.patches import Patch
 from fr_agent.hook.transport import pb
 
 _NUMBERS = {
@@ -39,6 +40,12 @@ def current() -> list[State]:
     reason = "; ".join(filter(None, [contained.problem, *unreadable]))
     misses = "some of the rank's reports" if contained.problem else ""
     return [State("core", DEGRADED if reason else ACTIVE, reason, misses), *found, *_inherited]
+
+
+def signature() -> object:
+    """It changes whenever `current` may, and is far cheaper."""
+    each = [(a.runs, a.limit, a.problem) for a in loader.loaded.copy().values()]
+    return each, contained.problem, len(switches.unreadable), Patch.attempts
 
 
 def lacks_records() -> bool:

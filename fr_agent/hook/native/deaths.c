@@ -128,6 +128,14 @@ static bool write_stacks_of_living(void) {
   return false;
 }
 
+bool sum_counters(int64_t *sum) {
+  bool whole = true;
+  *sum = 0;
+  for (int i = 0; i < source_count; i++)
+    if (sources[i].ring) whole &= add_counters(sources[i].ring, sum);
+  return whole;
+}
+
 static bool any_sampled(void) {
   for (int i = 0; i < source_count; i++)
     if (sources[i].sampled) return true;
@@ -273,6 +281,8 @@ EXPORT void fr_stop_watching(void) {
 // In a forked child.
 EXPORT void fr_forget(void) {
   forget_threads();
+  for (int i = 0; i < source_count; i++)
+    if (sources[i].ring) release_after_fork(sources[i].ring);
   journal_fd = stacks_fd = dump_fd = lock_fd = wakeup_fd = -1;
   source_count = dying_signal = capturing = dumping = flush_wanted = 0;
   fr_asked = stacks_written = false;

@@ -124,3 +124,10 @@ bool is_reached(void *cuda_event);
 enum extent { CHANGES, FULL, LAST };
 typedef struct ring ring;
 EXPORT char *fr_dump_ring(ring *from, enum extent extent, size_t *size);
+
+// Adds up all counters of one ring, or of every recorder's. False if one cannot be read just now.
+bool add_counters(ring *from, int64_t *sum);
+bool sum_counters(int64_t *sum);
+
+// In a forked child, where no thread of ours is left to unlock the recorder.
+void release_after_fork(ring *from);

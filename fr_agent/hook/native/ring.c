@@ -62,6 +62,7 @@ struct ring {
   size_t dtype_count;
   bool has_events, has_watchdog;
   int numbers_read;  // by fr_read_counters
+  atomic_int lockers;  // our threads that hold the recorder's mutex, or are about to
   // What the dumps so far have shown.
   atomic_size_t epoch, sent, sent_before;  // the last dump may not have been delivered
   size_t groups, open_count, open[MAX_OPEN];  // `open` has ids, newest first
@@ -93,8 +94,21 @@ EXPORT volatile int fr_ring_dumps_refused;  // set from Python while the daemon 
 #define OF_RECORDER(r, type, field) (*(type *)((r)->recorder + (r)->at.field))
 #define OF_ENTRY(type, field) (*(const type *)(entry + r->at.field))
 
-static void lock(const ring *r) { pthread_mutex_lock(&OF_RECORDER(r, pthread_mutex_t, mutex)); }
-static void unlock(const ring *r) { pthread_mutex_unlock(&OF_RECORDER(r, pthread_mutex_t, mutex)); }
+#define MUTEX(r) (&OF_RECORDER(r, pthread_mutex_t, mutex))
+
+static void lock(ring *r) { r->lockers++, pthread_mutex_lock(MUTEX(r)); }
+static void unlock(ring *r) { pthread_mutex_unlock(MUTEX(r)), r->lockers--; }
+
+static bool try_lock(ring *r) {
+  r->lockers++;
+  if (!pthread_mutex_trylock(MUTEX(r))) return true;
+  r->lockers--;
+  return false;
+}
+
+void release_after_fork(ring *r) {
+  if (atomic_exchange(&r->lockers, 0)) pthread_mutex_init(MUTEX(r), NULL);
+}
 
 static size_t epoch_of(const ring *r) {
   return r->at.epoch == ABSENT ? 0 : OF_RECORDER(r, size_t, epoch);
@@ -425,7 +439,7 @@ static void copy_status(void *into, const void *value) {
 // watchdog is stuck in the driver. The caller holds the GIL, so this never sleeps.
 EXPORT int fr_read_counters(ring *r, int64_t *numbers, int groups) {
   int64_t until = now_ns(CLOCK_MONOTONIC) + COUNTER_WAIT_NS;
-  while (pthread_mutex_trylock(&OF_RECORDER(r, pthread_mutex_t, mutex)))
+  while (!try_lock(r))
     if (now_ns(CLOCK_MONOTONIC) > until) return -1;
   reading to = {numbers, numbers + 3 * groups, false};
   visit(OF_RECORDER(r, map, statuses).root, copy_status, &to);
@@ -433,6 +447,18 @@ EXPORT int fr_read_counters(ring *r, int64_t *numbers, int groups) {
   int count = (int)(to.next - numbers), before = r->numbers_read;
   r->numbers_read = count;
   return to.changed || count != before ? count : -1;
+}
+
+static void add_status(void *sum, const void *value) {
+  const status_item *item = value;
+  if (item->status) *(int64_t *)sum += item->status->enqueued + item->status->completed;
+}
+
+bool add_counters(ring *r, int64_t *sum) {
+  if (r->misread || !try_lock(r)) return false;
+  visit(OF_RECORDER(r, map, statuses).root, add_status, sum);
+  unlock(r);
+  return true;
 }
 
 // It is never freed, like the recorder. `dtypes` must live as long.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections import deque
+from typing import NamedTuple
 
 from fr_agent.hook.core import threads
 from fr_agent.hook.native import address_of, libc
@@ -29,7 +30,7 @@ _MAX_REPLY_BYTES = 1 << 20
 _AF_UNIX = _SOCK_STREAM = _SOL_SOCKET = _POLLIN = 1
 _SO_SNDBUF, _MSG_NOSIGNAL, _POLLOUT = 7, 0x4000, 4
 _MAX_PATH_BYTES = 107
-_connect, _poll = address_of("connect", libc), address_of("poll", libc)
+_connect, _wait = address_of("connect", libc), address_of("fr_wait_for_pace")
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b"") -> bytes:
@@ -49,12 +50,21 @@ def _headers(method: bytes) -> bytes:
     return b"".join(bytes([0, len(name)]) + name + bytes([len(v)]) + v for name, v in pairs)
 
 
-def wait(channel: Channel | None, wakeup: int, seconds: float) -> tuple[bool, bool]:
-    """Until the channel can go on or `wakeup` is readable. Returns whether each can be read."""
+class Woken(NamedTuple):
+    answered: bool  # the channel can be read
+    woken: bool  # so can the wake-up descriptor
+    counters: int  # as in core/pace.py
+
+
+def wait(
+    channel: Channel | None, wakeup: int, seconds: float, step_seconds: float = 0, most: int = 0
+) -> Woken:
+    """Until the channel can go on, `wakeup` is readable, or native/pace.c sees the pace change."""
     number, wanted = (channel.fileno(), channel.wants_to_write) if channel else (-1, False)
     polled = (ctypes.c_int * 4)(number, _POLLIN | _POLLOUT * wanted, wakeup, _POLLIN)
-    threads.call(_poll, polled, 2, int(seconds * 1000) + 1 if seconds > 0 else 0)
-    return bool(polled[1] >> 16 & ~_POLLOUT), bool(polled[3] >> 16)
+    milliseconds = int(seconds * 1000) + 1 if seconds > 0 else 0
+    counters = threads.call(_wait, polled, milliseconds, int(step_seconds * 1000), most)
+    return Woken(bool(polled[1] >> 16 & ~_POLLOUT), bool(polled[3] >> 16), counters)
 
 
 class Channel:

@@ -15,6 +15,7 @@ from fr_agent.hook.adapters.children.oom import OomKills
 from fr_agent.hook.core import describe, events, identity, process, usage
 from fr_agent.hook.core.adapter import Adapter
 from fr_agent.hook.core.builtin import posix, time
+from fr_agent.hook.core.pace import Need
 from fr_agent.hook.core.reporter import Reporter
 from fr_agent.hook.core.source import Source
 from fr_agent.hook.transport import descriptors, pb, spool
@@ -182,6 +183,10 @@ class _Watch(Source):
         if _children:
             look(urgent=False)
         return False
+
+    def need(self, now: float) -> Need | None:
+        """A death is settled in a second look, soon after the first."""
+        return Need() if any(child.gone_ns for child in _children.copy().values()) else None
 
 
 @adapter.on(events.RANK)

@@ -31,7 +31,8 @@ class _Blocked(Source):
         if not look.blocked:
             return b""
         now = time.monotonic()
-        kept = look.unchanged and self._open_files.all_read and now - self._read_at < _KEPT_SECONDS
+        fresh = not self._threads or now - self._read_at < _KEPT_SECONDS
+        kept = look.unchanged and self._open_files.all_read and fresh
         if look.workers or not kept:
             calls = SystemCalls(self._open_files)
             self._threads, self._locks = self._of_threads(calls, look), calls.locks()

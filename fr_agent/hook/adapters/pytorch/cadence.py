@@ -71,6 +71,12 @@ class Cadence:
         rate = max(self._rate, 500.0)
         return min(periods.TICK, max(self.ring_size / 4 / rate, _SHORTEST_TICK_SECONDS))
 
+    def is_steady(self, now: float) -> bool:
+        """Whether it either keeps moving, or rests with nothing pending or unread."""
+        if self._changed_at == now:
+            return not any(self.stalls.seconds.values())
+        return not self.stalls.seconds and self.settled_version == self.version
+
     def due(self, now: float, wall: float, stall_after: float) -> bool:
         quiet, since = now - self._changed_at, now - self._dumped_at
         if self.settled_version == self.version and (self._sees_ends or not self.version):

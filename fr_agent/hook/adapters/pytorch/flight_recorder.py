@@ -12,6 +12,7 @@ from fr_agent.hook.adapters.pytorch.cadence import Cadence
 from fr_agent.hook.core import events, loader, periods, threads
 from fr_agent.hook.core.adapter import Adapter
 from fr_agent.hook.core.builtin import time
+from fr_agent.hook.core.pace import Need
 from fr_agent.hook.core.reporter import Reporter
 from fr_agent.hook.core.source import Source
 from fr_agent.hook.transport import pb
@@ -78,10 +79,15 @@ class DumpScheduler(Source):
         changes = [cadence.observe(source.counters(), now) for source, cadence in self._sources]
         return any(changes)
 
-    def tick_seconds(self, now: float) -> float:
-        return min(
-            (cadence.tick_seconds(now) for _, cadence in self._sources), default=periods.TICK
-        )
+    def need(self, now: float) -> Need:
+        seconds, followed, most = float("inf"), True, 1 << 30
+        for recorder, cadence in self._sources:
+            if (its := cadence.tick_seconds(now)) < periods.TICK:
+                seconds = min(seconds, its)
+            followed &= recorder.is_followed and cadence.is_steady(now)
+            # Each operation counts twice: as it is issued, and as it ends.
+            most = min(most, max(cadence.ring_size // 2 - cadence.unread, 1))
+        return Need(seconds, followed, most)
 
     def seconds_since_completion(self) -> list[float]:
         return [cadence.stalls.since_completion for _, cadence in self._sources]

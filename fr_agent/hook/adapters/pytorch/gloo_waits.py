@@ -48,7 +48,7 @@ def _begin(group: Any, op: str, tensors: Any, peer: int | None) -> Operation | N
     if not known or (tensors and not tensors[0].is_cpu):
         return None
     if not _series:
-        known.reporter.logs.append(_log)
+        known.reporter.add_log(_log)
     key = (known.generation, group.group_name)
     if key not in _series:
         _series[key] = Series(_log, key[1], key[0], _timeout_ms(group))

@@ -60,8 +60,8 @@ class World(Source):
         self.reporter = reporter
         self.generation = -1
         self._module = module
-        self._log = Log("setup", blocking=True)
-        self._split_log = Log("comm_split", blocking=True)
+        self._log = Log("setup", blocking=True, rare=True)
+        self._split_log = Log("comm_split", blocking=True, rare=True)
         self._splits: dict[tuple[int, str], Series] = {}  # by the group that is split
         self._named: set[str] = set()
         self._read: set[str] = set()
@@ -85,6 +85,7 @@ class World(Source):
         self.declare(name, ranks, desc)
         operation = Series(self._log, name, self.generation, _milliseconds(timeout)).record(op)
         operation.started()
+        self.reporter.hurry()
         return operation
 
     def begin_init(self, world_size: int, timeout: Any) -> Operation:
@@ -108,6 +109,7 @@ class World(Source):
             self._splits[key] = Series(self._split_log, key[1], key[0], _milliseconds(timeout))
         operation = self._splits[key].record("comm_split")
         operation.started()
+        self.reporter.hurry()
         return operation
 
     def read(self, group: Any, name: str, ranks: Any) -> None:

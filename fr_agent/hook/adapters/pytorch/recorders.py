@@ -179,6 +179,11 @@ class FlightRecorder:
         return bool(ring and self._may_query and not (ring.misread or ring.refused))
 
     @property
+    def is_followed(self) -> bool:
+        """Whether native/pace.c sees its counters move."""
+        return self.has_watchdog and self.mode == STREAMED and self.reads_in_place
+
+    @property
     def room(self) -> int:
         """How many entries may be recorded between two dumps."""
         return min(buffer_size(), _MOST_NEW_ENTRIES) if self.reads_in_place else buffer_size()

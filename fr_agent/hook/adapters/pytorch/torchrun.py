@@ -98,7 +98,7 @@ class _Launch:
 
     def _exchange(self, channel: Channel) -> None:
         channel.write()
-        if wait(channel, -1, _REPEAT_SECONDS)[0]:
+        if wait(channel, -1, _REPEAT_SECONDS).answered:
             channel.read()
         while channel.texts:
             stderr.write(channel.texts.pop(0))
