@@ -96,8 +96,15 @@ EXPORT volatile int fr_ring_dumps_refused;  // set from Python while the daemon 
 
 #define MUTEX(r) (&OF_RECORDER(r, pthread_mutex_t, mutex))
 
-static void lock(ring *r) { r->lockers++, pthread_mutex_lock(MUTEX(r)); }
-static void unlock(ring *r) { pthread_mutex_unlock(MUTEX(r)), r->lockers--; }
+static void lock(ring *r) {
+  r->lockers++;
+  pthread_mutex_lock(MUTEX(r));
+}
+
+static void unlock(ring *r) {
+  pthread_mutex_unlock(MUTEX(r));
+  r->lockers--;
+}
 
 static bool try_lock(ring *r) {
   r->lockers++;
