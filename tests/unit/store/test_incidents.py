@@ -49,8 +49,10 @@ def test_an_earlier_releases_incident_is_listed_opens_whole_and_replays(tmp_path
     saved.path("old").write_bytes(gzip.compress(data))
     (summary,), notes = saved.summaries()
     assert notes == []
-    for opened, line in zip((summary, load(saved.path("old"))), data.splitlines(), strict=True):
-        assert holds(json.loads(msgspec.json.encode(opened, order="sorted")), json.loads(line))
+    first, second = data.splitlines()
+    # Sorted, because a summary holds sets.
+    assert holds(json.loads(msgspec.json.encode(summary, order="sorted")), json.loads(first))
+    assert holds(json.loads(msgspec.json.encode(load(saved.path("old")))), json.loads(second))
     replayed = incident_file.read([saved.path("old")]).report
     assert [(f.kind, f.culprit_ranks) for f in replayed.findings] == [verdict]
 
