@@ -46,9 +46,9 @@ Incidents(pathlib.Path({str(tmp_path)!r})).save(changed)
 
 
 def test_a_full_disk_delays_an_incident_and_damages_none(lab):
-    lab.expect_failure("incident_files failed: cannot save")
     if os.geteuid():
         unavailable("needs root, to mount a small disk")
+    lab.expect_failure("incident_files failed: cannot save")
     lab.state.mkdir()
     small = f'mount -t tmpfs -o size=64k tmpfs {lab.state} && exec "$@"'
     server = lab.serve(prefix=[program("unshare"), "--mount", "sh", "-c", small, "sh"])
