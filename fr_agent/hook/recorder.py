@@ -89,10 +89,17 @@ class Recorder:
         while self._work.wait():
             threads.sleep(_POLL_SECONDS)
             self._work.clear()
-            for _ in range(len(self._watched)):
-                self._query(*self._watched.popleft())
+            self._query_watched()
             if self._watched:
                 self._work.set()
+
+    def _query_watched(self) -> None:
+        operations: list[Operation] = []
+        held: dict[int, Event] = {}
+        for number in range(len(self._watched)):
+            operation, held[number] = self._watched.popleft()
+            operations.append(operation)
+        frames.lend(held, lambda lent: list(map(self._query, operations, lent.values())))
 
     def _query(self, operation: Operation, event: Event) -> None:
         try:
@@ -103,5 +110,5 @@ class Recorder:
                 operation.completed()
             else:
                 self._watched.append((operation, event))
-        except Exception as error:
-            operation.failed(f"{type(error).__name__}: {error}")
+        except BaseException as error:  # such as asyncio's CancelledError
+            operation.failed(f"{type(error).__name__}: {describe.message_of(error)}")

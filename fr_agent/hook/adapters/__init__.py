@@ -39,3 +39,6 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "pytorch.flight_recorder": (_C10D,),
     "jax": ("fr_agent.hook.jax",),
 }
+
+# Without one of these a rank would seem to issue nothing, so it says that its records are unknown.
+KEEP_RECORDS = ("process_groups", "flight_recorder")

@@ -29,7 +29,6 @@ class Adapter(Contained):
         *,
         ran_on: str,
         misses: str = "",
-        keeps_records: bool = False,
         needs: tuple[str, ...] = (),
         frames: dict[str, tuple[str, ...]] | None = None,
         also_on: tuple[str, ...] = (),
@@ -38,7 +37,6 @@ class Adapter(Contained):
 
         `ran_on`: the releases that it has run on.
         `misses`: what cannot be seen without it, if that could change a verdict.
-        `keeps_records`: without it a rank would seem to issue nothing, so it is not judged by that.
         `needs`: the adapters without which it stays off.
         `frames`: how its library shows in a stack, by the roles of diagnose/state/libraries.py.
         `also_on`: further values of its switch.
@@ -46,7 +44,6 @@ class Adapter(Contained):
         super().__init__()
         self.name, self.purpose, self.ran_on = module.rpartition(".")[2], purpose, ran_on
         self.misses, self.needs, self.frames = misses, needs, frames or {}
-        self.keeps_records = keeps_records
         self.changes: list[Change] = []
         self.handlers: list[tuple[str, Callable[..., object]]] = []
         self.limit = ""  # why it does less than it could at present

@@ -90,7 +90,7 @@ def _text(value: Any, depth: int = 3) -> str:
     return ", ".join(_text(argument, depth - 1) for argument in arguments)
 
 
-def _message(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     try:
         notes = _attribute(error, "__notes__")
         return "\n".join(map(_text, [error, *(notes if type(notes) is list else ())]))
@@ -147,7 +147,9 @@ class _Link(NamedTuple):
 
 
 def _link(error: BaseException) -> _Link:
-    return _Link(_type_name(error), _message(error), _traceback(_attribute(error, "__traceback__")))
+    return _Link(
+        _type_name(error), message_of(error), _traceback(_attribute(error, "__traceback__"))
+    )
 
 
 class Raised:

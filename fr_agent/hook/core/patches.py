@@ -19,6 +19,14 @@ _ABSENT = object()
 made: list[tuple[Change, Callable[[], object]]] = []  # each with what undoes it, oldest first
 
 
+def _is_a_mock(value: object) -> bool:
+    mock = getattr(sys.modules.get("unittest.mock"), "NonCallableMock", None)
+    # One that was made with `autospec` is a function, which holds the mock.
+    return mock is not None and any(
+        isinstance(v, mock) for v in (value, getattr(value, "mock", None))
+    )
+
+
 class Change:
     """Something that the job could notice, such as a signal handler. docs/hook.md lists them."""
 
@@ -81,23 +89,25 @@ class Patch(Change):
         self.module, self.names, self.on_request = module, names.split(), on_request
         self._make, self._optional, self._also_in = make, optional, also_in
         self.missing: list[str] = []
-        self._tried = False
+        self._tried: set[str] = set()
         super().__init__(f"In `{module}`: {', '.join(f'`{n}`' for n in self.names)}", purpose)
 
     def apply(self) -> None:
         """Once, and only if the job has imported the module. `make` may decline with None."""
-        if self._tried or self.module not in sys.modules:
+        if self.module not in sys.modules:
             return
-        self._tried = True
-        for path in self.names:
+        for path in [path for path in self.names if path not in self._tried]:
             owner: Any = sys.modules[self.module]
             holder, _, name = path.rpartition(".")
             owner = getattr(owner, holder, None) if holder else owner
+            if _is_a_mock(getattr(owner, name, None)):
+                continue  # the job's test would find our wrapper in its place
+            self._tried.add(path)
             if hasattr(owner, name):
                 self._replace(owner, name)
             elif not self._optional:
                 self.missing.append(f"{self.module}.{path}")
-        Patch.attempts += 1
+            Patch.attempts += 1
 
     def _replace(self, owner: Any, name: str) -> None:
         own, original = vars(owner).get(name, _ABSENT), getattr(owner, name)

@@ -28,7 +28,11 @@ _HANDLERS = Change(
     "A handler for `atexit`, and one for forks",
     "Send a rank's last records, and keep a forked child from reporting as its parent",
 )
-CHANGES = (_PARENT, _HANDLERS)
+_STATUS = Change(
+    "A handler for the C library's `on_exit`",
+    "Notes a failing exit status in the spool, or deletes the files that no daemon will read",
+)
+CHANGES = (_PARENT, _HANDLERS, _STATUS)
 
 current: Reporter | None = None
 _lock = thread.RLock()
@@ -42,6 +46,7 @@ def begin(who: identity.Identity) -> Reporter:
         if current:
             current.identify(who)
             return current
+        frames.find_main()  # a parent that is no rank may have forked from another thread
         filesystem.start()
         current = Reporter(who)
         _PARENT.set(f"{current.token} {posix.getpid()} {identity.claim()}")
@@ -107,6 +112,7 @@ def end(exit_code: int | None = None) -> None:
     loader.emit(events.ENDING)
     if current:
         with contained:
+            _STATUS.record()
             current.close(exit_code)
 
 

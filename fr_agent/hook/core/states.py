@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from fr_agent.hook.adapters import KEEP_RECORDS
 from fr_agent.hook.core import loader, switches
 from fr_agent.hook.core.adapter import ACTIVE, DEGRADED, FAILED, OFF
 from fr_agent.hook.core.guard import contained
@@ -50,7 +51,7 @@ def signature() -> object:
 
 def lacks_records() -> bool:
     """Whether an adapter that keeps the records of one of the job's libraries has stopped."""
-    return any(a.keeps_records and a.state()[0] in (OFF, FAILED) for a in loader.in_order())
+    return any(a.name in KEEP_RECORDS and a.state()[0] in (OFF, FAILED) for a in loader.in_order())
 
 
 def request(states: list[State]) -> bytes:

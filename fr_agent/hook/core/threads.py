@@ -83,11 +83,13 @@ def start(target: Callable[[], None]) -> Event:
     def run() -> None:
         untraced = library.fr_adopt()
         own[thread.get_ident()] = thread.get_native_id()
-        with contained:
-            target() if untraced else _untraced(target)
-        own.pop(thread.get_ident(), None)
-        ended.set()
-        library.fr_leave()
+        try:
+            with contained:
+                target() if untraced else _untraced(target)
+        finally:
+            own.pop(thread.get_ident(), None)
+            ended.set()
+            library.fr_leave()
 
     if library.fr_spawn(thread.start_new_thread, run) is None:
         raise RuntimeError("cannot start a thread")

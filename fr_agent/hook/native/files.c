@@ -64,10 +64,10 @@ static void close_own(int fd) {
 }
 
 // Part of a regular file. Returns how many bytes it read, which is 0 after any error.
-EXPORT long fr_read(const char *path, char *into, long size, long offset, int may_block) {
-  int fd = open_marked(path, READING, 0, TEMPORARY, may_block);
+EXPORT long fr_read(const char *path, char *into, long size, long offset) {
+  int fd = open_marked(path, READING, 0, TEMPORARY, true);
   if (fd < 0) return 0;
-  void *state = may_block ? release_gil() : NULL;
+  void *state = release_gil();
   struct stat status;
   // Not fstat(), which glibc exports only from 2.33.
   long total = 0, count = !syscall(SYS_fstat, fd, &status) && S_ISREG(status.st_mode);
@@ -77,8 +77,16 @@ EXPORT long fr_read(const char *path, char *into, long size, long offset, int ma
     if (count > 0) total += count;
   }
   close_own(fd);
-  if (state) take_gil(state);
+  take_gil(state);
   return total;
+}
+
+// Without the GIL. Returns whether it is a regular file, and gives its size and inode.
+EXPORT long fr_find_file(const char *path, long *found) {
+  struct stat status;
+  if (syscall(SYS_newfstatat, AT_FDCWD, path, &status, 0) || !S_ISREG(status.st_mode)) return false;
+  found[0] = status.st_size, found[1] = (long)status.st_ino;
+  return true;
 }
 
 // The entries of a folder in /proc that are numbers. Returns how many it wrote.

@@ -22,6 +22,7 @@ static pthread_key_t own_key;  // has a value on the hook's threads
 static atomic_int running, waiting;  // of them: those that are past the GIL, and those that want it
 static atomic_uint turns;
 static PyObject *get_threshold, *set_threshold;
+static int guarded;  // how many generations, from the youngest
 static int raised[GENERATIONS];  // each threshold as it was left here, or 0
 
 __attribute__((constructor)) static void make_key(void) { pthread_key_create(&own_key, NULL); }
@@ -40,11 +41,11 @@ static bool read_thresholds(int *values) {
 }
 
 static void move_thresholds(bool up) {
-  if (!set_threshold) return;
+  if (!guarded) return;
   int values[GENERATIONS], was_enabled = pause_collector();
   if (read_thresholds(values)) {
     for (int i = 0; i < GENERATIONS; i++) {
-      bool moves = up && values[i] > 0 && values[i] < INT_MAX - HEADROOM;
+      bool moves = up && i < guarded && values[i] > 0 && values[i] < INT_MAX - HEADROOM;
       raised[i] = moves ? values[i] += HEADROOM : 0;
     }
     Py_DecRef(PyObject_CallFunction(set_threshold, "iii", values[0], values[1], values[2]));
@@ -64,10 +65,10 @@ EXPORT void fr_leave(void) {
   if (--running == 0) move_thresholds(false);
 }
 
-// Takes gc.get_threshold and gc.set_threshold, which must live on. `on` 0 leaves them alone again.
-EXPORT void fr_guard_collector(PyObject *get, PyObject *set, int on) {
+// Takes gc.get_threshold and gc.set_threshold, which must live on. With 0 it stops.
+EXPORT void fr_guard_collector(PyObject *get, PyObject *set, int generations) {
   move_thresholds(false);
-  get_threshold = get, set_threshold = on ? set : NULL;
+  get_threshold = get, set_threshold = set, guarded = generations;
   if (running) move_thresholds(true);
 }
 

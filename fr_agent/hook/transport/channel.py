@@ -137,7 +137,7 @@ class Channel:
         if self._out:
             try:
                 # The job may have restored SIGPIPE's default, which kills.
-                data = (ctypes.c_char * len(self._out)).from_buffer_copy(self._out)
+                data = bytes(self._out)
                 size = ctypes.c_size_t(len(data))
                 del self._out[: checked(libc.send(self.fileno(), data, size, _MSG_NOSIGNAL))]
             except BlockingIOError:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import stat
 
 from fr_agent.hook.core import threads
 from fr_agent.hook.core.builtin import posix
@@ -23,7 +22,8 @@ _USUAL_BYTES = 4096
 _MAX_TABLE_BYTES = 1 << 20
 _MAX_ENTRIES = 65536
 _FLAGS = posix.O_NONBLOCK | posix.O_CLOEXEC  # socket and eventfd take the same values
-_write = address_of("write", libc)
+_write, _realpath = address_of("write", libc), address_of("realpath", libc)
+_find_file = address_of("fr_find_file")
 
 
 def checked(result: int) -> int:
@@ -85,27 +85,37 @@ def write(number: int, data: bytes) -> int:
     return checked(threads.call(_write, number, data, len(data)))
 
 
-def read(path: str, limit: int = 65536, offset: int = 0, may_block: bool = True) -> bytes:
-    """Part of a file in /proc or /sys, or nothing. One that cannot block is read with the GIL."""
+def read(path: str, limit: int = 65536, offset: int = 0) -> bytes:
+    """Part of a file in /proc or /sys, or nothing."""
     for size in (min(limit, _USUAL_BYTES), limit):
-        buffer = (ctypes.c_char * size)()
-        count = library.fr_read(_encoded(path), buffer, size, offset, may_block)
+        # Each length of array is a new class, so there are only a few.
+        buffer = (ctypes.c_char * max(1 << (size - 1).bit_length(), _USUAL_BYTES))()
+        count = library.fr_read(_encoded(path), buffer, size, offset)
         if count < size or size == limit:
             break
-    return bytes(buffer)[:count]
+    return ctypes.string_at(buffer, count)
 
 
 def read_table(path: str) -> bytes:
     return read(path, _MAX_TABLE_BYTES)
 
 
+def find_file(path: str) -> tuple[int, int] | None:
+    """A regular file's size and inode."""
+    found = (ctypes.c_long * 2)()
+    return (found[0], found[1]) if threads.call(_find_file, _encoded(path), found) else None
+
+
 def read_file(path: str, limit: int) -> bytes:
     """The start of a regular file, or nothing. Opening anything else could have an effect."""
-    try:
-        found = posix.stat(path)
-    except (OSError, ValueError):
-        return b""
-    return read(path, min(found.st_size, limit)) if stat.S_ISREG(found.st_mode) else b""
+    found = find_file(path)
+    return read(path, min(found[0], limit)) if found else b""
+
+
+def real_path(path: str) -> str:
+    resolved = ctypes.create_string_buffer(_USUAL_BYTES)
+    known = threads.call(_realpath, _encoded(path), resolved)
+    return resolved.value.decode("utf-8", "surrogateescape") if known else path
 
 
 def numbered_entries(path: str, limit: int = _MAX_ENTRIES) -> list[int]:

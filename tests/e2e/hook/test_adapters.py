@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.harness import script
 from tests.support import wait_for
 
@@ -99,13 +101,14 @@ raise ValueError("bad batch")
     assert outcome.output.count(reason) == 1
 
 
-def test_a_rank_whose_records_cannot_be_read_is_not_blamed_for_their_absence(lab):
-    code = """
+@pytest.mark.parametrize(("method", "wanted"), [("counters", "failed"), ("__init__", "degraded")])
+def test_a_rank_whose_records_cannot_be_read_is_not_blamed(lab, method, wanted):
+    code = f"""
 import os, threading, torch, torch.distributed as dist
 from fr_agent.hook.adapters.pytorch.recorders import FlightRecorder
 rank = int(os.environ["RANK"])
 if rank:
-    FlightRecorder.counters = lambda _: {}["secret"]
+    FlightRecorder.{method} = lambda *_: dict()["secret"]
 dist.init_process_group("gloo")
 dist.barrier()
 rank and threading.Event().wait()
@@ -120,6 +123,6 @@ dist.barrier()
 
     (report,) = wait_for(failed)
     ((name, state, ranks),) = [(a["name"], a["state"], a["ranks"]) for a in report["adapters"]]
-    assert (name, state, ranks) == ("flight_recorder", "failed", [1])
+    assert (name, state, ranks) == ("flight_recorder", wanted, [1])
     assert "KeyError" in json.dumps(report) and "secret" not in json.dumps(report)
     assert not [finding for finding in report["findings"] if finding["culprit_ranks"]]

@@ -138,6 +138,38 @@ with mock.patch("os.kill", autospec=True) as kill:
     os.kill(os.getpid(), 9)
 kill.assert_called_once_with(os.getpid(), 9)
 """,
+    "a collector that is off": """
+from fr_agent.hook.core import process
+gc.collect(), gc.disable()
+for size in range(300):
+    process.current.add_group(b"\\xf2\\x7f" + bytes([size % 128]) + bytes(size % 128))
+    time.sleep(0.002)
+while_the_hook_works(lambda: time.sleep(0.05))
+assert (garbage := gc.collect()) < 100, garbage
+""",
+    "events that raise, and are dropped": """
+main, freed = threading.get_ident(), []
+class Event:
+    def query(self):
+        raise KeyboardInterrupt
+    def __del__(self):
+        freed.append(threading.get_ident())
+for count in (1, 2):
+    operation = group.record("all_reduce", event=Event())
+    while len(freed) < count:
+        time.sleep(0.01)
+    assert operation.over and set(freed) == {main}
+""",
+    "a first child under a mock": """
+import multiprocessing
+from unittest import mock
+for options in ({}, {"autospec": True}):
+    with mock.patch("os.kill", **options):
+        (child := multiprocessing.get_context("fork").Process()).start(), child.join()
+        os.kill.assert_not_called()
+(child := multiprocessing.get_context("fork").Process()).start(), child.join()
+assert os.kill.__wrapped__
+""",
     "pickles and classes": """
 import importlib.util, inspect
 from unittest import mock
@@ -216,3 +248,19 @@ dataset.read_shard()
         "read_shard",
         "",
     )
+
+
+def test_a_rank_that_a_launchers_side_thread_forked_knows_its_main_thread(lab):
+    code = """
+import multiprocessing, sys, threading
+from fr_agent.hook import Recorder
+def train():
+    Recorder(0, 1).group("world", [0])
+    try:
+        {}["model"]
+    except KeyError:
+        sys.exit(1)
+rank = multiprocessing.get_context("fork").Process(target=train)
+(starter := threading.Thread(target=rank.start)).start(), starter.join(), rank.join()
+"""
+    assert lab.run(script(code)).verdict == [("exception", "critical", [0])]

@@ -1,6 +1,5 @@
 """How the hook starts, whom it takes for a rank, and when it dumps."""
 
-import copy
 import gc
 import os
 import signal
@@ -23,6 +22,7 @@ from fr_agent.hook.core.guard import Contained
 from fr_agent.hook.core.source import Look
 from fr_agent.hook.transport import proto
 from tests.support import wait_for
+from tests.unit.hook.fakes import fake_cuda
 
 TORCHRUN = {
     "RANK": "1",
@@ -238,9 +238,7 @@ def test_looking_for_a_blocked_call_keeps_none_of_the_jobs_tensors_alive():
 def test_a_stray_context_is_not_taken_for_the_ranks_device(
     monkeypatch, contexts, local_rank, issued, device
 ):
-    cuda = types.SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 4)
-    bindings = types.SimpleNamespace(_cuda_hasPrimaryContext=contexts.__contains__)
-    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, _C=bindings))
+    fake_cuda(monkeypatch, contexts)
     monkeypatch.setenv("LOCAL_RANK", local_rank)
     monkeypatch.setattr(devices, "_device", None)
     monkeypatch.setattr(devices, "issuer", 1 if issued else None)
@@ -275,7 +273,8 @@ def test_a_capture_waits_for_a_dump_and_none_is_taken_during_it(monkeypatch):
         sys.modules, "torch.cuda.graphs", types.SimpleNamespace(CUDAGraph=CUDAGraph)
     )
     for patch in cuda_graphs.adapter.patches()[:2]:
-        copy.copy(patch).apply()
+        monkeypatch.setattr(patch, "_tried", set())
+        patch.apply()
     threading.Thread(target=recorder.entries).start()
     dumping.wait()
     (capturing := threading.Thread(target=graph.capture_begin)).start()

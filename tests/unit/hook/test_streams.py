@@ -1,7 +1,6 @@
 """What the probe concludes from its queries. tests/nccl has it in real jobs."""
 
 import hashlib
-import sys
 import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -12,6 +11,7 @@ from fr_agent.hook import native
 from fr_agent.hook.adapters.cuda import devices, stream_probe
 from fr_agent.hook.core import threads
 from fr_agent.hook.core.adapter import Adapter
+from tests.unit.hook.fakes import fake_cuda
 
 
 @pytest.fixture
@@ -83,10 +83,7 @@ def test_nothing_is_known_while_the_main_thread_waits_for_another(stream, monkey
 @pytest.fixture
 def torch(monkeypatch):
     """One with a context on device 0, in a process that has no CUDA runtime."""
-    cuda = SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 4, set_device=Mock())
-    bindings = SimpleNamespace(_cuda_hasPrimaryContext={0}.__contains__)
-    made = SimpleNamespace(cuda=cuda, _C=bindings, version=SimpleNamespace(hip=None))
-    monkeypatch.setitem(sys.modules, "torch", made)
+    made = fake_cuda(monkeypatch, {0})
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setattr(devices, "_device", None)
     monkeypatch.setattr(devices, "issuer", 1)
@@ -110,11 +107,11 @@ def test_the_probe_gives_up_on_rocm_without_touching_the_device(torch):
     stream_probe._follow(SimpleNamespace(nccl=True))
     assert stream_probe.adapter.state() == ("off", "it does not support ROCm")
     assert stream_probe._probe is None
-    torch.cuda.set_device.assert_not_called()
+    torch._C._cuda_setDevice.assert_not_called()
 
 
 def test_it_waits_for_a_context_and_gives_up_without_a_runtime(torch):
-    torch.cuda.is_initialized = Mock(side_effect=[False] * 4 + [True] * 4)
+    torch._C._cuda_getDeviceCount = Mock(side_effect=[0] * 4 + [4] * 8)
     assert failure() == "the CUDA runtime is missing or gave an error"
 
 
@@ -137,4 +134,4 @@ def test_it_gives_up_at_cudas_first_error(torch, monkeypatch):
 
 def test_a_thread_that_cannot_be_bound_sets_its_device_only_once(torch):
     assert [devices.bind_thread() for _ in range(3)] == [False] * 3
-    torch.cuda.set_device.assert_called_once_with(0)
+    torch._C._cuda_setDevice.assert_called_once_with(0)

@@ -25,10 +25,12 @@ def note_issuer() -> None:
 
 def contexts() -> list[int]:
     """The devices on which the job has a context. None of these calls makes one."""
-    torch = sys.modules.get("torch")
-    if not torch or not hasattr(torch, "cuda") or not torch.cuda.is_initialized():
+    # Jobs mock the public functions of torch.cuda, so these are the ones behind them.
+    if getattr(sys.modules.get("torch.cuda"), "_initialized", None) is not True:
         return []
-    return [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
+    bindings = sys.modules["torch"]._C
+    count = 0 if bindings._cuda_isInBadFork() else bindings._cuda_getDeviceCount()
+    return [index for index in range(count) if bindings._cuda_hasPrimaryContext(index)]
 
 
 def device() -> int | None:
@@ -39,7 +41,7 @@ def device() -> int | None:
         _device = own
     elif used:
         # Stray contexts land on device 0, also before the rank has chosen its own.
-        may_choose = own is not None and own < sys.modules["torch"].cuda.device_count()
+        may_choose = own is not None and own < sys.modules["torch"]._C._cuda_getDeviceCount()
         if len(used) > 1 or (may_choose and issuer is None):
             used = [index for index in used if index]
         _device = used[0] if len(used) == 1 else None
@@ -54,7 +56,7 @@ def bind_thread() -> bool:
     if not state.get("bound") and "has_context" not in state:
         for index in contexts()[-1:]:  # any context of the job's keeps CUDA from making another
             state["has_context"] = True
-            sys.modules["torch"].cuda.set_device(index)
+            sys.modules["torch"]._C._cuda_setDevice(index)
     return bool(state.get("bound"))
 
 

@@ -26,7 +26,7 @@ class _Uuid(Source):
     def examine(self, look: Look) -> bytes:
         wanted = not self._hint and not look.unchanged and self._reporter.communicates
         if wanted and (index := devices.device()) is not None:
-            uuid = sys.modules["torch"].cuda.get_device_properties(index).uuid
+            uuid = sys.modules["torch.cuda"]._get_device_properties(index).uuid
             self._hint = pb.Activity.gpu(pb.GpuHint.uuid(str(uuid)))
         return self._hint
 

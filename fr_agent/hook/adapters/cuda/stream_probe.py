@@ -241,11 +241,6 @@ class Probe(Source):
         ]
 
 
-def is_held() -> bool:
-    """Whether the GPU is known not to advance."""
-    return bool(_probe and _probe.held)
-
-
 @adapter.on(groups.GROUP)
 def _follow(made: groups.Group) -> None:
     global _probe
@@ -256,6 +251,7 @@ def _follow(made: groups.Group) -> None:
     if not _probe:
         _probe = Probe()
         made.reporter.sources.add(adapter, _probe)
+        groups.Nccl.is_held = lambda: bool(adapter.runs and _probe and _probe.held)
     _probe.add_group(made)
 
 

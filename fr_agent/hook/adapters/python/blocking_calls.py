@@ -6,7 +6,7 @@ import ctypes
 import dis
 import re
 import struct
-from posixpath import join, normpath, realpath
+from posixpath import join, normpath
 from types import FrameType
 from typing import NamedTuple
 
@@ -82,10 +82,8 @@ def _path_argument(pid: int, folder: int, address: int) -> _Open:
 
 
 def _polled_file(path: str) -> _Open:
-    try:
-        return _Open(realpath(path), posix.stat(path).st_ino)
-    except OSError:
-        return _Open(path)
+    found = descriptors.find_file(path)
+    return _Open(descriptors.real_path(path), found[1]) if found else _Open(path)
 
 
 def _is_polling(frame: FrameType) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from fr_agent.hook.adapters.python.exits import cause_of
+from fr_agent.hook.adapters.python.system_exit import cause_of
 from fr_agent.hook.core import describe, events, frames, process
 from fr_agent.hook.core.activity import MAX_THREADS
 from fr_agent.hook.core.adapter import Adapter

@@ -5,13 +5,12 @@ from __future__ import annotations
 import sys
 from types import FrameType
 
+from fr_agent.hook.adapters.python.system_exit import fails
 from fr_agent.hook.core import describe, frames, process
 from fr_agent.hook.core.adapter import Adapter
 from fr_agent.hook.core.builtin import thread
 from fr_agent.hook.core.guard import from_signal_handler, is_signal_handler
 from fr_agent.hook.transport import pb
-
-_CODE = vars(SystemExit)["code"]
 
 adapter = Adapter(
     __name__,
@@ -21,21 +20,6 @@ adapter = Adapter(
 )
 
 _reported: object = None
-
-
-def _fails(status: object) -> bool:
-    is_zero = issubclass(type(status), int) and int.__eq__(status, 0)  # type: ignore[operator]
-    return status is not None and not is_zero
-
-
-def cause_of(exit: SystemExit) -> Exception | None:
-    """The exception in whose handler a failing exit was raised."""
-    error = exit.__context__
-    if not _fails(_CODE.__get__(exit)) or not isinstance(error, Exception):
-        return None
-    # A signal's handler may exit in the middle of an `except` block that has no part in it.
-    signalled = from_signal_handler(exit.__traceback__) or from_signal_handler(error.__traceback__)
-    return None if signalled or not error.__traceback__ else error
 
 
 def _being_handled(caller: FrameType | None) -> Exception | None:
@@ -54,8 +38,8 @@ def _exiting(status: object = None) -> None:
     global _reported
     if not process.current or thread.get_ident() != frames.main_thread():
         return
-    process.current.failing = _fails(status)
-    error = _being_handled(sys._getframe()) if _fails(status) else None
+    process.current.failing = fails(status)
+    error = _being_handled(sys._getframe()) if fails(status) else None
     if error is not None and _reported != (id(error), type(error)):
         _reported = id(error), type(error)
         if not process.report_if_sent_before(error):

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import gc  # noqa: F401  # so that it is patched before the job imports it
+import sys
 
 from fr_agent.hook import native
 from fr_agent.hook.core import builtin, events
 from fr_agent.hook.core.adapter import Adapter
+
+# In 3.12 any thread may run a collection that another has scheduled, of any generation that is due.
+_GENERATIONS = 3 if sys.version_info[:2] == (3, 12) else 1
 
 adapter = Adapter(
     __name__,
@@ -31,5 +35,5 @@ def _guard(_reporter: object) -> None:
     if not native.HAS_GIL:
         adapter.turn_off("this Python has no GIL")
     elif not _THRESHOLDS.is_made:
-        guard(builtin.gc.get_threshold, builtin.gc.set_threshold, True)
-        _THRESHOLDS.record(lambda: guard(builtin.gc.get_threshold, builtin.gc.set_threshold, False))
+        guard(builtin.gc.get_threshold, builtin.gc.set_threshold, _GENERATIONS)
+        _THRESHOLDS.record(lambda: guard(builtin.gc.get_threshold, builtin.gc.set_threshold, 0))

@@ -6,8 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 
-from fr_agent.hook.adapters.cuda import stream_probe
-from fr_agent.hook.adapters.pytorch import groups, nccl_calls, read_ring, recorders
+from fr_agent.hook.adapters.pytorch import groups, read_ring, recorders
 from fr_agent.hook.adapters.pytorch.cadence import Cadence
 from fr_agent.hook.core import events, loader, periods, threads
 from fr_agent.hook.core.adapter import Adapter
@@ -29,7 +28,6 @@ adapter = Adapter(
     "Reads Flight Recorder's counters and entries",
     ran_on=groups.RAN_ON,
     misses="PyTorch's operations, or some of them",
-    keeps_records=True,
     needs=("process_groups",),
 )
 _SIZES = {
@@ -52,14 +50,17 @@ class DumpScheduler(Source):
         self._round = 0
         self._daemon_takes_ring_dumps = True  # until one answers otherwise
         self._in_flight = 0
+        self._unread: set[str] = set()  # recorders that the job uses, and that could not be added
         self._off = self._blocking_wait = False
 
     def add(self, made: groups.Group) -> None:
         torch, known = sys.modules["torch"], {recorder.name for recorder, _ in self._sources}
         wanted = recorders.recorder_names(torch, {each.name().lower() for each in made.backends})
         self._blocking_wait |= bool(made.nccl) and recorders.blocking_wait()
+        self._unread |= wanted - known
         for name in sorted(wanted - known):
-            self._add(recorders.FlightRecorder(torch, name, nccl_calls.positions))
+            self._add(recorders.FlightRecorder(torch, name, lambda: groups.Nccl.positions()))
+            self._unread.discard(name)
 
     def _add(self, recorder: recorders.FlightRecorder) -> None:
         self._off = recorders.buffer_size() == 0
@@ -92,13 +93,22 @@ class DumpScheduler(Source):
     def seconds_since_completion(self) -> list[float]:
         return [cadence.stalls.since_completion for _, cadence in self._sources]
 
+    def _is_blind(self) -> bool:
+        if self._unread:
+            return True
+        counts_calls = any(recorder.counts_calls for recorder, _ in self._sources)
+        if counts_calls and not loader.load("nccl_calls").runs:
+            adapter.limit = "legacy NCCL's operations can only be counted by nccl_calls"
+            return True
+        return self._off
+
     def pulse(self, stalled_seconds: float) -> bytes:
         behind, parts = False, []
         for recorder, cadence in self._sources:
             counted = recorder.mode == recorders.COUNTED
             counters, stalls = cadence.counters, cadence.shown_stalls()
             if counted:
-                counters = recorder.in_collectives(counters, stream_probe.is_held())
+                counters = recorder.in_collectives(counters, groups.Nccl.is_held())
                 stalls = cadence.stalls.lasting()
                 behind |= not cadence.stalls.seconds.keys() <= counters.keys()
             else:
@@ -121,7 +131,10 @@ class DumpScheduler(Source):
             ]
         unsent = sum(cadence.unread for r, cadence in self._sources if not r.sampled)
         parts += pb.Pulse.records_behind(behind), pb.Pulse.unsent_records(unsent)
-        parts += pb.Pulse.recorder_off(self._off), pb.Pulse.blocking_wait(self._blocking_wait)
+        parts += (
+            pb.Pulse.recorder_off(self._is_blind()),
+            pb.Pulse.blocking_wait(self._blocking_wait),
+        )
         return b"".join(parts)
 
     def requests(self, now: float, stall_after: float, urgent: bool) -> list[bytes]:
@@ -217,7 +230,7 @@ class DumpScheduler(Source):
             pb.RawDump.taken_monotonic_ns(taken),
             pb.RawDump.sampled(recorder.sampled),
             pb.RawDump.resettable(recorder.resettable),
-            nccl_calls.batches() if "nccl" in recorder.name else b"",
+            groups.Nccl.batches() if "nccl" in recorder.name else b"",
         )
         if dump.in_place:
             return pb.ReportRequest.ring_dump(*shared, dump.data)

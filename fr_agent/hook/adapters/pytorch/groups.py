@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fr_agent.hook.core.reporter import Reporter
@@ -30,6 +31,14 @@ class Group(NamedTuple):
     def nccl(self) -> Any:
         """Its NCCL back end, or None."""
         return next((each for each in self.backends if "nccl" in each.name().lower()), None)
+
+
+class Nccl:
+    """What other adapters know of NCCL's operations. Each replaces these with its own functions."""
+
+    positions: Callable[[], dict[int, Any]] = dict  # of legacy groups, by local id
+    batches: Callable[[], bytes] = bytes  # RawDump.batches
+    is_held: Callable[[], bool] = bool  # the GPU is known not to advance
 
 
 def untraced(function: Any) -> None:

@@ -228,14 +228,13 @@ class NcclCalls(Source):
 _calls: NcclCalls | None = None  # from the first NCCL group on
 
 
-def batches() -> bytes:
-    """RawDump.batches, for another adapter."""
+def _batches() -> bytes:
     with adapter:
         return _calls.batches() if _calls and adapter.runs else b""
     return b""
 
 
-def positions() -> dict[int, recorders.Position]:
+def _positions() -> dict[int, recorders.Position]:
     return _calls.positions() if _calls and adapter.runs else {}
 
 
@@ -247,6 +246,7 @@ def _follow(made: groups.Group) -> None:
     if not _calls:
         _calls = NcclCalls(sys.modules[groups.C10D])
         made.reporter.sources.add(adapter, _calls)
+        groups.Nccl.batches, groups.Nccl.positions = _batches, _positions
     _calls.add(made)
 
 

@@ -24,7 +24,6 @@ adapter = Adapter(
     "Learns the rank and its groups from `torch.distributed`, and records the waits in making them",
     ran_on=RAN_ON,
     misses="PyTorch's process groups, and the waits in making them",
-    keeps_records=True,
     frames={
         "framework": ("/torch/", "/numpy/"),
         "collective": ("/distributed/distributed_c10d.py", "/distributed/rendezvous.py"),

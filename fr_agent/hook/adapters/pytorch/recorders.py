@@ -179,6 +179,11 @@ class FlightRecorder:
         return bool(ring and self._may_query and not (ring.misread or ring.refused))
 
     @property
+    def counts_calls(self) -> bool:
+        """Whether it depends on `positions`."""
+        return self.mode == COUNTED or not self.has_watchdog
+
+    @property
     def is_followed(self) -> bool:
         """Whether native/pace.c sees its counters move."""
         return self.has_watchdog and self.mode == STREAMED and self.reads_in_place
