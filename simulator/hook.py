@@ -237,7 +237,7 @@ class Hook:
         return pulse
 
     def _probe(self, at: float) -> pb.StreamProbe:
-        """An event precedes each operation, and a poll puts one on a busy stream that has none."""
+        """An event precedes each operation, and polls notice a stream that stays busy."""
         queue, ops = self._rank.queue, self._rank.ops
         window = min(at, _SHARE_SECONDS)
         busy_seconds = self._busy.until(at) - self._busy.until(at - window)

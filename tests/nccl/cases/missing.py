@@ -21,6 +21,7 @@ from .truth import (
 )
 from .work import (
     FOREVER,
+    Scale,
     fault_begins,
     in_thread,
     next_batch,
@@ -78,6 +79,23 @@ def missing_ddp(rank):
     for step in training(40):
         if (rank, step) == (1, 20):
             next_batch()
+
+
+@missing_rank(waiting=(0, 2), env=FULL_SPIN)
+def missing_in_backward(rank):
+    """The others' main threads sleep, while autograd's thread waits for the GPU."""
+
+    def read(gradient):
+        gradient[0].item()
+
+    model = torch.nn.parallel.DistributedDataParallel(Scale())
+    for step in range(40):
+        if (rank, step) == (1, 20):
+            next_batch()
+        time.sleep(0.02)
+        output = model(tensor())
+        output.register_hook(read)
+        output.backward(tensor())
 
 
 @missing_rank()
