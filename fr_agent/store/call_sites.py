@@ -16,6 +16,7 @@ from fr_agent.wire.messages import Issued
 MAX_SITES = 2048  # of one process
 MAX_GROUPS = 1024
 _LONGEST_ISSUE_NS = 250_000_000  # from a call to its record
+_CALLS_BEHIND = 256  # are kept for a group's second recorder, whose first dump may come later
 _SPLITS_BEHIND, _SPLITS_KEPT = 4, 16  # positions before the last finished one, and in all
 
 
@@ -48,6 +49,7 @@ class _Group:
     cursors: dict[str, _Cursor] = field(default_factory=dict)  # by recorder
 
     def drop(self, count: int) -> None:
+        count = max(count, 0)
         for call in self.calls[:count]:
             self.splits.pop(call.at_ns, None)
         del self.calls[:count]
@@ -63,18 +65,13 @@ class CallSites:
         self._groups: dict[tuple[int, str], _Group] = {}
 
     def groups(self) -> list[tuple[int, str]]:
-        """Those that may have a site for a new record."""
-        return [
-            group
-            for group, its in self._groups.items()
-            if its.calls or any(cursor.forward for cursor in its.cursors.values())
-        ]
+        return list(self._groups)
 
     def add(self, group: tuple[int, str], calls: list[Issued], splits: dict[int, Splits]) -> None:
         its = self._groups[group] = self._groups.pop(group, _Group())
         its.calls += calls
         its.splits = dict([*its.splits.items(), *splits.items()][-MAX_SPLITS:])
-        its.drop(max(len(its.calls) - 2 * HISTORY, 0))
+        its.drop(len(its.calls) - 2 * HISTORY)
         if len(self._groups) > MAX_GROUPS:
             del self._groups[next(iter(self._groups))]
         for id, site in {call.id: call.site for call in calls}.items():
@@ -90,7 +87,8 @@ class CallSites:
         its, history = self._groups[group], progress.history
         cursor = its.cursors.setdefault(recorder, _Cursor())
         calls = its.calls[cursor.placed :]
-        places = cursor.numbering.place(history, ((c.seq, c.at_ns, self._op(c)) for c in calls))
+        noted = ((call.seq, call.at_ns, self._op(call)) for call in calls)
+        places = cursor.numbering.place(history, noted) if calls else []
         follows = cursor.forward and history.seqs and history.seqs[-1] >= cursor.forward_from
         if not places and not follows:
             return False
@@ -105,12 +103,12 @@ class CallSites:
             history.sites[index] = call.id if own else 0
             splits.pop(seq, None)
             if own and call.at_ns in its.splits:
-                splits[seq] = its.splits[call.at_ns]
+                splits[seq] = its.splits.pop(call.at_ns)
             if self._op(call) == BACKWARD:
                 cursor.forward, cursor.forward_from = call.id, seq
         cursor.follow_forward(history, len(history.seqs))
         kept = [item for item in splits.items() if item[0] > progress.finished - _SPLITS_BEHIND]
         progress.splits = dict(kept[:_SPLITS_KEPT])
         cursor.placed += len(places)
-        its.drop(min(each.placed for each in its.cursors.values()))
+        its.drop(min(each.placed for each in its.cursors.values()) - _CALLS_BEHIND)
         return True

@@ -43,8 +43,7 @@ class Rank:
             history.signatures.append(op)
             history.created_ns.append(int(ms) * MS + 9)
             history.sites += [0] * bool(history.sites)
-        if GROUP in self.store.groups():
-            self.store.match(GROUP, recorder, progress)
+        self.store.match(GROUP, recorder, progress)
         ids = history.sites or [0] * len(history.seqs)
         return " ".join(self.store.sites[id].frames[0].function if id else "-" for id in ids)
 
@@ -135,6 +134,12 @@ def test_two_back_ends_that_share_one_count():
     rank.called("c 3 8", "d 5 10")
     assert rank.recorded("4 9", "5 10", recorder="nccl2") == "a - d"
     assert rank.recorded("3 8") == "b c"
+
+
+def test_one_recorders_dump_leaves_the_others_calls():
+    rank = Rank().called("a 1 1", "b 2 5", "c 3 8")
+    assert rank.recorded("2 5") == "b"
+    assert rank.recorded("1 1", "3 8", recorder="nccl2") == "a c"
 
 
 def test_splits_go_with_their_call():
