@@ -51,9 +51,16 @@ def job_threads() -> dict[int, Thread]:
     return found
 
 
+def limit() -> str:
+    """Why some threads cannot be looked at now, if so."""
+    hidden = library.fr_has_subinterpreters()
+    return "beside a subinterpreter, only the main thread's stack is read" if hidden else ""
+
+
 def stacks(idents: Collection[int], depth: int | None = None) -> dict[int, list[Place]]:
     """Innermost frame first."""
-    found: dict[int, list[Place]] = library.fr_stacks(_current_frames, idents, depth or _MAX_DEPTH)
+    depth = depth or _MAX_DEPTH
+    found: dict[int, list[Place]] = library.fr_stacks(_current_frames, _main[0], idents, depth)
     return found
 
 
@@ -77,13 +84,13 @@ def lend(borrowed: dict[int, T], look: Callable[[dict[int, T]], R]) -> R:
 
 def with_frames(look: Callable[[dict[int, FrameType]], T]) -> T:
     """`look` gets the other threads' innermost frames. It must not block, or keep any."""
-    borrowed = library.fr_without_collector(_current_frames)
-    del borrowed[thread.get_ident()]  # which would make a cycle that holds them all
+    borrowed = library.fr_frames(_current_frames, _main[0])
+    borrowed.pop(thread.get_ident(), None)  # which would make a cycle that holds them all
     return lend(borrowed, look)
 
 
 def _exceptions() -> dict[int, BaseException]:
-    found = library.fr_without_collector(_current_exceptions).items()
+    found = library.fr_exceptions(_current_exceptions).items()
     errors = {ident: its[1] if type(its) is tuple else its for ident, its in found}
     return {ident: error for ident, error in errors.items() if error is not None}
 

@@ -5,9 +5,33 @@
 #include "native.h"
 #include "python.h"
 
-EXPORT PyObject *fr_without_collector(PyObject *function) {
+// sys._current_frames() and sys._current_exceptions() then reach into those too. From 3.12 each may
+// have a GIL and a heap of its own, which the call corrupts.
+EXPORT int fr_has_subinterpreters(void) {
+  return PyInterpreterState_Head() != PyInterpreterState_Main();
+}
+
+static PyObject *main_frame_alone(PyObject *main_id) {
+  void *state = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
+  for (void *older; (older = PyThreadState_Next(state));) state = older;
+  PyObject *frame = fr_has_gil ? PyThreadState_GetFrame(state) : NULL;
+  return frame ? Py_BuildValue("{ON}", main_id, frame) : PyDict_New();
+}
+
+// What sys._current_frames gives. Beside subinterpreters, only the main thread's frame.
+EXPORT PyObject *fr_frames(PyObject *current_frames, PyObject *main_id) {
   int was_enabled = pause_collector();
-  PyObject *result = PyObject_CallNoArgs(function);
+  PyObject *result =
+      fr_has_subinterpreters() ? main_frame_alone(main_id) : PyObject_CallNoArgs(current_frames);
+  if (was_enabled) PyGC_Enable();
+  return result;
+}
+
+// What sys._current_exceptions gives. Beside subinterpreters, none.
+EXPORT PyObject *fr_exceptions(PyObject *current_exceptions) {
+  int was_enabled = pause_collector();
+  PyObject *result =
+      fr_has_subinterpreters() ? PyDict_New() : PyObject_CallNoArgs(current_exceptions);
   if (was_enabled) PyGC_Enable();
   return result;
 }
@@ -38,9 +62,9 @@ static PyObject *stack_of(PyObject *frame, int depth) {
 
 // The stacks of the threads whose ids are in `wanted`, as lists of (function, file, line). No other
 // thread runs meanwhile, so no frame ends in our hands and has its variables freed here.
-EXPORT PyObject *fr_stacks(PyObject *current_frames, PyObject *wanted, int depth) {
+EXPORT PyObject *fr_stacks(PyObject *current_frames, PyObject *main_id, PyObject *wanted, int depth) {
   int was_enabled = pause_collector();
-  PyObject *frames = PyObject_CallNoArgs(current_frames), *id, *frame;
+  PyObject *frames = fr_frames(current_frames, main_id), *id, *frame;
   PyObject *stacks = frames ? PyDict_New() : NULL;
   for (ssize_t at = 0; stacks && !PyErr_Occurred() && PyDict_Next(frames, &at, &id, &frame);) {
     PyObject *stack = PySequence_Contains(wanted, id) > 0 ? stack_of(frame, depth) : NULL;

@@ -80,6 +80,7 @@ void take_gil(void *state);
 bool is_kept_from_gil(unsigned *last_turns);
 
 // With the GIL. Returns whether the caller has to switch the collector on again.
+extern int fr_has_gil;
 int pause_collector(void);
 
 void block_signals(sigset_t *before);

@@ -12,6 +12,7 @@ PYTHON PyObject *PyObject_GetAttr(PyObject *, PyObject *), *PyUnicode_InternFrom
 PYTHON PyObject *Py_BuildValue(const char *, ...), *PyDict_New(void), *PyList_New(ssize_t);
 PYTHON PyObject *PyList_GetItem(PyObject *, ssize_t), *PyList_GetSlice(PyObject *, ssize_t, ssize_t);
 PYTHON PyObject *PyFrame_GetCode(PyObject *), *PyFrame_GetBack(PyObject *), *PyErr_Occurred(void);
+PYTHON PyObject *PyThreadState_GetFrame(void *);
 PYTHON ssize_t PyList_Size(PyObject *);
 PYTHON int PyList_SetSlice(PyObject *, ssize_t, ssize_t, PyObject *), PyList_Append(PyObject *, PyObject *);
 PYTHON int PyDict_Next(PyObject *, ssize_t *, PyObject **, PyObject **);
@@ -21,3 +22,7 @@ PYTHON int PyGC_Enable(void), PyGC_Disable(void), Py_AddPendingCall(int (*)(void
 PYTHON void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void);
 PYTHON void *PyEval_SaveThread(void), *PyThreadState_Get(void);
 PYTHON void PyEval_RestoreThread(void *), PyThreadState_EnterTracing(void *);  // the latter from 3.11
+
+// Not in the stable ABI, but the same in every release.
+PYTHON void *PyInterpreterState_Head(void), *PyInterpreterState_Main(void);
+PYTHON void *PyInterpreterState_ThreadHead(void *), *PyThreadState_Next(void *);

@@ -194,6 +194,36 @@ def test_the_job_does_not_notice_the_hook(lab, job):
     assert (rank.wait(90), rank.output) == (0, "")
 
 
+def test_beside_a_subinterpreter_only_the_main_threads_stack_is_read(lab):
+    """From Python 3.12, a look at all threads corrupts the subinterpreter's heap."""
+    code = """
+interpreters = __import__("_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters")
+other, looks = interpreters.create(), []
+sys.addaudithook(lambda event, _: event.startswith("sys._current_") and looks.append(event))
+def use_the_subinterpreter():
+    interpreters.run_string(other, "import time; (lambda: time.sleep(0.001))()")
+hurry_the_hook()
+while not os.path.exists("seen"):
+    use_the_subinterpreter()
+assert not looks, set(looks)
+interpreters.destroy(other)
+while not looks:
+    time.sleep(0.01)
+"""
+    server = lab.serve()
+    (rank,) = lab.ranks(script(PRELUDE + code), server.socket, world=1)
+
+    def is_seen():
+        ranks = [job.ranks[0] for job, _ in server.jobs()]
+        functions = [f.function for r in ranks for thread in r.threads for f in thread.frames]
+        told = "beside a subinterpreter" in server.process.output
+        return (told and "use_the_subinterpreter" in functions) or rank.poll() is not None
+
+    wait_for(is_seen)
+    lab.touch("seen")
+    assert (rank.wait(90), rank.output) == (0, "")
+
+
 def test_pytorchs_profiler_does_not_trace_the_hook(lab):
     code = """
 import torch

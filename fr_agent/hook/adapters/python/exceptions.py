@@ -95,6 +95,7 @@ class _InFlight(Source):
         self._any = False
 
     def poll(self) -> None:
+        adapter.limit = frames.limit()
         # The script has ended, and Python waits for the job's other threads.
         if getattr(sys.modules.get("threading"), "_SHUTTING_DOWN", False):
             _find_unreported()
