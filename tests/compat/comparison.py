@@ -21,7 +21,8 @@ class Difference:
 
     @property
     def kind(self):
-        if {each.status for each in self.plain} & {each.status for each in self.hooked}:
+        plain, hooked = ({each.status for each in side} for side in (self.plain, self.hooked))
+        if plain & hooked and "crash" not in hooked - plain:  # a rare crash is still harm
             return "flaky"
         known = KNOWN.get(self.name)
         fits = known and all(known.explains(each.detail) for each in self.hooked)

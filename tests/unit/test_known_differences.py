@@ -35,6 +35,12 @@ def test_the_same_failure_of_a_test_that_is_not_listed_is_a_difference():
     assert kind(f"{NAME}_twice", f"Fatal\n\n{HOOKS}Current thread") == "DIFFERS"
 
 
+def test_a_rare_crash_is_flaky_only_if_it_also_comes_without_the_hook():
+    steady, rare = [Outcome("pass")] * 2, [Outcome("crash"), Outcome("pass")]
+    assert Difference("any", steady, rare).kind == "DIFFERS"
+    assert Difference("any", rare, steady).kind == "flaky"
+
+
 def test_the_docs_name_every_known_difference():
     docs = (ROOT / "docs" / "support.md").read_text()
     assert [name for name in KNOWN if f"`{name.rpartition('.test_')[2]}`" not in docs] == []
