@@ -28,7 +28,10 @@ def is_own() -> bool:
 def call(
     function: int, a: object = 0, b: object = 0, c: object = 0, d: object = 0, e: object = 0
 ) -> int:
-    """Call the C function at an address without the GIL. It takes whole numbers and pointers."""
+    """Call the C function at an address without the GIL. It takes whole numbers and pointers.
+
+    The result is read as a long. Of an int, only the lower half means anything.
+    """
     result: int = library.fr_call(function, a, b, c, d, e)
     return result
 

@@ -79,7 +79,8 @@ class Channel:
             room, address = ctypes.c_int(1 << 20), struct.pack("H108s", _AF_UNIX, name)
             libc.setsockopt(self.fileno(), _SOL_SOCKET, _SO_SNDBUF, ctypes.byref(room), 4)
             # Finding the path may block, though the connection does not.
-            checked(threads.call(_connect, self.fileno(), address, len(address)))
+            result = threads.call(_connect, self.fileno(), address, len(address))
+            checked(ctypes.c_int(result).value)
         except OSError:
             self.close()
             raise
