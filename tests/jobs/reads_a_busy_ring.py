@@ -70,10 +70,10 @@ while any(thread.is_alive() for thread in threads):
         count += 1
 
 reason = read_ring.adapter.state()[1]
-misled = with_offset("id", ".timeout_ms")
+misled, overrunning = with_offset("id", ".timeout_ms"), with_offset("op_id", "size")
 seen = {
     "reason": reason,
     "misled": [misled.entries().in_place, misled.reads_in_place or read_ring.adapter.state()[1]],
 }
 print(json.dumps(seen), flush=True)
-with_offset("op_id", "size").entries(full=True)  # just past the last entry
+overrunning._ring.dump(read_ring.FULL)  # just past the last entry

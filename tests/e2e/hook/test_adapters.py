@@ -22,6 +22,7 @@ for adapter in list(loader.loaded.values()):
     for patch in adapter.patches():
         importlib.import_module(patch.module), patch.apply()
 
+OURS = "__main__", "sitecustomize"
 def is_ours(value):
     code = value.__code__ if type(value) is types.FunctionType else None
     place = code.co_filename if code else type(value).__module__
@@ -29,7 +30,7 @@ def is_ours(value):
 
 def replaced():
     modules = [m for name, m in list(sys.modules.items()) if not name.startswith("fr_agent")]
-    modules = [m for m in modules if type(m) is types.ModuleType and m.__name__ != "__main__"]
+    modules = [m for m in modules if type(m) is types.ModuleType and m.__name__ not in OURS]
     classes = {v for m in modules for v in list(vars(m).values()) if issubclass(type(v), type)}
     owners = [*modules, *classes]
     return {(o, name) for o in owners for name, v in list(vars(o).items()) if is_ours(v)}
@@ -72,7 +73,9 @@ def test_switches_turn_adapters_off_also_when_they_cannot_be_read(lab):
     code = f"""{TRAINS}
 import sys
 assert type(vars(dist.ProcessGroup)["allreduce"]).__name__ == "instancemethod"
-assert not hasattr(sys.exit, "__wrapped__") and hasattr(sys.excepthook, "__wrapped__")
+assert not hasattr(sys.exit, "__wrapped__") and hasattr(sys.unraisablehook, "__wrapped__")
+from fr_agent.hook.core import loader
+assert loader.loaded["read_ring"].state()[0] == "off"
 """
     switches = {"CALL_SITES": "off", "READ_RING": "nope", "EXITS": "0", "EXCEPTIONS": "Yes"}
     outcome = lab.run(script(code), ONE_RANK | {f"FR_AGENT_{k}": v for k, v in switches.items()})
@@ -81,7 +84,6 @@ assert not hasattr(sys.exit, "__wrapped__") and hasattr(sys.excepthook, "__wrapp
     assert adapters(outcome) == {
         "call_sites": ("off", ""),
         "exits": ("off", ""),
-        "read_ring": ("off", unreadable),
         "core": ("degraded", unreadable),
     }
     assert outcome.output.count(unreadable) == 1 and "call_sites" not in outcome.output

@@ -176,7 +176,7 @@ class FlightRecorder:
         """Whether a dump holds only what is new."""
         if (ring := self._ring) and ring.misread:
             read_ring.adapter.fail("an entry was not laid out as PyTorch's C++ headers declare")
-        return bool(ring and self._may_query and not (ring.misread or ring.refused))
+        return bool(ring and read_ring.adapter.runs and self._may_query and not ring.refused)
 
     @property
     def counts_calls(self) -> bool:
