@@ -179,7 +179,12 @@ class Reporter:
                 files = spool.journal, spool.stacks, spool.dump, spool.lock
                 numbers = [file.fileno() for file in files]
                 self.sources.call("stacks_opened", numbers[1])
-                native.library.fr_lend(*numbers, self._wakeup.fileno())
+                native.library.fr_lend(*numbers, self._wakeup_number())
+
+    def _wakeup_number(self) -> int:
+        if not self._wakeup.ours:
+            self._wakeup = descriptors.eventfd()
+        return self._wakeup.fileno()
 
     def _note_last(self) -> None:
         """A fatal signal has come, and its handler waits for this."""
@@ -245,16 +250,12 @@ class Reporter:
 
     def _exchange(self, until: float) -> None:
         """Write what can be written, then wait for the daemon, a wake-up or `until`."""
-        if not self._wakeup.ours:
-            self._wakeup = descriptors.eventfd()
-        channel = self._channel
+        channel, wakeup = self._channel, self._wakeup_number()
         try:
             if channel:
                 channel.write()
             seconds = until - time.monotonic()
-            answered, woken, counters = wait(
-                channel, self._wakeup.fileno(), seconds, *self._pace[1:]
-            )
+            answered, woken, counters = wait(channel, wakeup, seconds, *self._pace[1:])
             if counters != pace.UNCHANGED:
                 self._pace_changed(stopped=counters == pace.STOPPED)
             if woken:
@@ -407,4 +408,4 @@ class Reporter:
             log.forget()
             last = [*log.drain(), *last]
         spool.keep_last(last)
-        spool.await_status(self._left_ns, deletes=unwanted)
+        spool.await_status(deletes=unwanted)

@@ -24,7 +24,7 @@ for _name, _result, _arguments in (
     ("fr_stacks", py_object, [py_object, py_object, py_object, c_int]),
     ("fr_hand_back", None, [py_object]),
     ("fr_read", c_long, [c_char_p, c_void_p, c_long, c_long]),
-    ("fr_await_status", c_int, [c_int, ctypes.c_int64, c_char_p, ctypes.c_size_t]),
+    ("fr_await_status", c_int, [c_char_p, ctypes.c_size_t]),
     ("fr_survey_tcp", c_long, [c_void_p, c_int]),
     ("fr_last_what", c_char_p, []),
 ):

@@ -42,7 +42,7 @@ static atomic_bool stacks_written;  // since the hook's threads last had the GIL
 
 static pid_t this_thread(void) { return (pid_t)syscall(SYS_gettid); }
 
-bool write_request(int fd, int field, const message *body, const char *tail, size_t extra) {
+static bool write_request(int fd, int field, const message *body, const char *tail, size_t extra) {
   char buffer[32];
   message head = {buffer, 4, sizeof buffer};
   put_length(&head, field, body->size + extra);

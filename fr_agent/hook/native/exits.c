@@ -7,8 +7,6 @@
 #pragma weak on_exit  // musl has none
 
 static pid_t owner;
-static int dump_fd;
-static int64_t left_ns;
 static char *paths;
 
 static void note_status(int status, void *unused) {
@@ -16,19 +14,19 @@ static void note_status(int status, void *unused) {
   if (owner != getpid()) return;
   if (status &= 255) {
     char buffer[32];
-    message goodbye = {buffer, 0, sizeof buffer};
-    put_number(&goodbye, 1, (uint64_t)status << 1), put_number(&goodbye, 2, (uint64_t)left_ns);
-    write_request(checked(dump_fd, DUMP), GOODBYE, &goodbye, "", 0);
+    message note = {buffer, 0, sizeof buffer};
+    put_number(&note, 2, (uint64_t)status << 1);  // return_code, as a Python launcher would note it
+    write_journal(LAUNCHER_NOTE, &note);
   } else {
     for (char *path = paths; *path; path += strlen(path) + 1) unlink(path);
   }
 }
 
-// At the exit, a failure's status is added to the last records. After a success the files that are
+// At the exit, a failure's status is added to the journal. After a success the files that are
 // listed are deleted: each path ends with a null, and the list with another. False if it cannot.
-EXPORT int fr_await_status(int dump, int64_t unix_ns, const char *unwanted, size_t size) {
+EXPORT int fr_await_status(const char *unwanted, size_t size) {
   if (!on_exit || !(paths = malloc(size))) return false;
   memcpy(paths, unwanted, size);
-  owner = getpid(), dump_fd = dump, left_ns = unix_ns;
+  owner = getpid();
   return !on_exit(note_status, NULL);
 }

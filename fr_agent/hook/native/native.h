@@ -16,7 +16,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 // Field numbers of ReportRequest in ingest.proto.
-enum { RAW_DUMP = 5, GOODBYE = 8, SIGNAL = 9, TERMINATE = 10, RING_DUMP = 19 };
+enum { RAW_DUMP = 5, SIGNAL = 9, TERMINATE = 10, LAUNCHER_NOTE = 12, RING_DUMP = 19 };
 
 // A protobuf message in a caller's buffer. Nothing here allocates, so signal handlers may use it.
 // A field that does not fit is left out.
@@ -87,9 +87,6 @@ void block_signals(sigset_t *before);
 void forget_threads(void);
 EXPORT long fr_wait(atomic_int *flag, long milliseconds);
 EXPORT void fr_wake(atomic_int *flag);
-
-// Appends one ReportRequest to a file. The last `extra` bytes of its body are in `tail`.
-bool write_request(int fd, int field, const message *body, const char *tail, size_t extra);
 
 int has_journal(void);
 

@@ -143,11 +143,11 @@ class Spool:
         for path in self._paths():
             spool.remove(path)
 
-    def await_status(self, left_ns: int, deletes: bool) -> None:
-        """Add a failing exit status to the last records. `deletes`: after a success, delete all."""
+    def await_status(self, deletes: bool) -> None:
+        """Add a failing exit status to the journal. `deletes`: after a success, delete all."""
         paths = "".join(f"{path}\0" for path in (self._paths() if deletes else ()))
         listed = paths.encode("utf-8", "surrogateescape") + b"\0"
-        awaited = native.library.fr_await_status(self.dump.fileno(), left_ns, listed, len(listed))
+        awaited = native.library.fr_await_status(listed, len(listed))
         if deletes and not awaited:
             self.delete()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import scenario, script, torchrun
+from tests.harness import Server, scenario, script, torchrun
 from tests.support import ROOT, program, unavailable, wait_for
 
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "FR_AGENT_JOB": "solo"}
@@ -353,3 +353,12 @@ def test_where_the_signal_cannot_be_known_it_says_so(lab, stranger):
     finding = stranger.critical()
     assert (finding["kind"], finding["culprit_ranks"]) == ("rank_died", [1])
     assert "cannot be known" in finding["summary"]
+
+
+def test_a_rank_tells_its_own_exit_code_to_a_daemon_that_comes_later(lab):
+    server = Server(lab, "agent")
+    (rank,) = lab.ranks(script("raise SystemExit(3)"), server.socket, world=1)
+    assert rank.wait(60) == 3
+    server.start()
+    (end,) = wait_for(lambda: [s.ranks[0].exit for s, _ in server.jobs() if s.ranks[0].exit])
+    assert (end.code, end.orderly) == (3, True)

@@ -193,7 +193,7 @@ except LookupError:
         ("sys.exit(code)", 3, "exception"),
         ("exit(code)", 3, "exception"),
         ("sys.exit(code)", 0, None),
-        ("raise SystemExit(code)", 3, "rank_died"),  # which Python shows to no hook
+        ("raise SystemExit(code)", 3, None),  # which Python shows to no hook
     ],
 )
 def test_an_exit_in_a_handler_keeps_its_exception_unless_all_is_well(lab, how, code, verdict):
