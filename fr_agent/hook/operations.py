@@ -16,6 +16,9 @@ RING_SIZE = 8192
 _BATCH = 1024
 _MAX_SHAPES = 1024
 _Call = tuple[str, tuple[tuple[int, ...], ...], str, int | None]  # op, shapes, dtype and peer
+_MAX_CALLS = 1024
+_plain_calls: dict[tuple[object, ...], _Call] = {}  # by their arguments
+time_ns = time.time_ns
 
 
 class Event(Protocol):
@@ -48,7 +51,12 @@ class Series:
         `peer` is the group-local other side of a "send" or "recv". The operation completes by
         itself once `event.query()` is true.
         """
-        operation = Operation(self, _plain_call(op, sizes, dtype, peer))
+        try:
+            arguments = (op, dtype, peer, *map(tuple, sizes))
+            call = _plain_calls[arguments]
+        except (KeyError, TypeError):
+            call = _remember_call(op, sizes, dtype, peer)
+        operation = Operation(self, call)
         log = self._log
         with log.lock:
             if self._epoch != log.epoch:  # ranks may have queued different amounts before a reset
@@ -85,16 +93,16 @@ class Operation:
         self.series, self._call = series, call
         self.seq = self.thread = self._started_ns = self._completed_ns = 0
         self._error: str | None = None
-        self._created_ns = time.time_ns()
+        self._created_ns = time_ns()
 
     def started(self, event: Event | None = None) -> None:
         """It has left the queue. It completes by itself once `event.query()` is true."""
-        self._started_ns = time.time_ns()
+        self._started_ns = time_ns()
         if event is not None:
             self.series._log.watch(self, event)
 
     def completed(self) -> None:
-        self._completed_ns = time.time_ns()
+        self._completed_ns = time_ns()
 
     def failed(self, error: object) -> None:
         """It has failed, with the library's own text."""
@@ -127,6 +135,18 @@ def _plain_call(op: object, sizes: Any, dtype: object, peer: Any) -> _Call:
         return str(op), shapes, str(dtype), None if peer is None else index(peer)
     except (TypeError, ValueError, LookupError):
         return str(op), (), str(dtype), None  # the operation still counts, with its sizes unknown
+
+
+def _remember_call(op: object, sizes: Any, dtype: object, peer: Any) -> _Call:
+    call = _plain_call(op, sizes, dtype, peer)
+    if len(_plain_calls) >= _MAX_CALLS:
+        _plain_calls.clear()
+    try:
+        arguments = (op, dtype, peer, *map(tuple, sizes))
+        _plain_calls[arguments] = call
+    except TypeError:
+        pass  # such as one shape that is not in a list
+    return call
 
 
 def _encode_call(op: str, shapes: Sequence[Sequence[int]], dtype: str, peer: int | None) -> bytes:
@@ -219,7 +239,7 @@ class Log:
     def _encode(self, operation: Operation) -> bytes:
         key = operation._call
         if key not in self._calls:
-            if len(self._calls) > 1024:
+            if len(self._calls) > _MAX_CALLS:
                 self._calls.clear()
             self._calls[key] = _encode_call(*key)
         return pb.Records.records(
