@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from fr_agent.hook.core import loader, process, startup
+from fr_agent.hook.core import loader, process
 
 PAGE = Path(__file__).with_name("hook.md")
 
@@ -16,7 +16,7 @@ def _table(heads: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
 
 def tables() -> dict[str, str]:
     adapters = loader.all_declared()
-    changes = [("core", change) for change in (*startup.CHANGES, *process.CHANGES)]
+    changes = [("core", change) for change in (*loader.CHANGES, *process.CHANGES)]
     changes += [(each.name, change) for each in adapters for change in each.changes]
     return {
         "adapters": _table(

@@ -7,16 +7,11 @@ import sys
 
 from fr_agent.hook.core import switches
 from fr_agent.hook.core.builtin import posix
+from fr_agent.hook.core.startup import RANK_VARIABLES
 
 # Set by a reporting process for its descendants, as `token pid claim`.
 PARENT = "FR_AGENT_PARENT"
 
-RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),  # a batch script has only SLURM_NTASKS
-)
 # Under mpirun, Slurm's variables are those of MPI's own daemon, and the first node may have none.
 _MPI_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _LAUNCHERS = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from fr_agent.hook.core.guard import contained, hide_frame
+from fr_agent.hook.core import events
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,6 +12,16 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
+
+
+def run_contained(function: Callable[..., object], *arguments: object) -> None:
+    """A process in which nothing is ever called does not import the guard."""
+    try:
+        from fr_agent.hook.core.guard import contained
+    except Exception:
+        return  # the job has used up its descriptors, or is shutting down
+    with contained:
+        function(*arguments)
 
 
 class ImportWatcher:
@@ -23,25 +33,30 @@ class ImportWatcher:
         self._searching: set[str] = set()
         self.executing: set[str] = set()
 
-    def before(self, name: str, callback: Callable[[], object]) -> None:
+    def at(self, event: str, callback: Callable[..., object]) -> None:
+        """It does nothing for an event that is no import."""
+        if event.startswith(events.before("")):
+            self._watch_before(event.removeprefix(events.before("")), callback)
+        elif " " not in event:
+            self._watch_after(event, callback)
+
+    def _watch_before(self, name: str, callback: Callable[[], object]) -> None:
         self._before.setdefault(name, []).append(callback)
         if name in sys.modules:
             self.run_before(name)
 
-    def after(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+    def _watch_after(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         self._after.setdefault(name, []).append(callback)
         if sys.modules.get(name) and name not in self.executing:
             self.run_after(name, sys.modules[name])
 
     def run_before(self, name: str) -> None:
         for callback in self._before.pop(name, ()):
-            with contained:
-                callback()
+            run_contained(callback)
 
     def run_after(self, name: str, module: ModuleType) -> None:
         for callback in self._after.pop(name, ()):
-            with contained:
-                callback(module)
+            run_contained(callback, module)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -56,8 +71,7 @@ class ImportWatcher:
                     finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
                 )
                 if spec is not None:
-                    with contained:
-                        self._follow(name, spec.loader)
+                    run_contained(self._follow, name, spec.loader)
                     return spec
         finally:
             self._searching.discard(name)
@@ -84,7 +98,7 @@ class _Execution:
         try:
             self._execute(module)
         except BaseException as error:
-            hide_frame(error)
+            BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
             raise
         finally:
             if ours:

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import sys
+
 from fr_agent.hook.adapters import ADAPTERS
 from fr_agent.hook.core import events, switches
+from fr_agent.hook.core.adapter import Adapter
 from fr_agent.hook.core.guard import Contained
-from fr_agent.hook.core.imports import ImportWatcher
+from fr_agent.hook.core.patches import Change, Variable
+from fr_agent.hook.core.startup import watcher
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from fr_agent.hook.core.adapter import Adapter
-
 _PATHS = {path.rpartition(".")[2]: path for path in ADAPTERS}
 
-watcher = ImportWatcher()
+SOCKET = Variable("FR_AGENT_SOCKET", "Is made absolute, for the processes that this one starts")
+_FINDER = Change("A finder in `sys.meta_path`", "Sees the job import a library that has an adapter")
+CHANGES = (SOCKET, _FINDER)
+# startup.py puts it there, without importing the registry.
+_FINDER.record(lambda: sys.meta_path.remove(watcher) if watcher in sys.meta_path else None)
+
 loaded: dict[str, Adapter] = {}
 # The events that are still true of this process, which an adapter that loads later is told too.
 lasting: dict[str, tuple[Any, ...]] = {}
@@ -38,13 +45,6 @@ def in_order() -> list[Adapter]:
     return [loaded[name] for name in _PATHS if name in loaded]
 
 
-def _at_import(event: str, callback: Callable[..., object]) -> None:
-    if event.startswith(events.before("")):
-        watcher.before(event.removeprefix(events.before("")), callback)
-    elif " " not in event:
-        watcher.after(event, callback)
-
-
 def _calling(adapter: Adapter, function: Callable[..., object]) -> Callable[..., None]:
     def call(*arguments: object) -> None:
         if adapter.runs:
@@ -58,9 +58,9 @@ def _start(adapter: Adapter) -> None:
     adapter.runs = True
     for patch in adapter.patches():
         if not patch.on_request:
-            _at_import(patch.module, _calling(adapter, lambda _, patch=patch: patch.apply()))
+            watcher.at(patch.module, _calling(adapter, lambda _, patch=patch: patch.apply()))
     for event, function in adapter.handlers:
-        _at_import(event, _calling(adapter, function))
+        watcher.at(event, _calling(adapter, function))
         if event in lasting:
             _calling(adapter, function)(*lasting[event])
 
@@ -68,8 +68,6 @@ def _start(adapter: Adapter) -> None:
 def load(name: str) -> Adapter:
     if name in loaded:
         return loaded[name]
-    from fr_agent.hook.core.adapter import Adapter
-
     adapter, importing = None, Contained()
     with importing:
         adapter = declared(name)
@@ -100,9 +98,3 @@ def emit(event: str, *arguments: object) -> None:
     for adapter in in_order():
         for function in [function for its, function in adapter.handlers if its == event]:
             _calling(adapter, function)(*arguments)
-
-
-def watch_imports() -> None:
-    for name, path in _PATHS.items():
-        for event in ADAPTERS[path]:
-            _at_import(event, lambda *_, name=name: load(name))

@@ -5,26 +5,44 @@ from __future__ import annotations
 import os
 import sys
 
-from fr_agent.hook.core import identity, loader
-from fr_agent.hook.core.guard import contained
-from fr_agent.hook.core.patches import Change, Variable
+from fr_agent.hook.adapters import ADAPTERS
+from fr_agent.hook.core.imports import ImportWatcher, run_contained
 
 DEFAULT_SOCKET = "/run/fr-agent/agent.sock"
-
-_SOCKET = Variable("FR_AGENT_SOCKET", "Is made absolute, for the processes that this one starts")
-_FINDER = Change("A finder in `sys.meta_path`", "Sees the job import a library that has an adapter")
-CHANGES = (_SOCKET, _FINDER)
+# What each launcher calls the rank, the world's size and the number of ranks on this node.
+RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),  # a batch script has only SLURM_NTASKS
+)
 
 socket_path = ""  # empty until the hook is installed
+watcher = ImportWatcher()
 
 
-def _begin_rank(who: identity.Identity) -> None:
-    try:
-        from fr_agent.hook.core import process
-    except OSError as error:  # nothing can be sent without the native library
-        print(f"fr-agent: this rank is not watched: {error}", file=sys.stderr)
-    else:
-        process.begin(who)
+def _load(event: str) -> None:
+    from fr_agent.hook.core import loader
+
+    loader.load_for(event)
+
+
+def _announce_socket() -> None:
+    from fr_agent.hook.core import loader
+
+    loader.SOCKET.set(socket_path)
+
+
+def _begin_if_a_rank() -> None:
+    from fr_agent.hook.core import identity
+
+    if who := identity.expected():
+        try:
+            from fr_agent.hook.core import process
+        except OSError as error:  # nothing can be sent without the native library
+            print(f"fr-agent: this rank is not watched: {error}", file=sys.stderr)
+        else:
+            process.begin(who)
 
 
 def _is_subinterpreter() -> bool:
@@ -45,16 +63,18 @@ def install(socket: str | None) -> None:
     global socket_path
     if socket_path or sys.platform != "linux" or _is_subinterpreter():
         return
-    with contained:
-        chosen = socket or os.environ.get("FR_AGENT_SOCKET") or DEFAULT_SOCKET
-        socket_path = os.path.abspath(chosen)
-        _SOCKET.set(socket_path)
-        if expected := identity.expected():
-            _begin_rank(expected)
-    with contained:
-        sys.meta_path.insert(0, loader.watcher)
-        _FINDER.record(lambda: sys.meta_path.remove(loader.watcher))
-        loader.watch_imports()
+    given = os.environ.get("FR_AGENT_SOCKET")
+    try:
+        socket_path = os.path.abspath(socket or given or DEFAULT_SOCKET)
+    except OSError:
+        return  # the path is relative, and the working folder has gone
+    if socket_path != given:
+        run_contained(_announce_socket)
+    if any(rank in os.environ for rank, _, _ in RANK_VARIABLES):
+        run_contained(_begin_if_a_rank)
+    sys.meta_path.insert(0, watcher)
+    for event in dict.fromkeys(event for events in ADAPTERS.values() for event in events):
+        watcher.at(event, lambda *_, event=event: _load(event))
 
 
 def is_wanted() -> bool:

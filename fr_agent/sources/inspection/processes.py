@@ -13,6 +13,7 @@ import psutil
 
 from fr_agent.errors import AgentError
 from fr_agent.hook.core import identity
+from fr_agent.hook.core.startup import RANK_VARIABLES
 from fr_agent.sources import py_spy
 from fr_agent.sources.inspection import permission
 from fr_agent.text import count
@@ -88,7 +89,7 @@ class Process:
     @cached_property
     def claim(self) -> tuple[int, int] | None:
         """The rank and the world size that its environment gives."""
-        for rank_variable, size_variable, _ in identity.RANK_VARIABLES:
+        for rank_variable, size_variable, _ in RANK_VARIABLES:
             rank, size = self.number(rank_variable), self.number(size_variable)
             if rank is not None and size is not None and rank < size:
                 return rank, size

@@ -17,7 +17,7 @@ def test_a_users_sitecustomize_still_runs_and_a_non_rank_stays_light(lab):
     code = """
 import sitecustomize, sys, os
 print(sitecustomize.mine, len(os.listdir("/proc/self/task")), [p for p in sys.path if "hook" in p])
-heavy = {"ctypes", "threading", "socket", "typing", "grpc", "fr_agent.hook.core.reporter"}
+heavy = {"ctypes", "threading", "socket", "typing", "grpc", "fr_agent.hook.core.guard"}
 print(sorted(heavy & set(sys.modules)))
 """
     output = lab.run(script(code), {"PYTHONPATH": str(lab.path)}).output
