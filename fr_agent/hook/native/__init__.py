@@ -19,6 +19,7 @@ for _name, _result, _arguments in (
     ("fr_spawn", py_object, [py_object, py_object]),
     ("fr_guard_collector", None, [py_object, py_object, c_int]),
     ("fr_job_thresholds", py_object, []),
+    ("fr_set_job_thresholds", py_object, [py_object]),
     ("fr_frames", py_object, [py_object, py_object]),
     ("fr_exceptions", py_object, [py_object]),
     ("fr_stacks", py_object, [py_object, py_object, py_object, c_int]),

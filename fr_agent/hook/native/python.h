@@ -12,7 +12,9 @@ PYTHON PyObject *PyObject_GetAttr(PyObject *, PyObject *), *PyUnicode_InternFrom
 PYTHON PyObject *Py_BuildValue(const char *, ...), *PyDict_New(void), *PyList_New(ssize_t);
 PYTHON PyObject *PyList_GetItem(PyObject *, ssize_t), *PyList_GetSlice(PyObject *, ssize_t, ssize_t);
 PYTHON PyObject *PyFrame_GetCode(PyObject *), *PyFrame_GetBack(PyObject *), *PyErr_Occurred(void);
-PYTHON PyObject *PyThreadState_GetFrame(void *);
+PYTHON PyObject *PyThreadState_GetFrame(void *), *PyObject_CallObject(PyObject *, PyObject *);
+PYTHON void PyErr_Fetch(PyObject **, PyObject **, PyObject **);
+PYTHON void PyErr_Restore(PyObject *, PyObject *, PyObject *);
 PYTHON ssize_t PyList_Size(PyObject *);
 PYTHON int PyList_SetSlice(PyObject *, ssize_t, ssize_t, PyObject *), PyList_Append(PyObject *, PyObject *);
 PYTHON int PyDict_Next(PyObject *, ssize_t *, PyObject **, PyObject **);

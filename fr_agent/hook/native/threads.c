@@ -34,7 +34,7 @@ static bool read_thresholds(int *values) {
   PyObject *found = PyObject_CallNoArgs(get_threshold);
   bool read = found && PyArg_ParseTuple(found, "iii", values, values + 1, values + 2);
   Py_DecRef(found);
-  // One that the job has set meanwhile stays as it is.
+  // One that the job has set meanwhile, through the original function, stays as it is.
   for (int i = 0; read && i < GENERATIONS; i++)
     if (raised[i] && values[i] == raised[i]) values[i] -= HEADROOM;
   return read;
@@ -76,6 +76,17 @@ EXPORT void fr_guard_collector(PyObject *get, PyObject *set, int generations) {
 EXPORT PyObject *fr_job_thresholds(void) {
   int values[GENERATIONS];
   return read_thresholds(values) ? Py_BuildValue("iii", values[0], values[1], values[2]) : NULL;
+}
+
+// Sets them. A thread of ours may be waiting for the GIL half-way, so they are raised again at once.
+EXPORT PyObject *fr_set_job_thresholds(PyObject *arguments) {
+  PyObject *type, *error, *traceback;
+  move_thresholds(false);
+  PyObject *result = PyObject_CallObject(set_threshold, arguments);
+  PyErr_Fetch(&type, &error, &traceback);
+  if (running) move_thresholds(true);
+  PyErr_Restore(type, error, traceback);
+  return result;
 }
 
 void *release_gil(void) {

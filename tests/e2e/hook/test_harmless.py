@@ -40,6 +40,23 @@ gc.set_threshold(5, 3, 3)
 while_the_hook_works(work)
 assert finalized and not foreign, (len(finalized), len(foreign))
 """,
+    "thresholds that change": """
+foreign, main, finalized = [], threading.get_ident(), []
+class Episode:
+    def __init__(self):
+        self.cycle = self
+    def __del__(self):
+        (finalized if threading.get_ident() == main else foreign).append(1)
+def work():
+    gc.set_threshold(1000)
+    Episode(), Episode(), sum(range(1000)), Episode()
+    gc.set_threshold(1)
+    time.sleep(0.0001)
+    assert gc.get_threshold()[0] == 1
+sys.setswitchinterval(1e-5)
+while_the_hook_works(work)
+assert finalized and not foreign, (len(finalized), len(foreign))
+""",
     "subinterpreters": """
 from _testcapi import run_in_subinterp
 from concurrent.futures import ThreadPoolExecutor

@@ -26,6 +26,14 @@ adapter.replace(
     "get_threshold",
     "Always gives the job's own values",
     lambda *_: lambda: native.library.fr_job_thresholds(),
+    on_request=True,
+)
+adapter.replace(
+    "gc",
+    "set_threshold",
+    "Keeps new thresholds higher too, while a thread of the hook's runs",
+    lambda *_: lambda *values: native.library.fr_set_job_thresholds(values),
+    on_request=True,
 )
 
 
@@ -37,3 +45,5 @@ def _guard(_reporter: object) -> None:
     elif not _THRESHOLDS.is_made:
         guard(builtin.gc.get_threshold, builtin.gc.set_threshold, _GENERATIONS)
         _THRESHOLDS.record(lambda: guard(builtin.gc.get_threshold, builtin.gc.set_threshold, 0))
+        for patch in adapter.patches():  # only now can the library answer them
+            patch.apply()
