@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -144,11 +145,17 @@ def train(folder, seed, rank):
     (folder / f"figures{rank}").write_text(json.dumps(figures))
 
 
+def count_samples():
+    """Through an audit hook without Python code, in which the hook's thread could lose the GIL."""
+    events = type("Events", (), {"sys._current_frames": property(samples.append)})()
+    sys.addaudithook(partial(getattr, events))
+
+
 def main(folder, seed, speedup):
     for name, seconds in list(vars(periods).items()):
         if isinstance(seconds, float):
             setattr(periods, name, seconds / speedup)
-    sys.addaudithook(lambda event, _: event == "sys._current_frames" and samples.append(None))
+    count_samples()
     warnings.filterwarnings("ignore", ".*is multi-threaded, use of fork")  # Gloo has threads
     gc.freeze()  # so that a full collection is quick
     pids = []

@@ -4,15 +4,20 @@ import json
 import os
 import random
 import signal
+import subprocess
 import time
 from contextlib import suppress
 from itertools import islice, zip_longest
+from pathlib import Path
+from subprocess import PIPE, STDOUT
+
+import psutil
 
 from fr_agent.hook.core import periods
 from tests.compat.interpreter import Interpreter
 from tests.compat.trial import Witness
 from tests.stress.plan import ACTIONS, RANKS, steps
-from tests.support import wait_for
+from tests.support import FR_AGENT, wait_for
 
 SPEEDUP = 100
 
@@ -36,6 +41,18 @@ def _suspend(draw, job, ranks, daemon):
         os.kill(pid, signal.SIGCONT)
 
 
+def _await(condition, job, outs):
+    """If the job hangs, say where each of its processes stands."""
+    try:
+        wait_for(lambda: job.poll() is not None or condition())
+    except AssertionError:
+        told = [out.read_text()[-1000:] for out in outs if out.exists()]
+        for process in psutil.Process(job.pid).children(recursive=True):
+            dump = [Path(FR_AGENT).with_name("py-spy"), "dump", "--native", f"--pid={process.pid}"]
+            told.append(subprocess.run(dump, stdout=PIPE, stderr=STDOUT, text=True).stdout)
+        raise AssertionError("\n".join(["the job hangs", *told])) from None
+
+
 def run(lab, python, seed, seconds, speedup=SPEEDUP):
     """Each rank's figures, once every check has passed."""
     path, witness = Interpreter(python, lab.path / "venv").path, Witness(lab.serve())
@@ -46,9 +63,9 @@ def run(lab, python, seed, seconds, speedup=SPEEDUP):
 
     def have_taken(count):
         lines = (out.read_text().count("\n") if out.exists() else 0 for out in outs)
-        return min(lines) >= count or job.poll() is not None
+        return min(lines) >= count
 
-    wait_for(lambda: have_taken(1), "the first step")
+    _await(lambda: have_taken(1), job, outs)
     ranks = [int((lab.path / f"pid{rank}").read_text()) for rank in range(RANKS)]
     draw, until, suspensions = random.Random(seed), time.monotonic() + seconds, 0
     with suppress(ProcessLookupError):  # a rank has died, which the checks below tell of
@@ -56,9 +73,9 @@ def run(lab, python, seed, seconds, speedup=SPEEDUP):
             time.sleep(draw.uniform(0.1, 1))
             _suspend(draw, job.pid, ranks, witness.server.process.pid)
             suspensions += 1
-    wait_for(lambda: have_taken(len(ACTIONS)), "every action")
+    _await(lambda: have_taken(len(ACTIONS)), job, outs)
     lab.touch("stop")
-    wait_for(lambda: job.poll() is not None, "the job's end")
+    _await(lambda: False, job, outs)
 
     told = [out.read_text()[-3000:] for out in outs]
     assert (job.returncode, job.output.split()) == (0, ["0"] * RANKS), (job.output, *told)
