@@ -43,6 +43,7 @@ def _hook(python: str) -> Iterator[Check]:
         return
     found = json.loads(done.stdout.splitlines()[-1])
     yield from _torch(python, found["torch"])
+    yield Check("ok", "native library", f"loads in {python}")
     yield from (_adapter(*each) for each in found["adapters"])
 
 
