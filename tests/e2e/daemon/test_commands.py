@@ -63,6 +63,7 @@ def test_serve_keeps_its_socket(lab):
 
 def test_an_unusable_state_folder_stops_serve_but_not_a_job(lab):
     lab.state.touch()
+    lab.expect_failure("cannot save incident")
     quiet = ["--metrics-address", "off", "--page-address", "off"]
     assert "another --state-dir" in lab.cli("serve", "--socket", lab.path / "s", *quiet).stderr
     rank = {"RANK": "0", "WORLD_SIZE": "1", "FR_AGENT_JOB": "j"}
