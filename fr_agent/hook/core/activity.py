@@ -38,6 +38,10 @@ class Observer:
         self._threads: dict[int, bytes] = {}  # as of that look
         self._gpu_hint = b""
 
+    @property
+    def wants_another_look(self) -> bool:
+        return bool(self._look and self._look.is_fleeting)
+
     def sample(self, still_seconds: float) -> bytes:
         """An Activity request: a brief one, unless the rank or its main thread stands still."""
         pid, before = posix.getpid(), self._cpu_seconds

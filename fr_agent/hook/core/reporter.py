@@ -318,7 +318,7 @@ class Reporter:
         # Records go before a pulse that says it is still, as a diagnosis may fall between the two.
         self._send(records + pulse if still else pulse + records)
         self._send(self.sources.gather("requests", now, self._stall_after, urgent))
-        if still and not self._was_still:
+        if (still and not self._was_still) or self._observer.wants_another_look:
             self._due["activity"] = 0.0
         self._was_still = still
         watched = self._still < self._stall_after + 2

@@ -21,6 +21,7 @@ class Look:
         self.still = still  # the rank, or its main thread, does not move
         self.blocked = blocked  # it has not moved for a second
         self.unchanged = False  # none of its Python threads has run since the last look
+        self.is_fleeting = False  # it shows what may be over soon, so the next look comes early
         self.descendants: list[int] = []
         self.thread_fields: dict[int, bytes] = {}  # of a Thread, by Python's id
         self.workers: dict[int, bytes] = {}  # Worker messages, by pid

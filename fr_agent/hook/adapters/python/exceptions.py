@@ -92,7 +92,7 @@ def _in_flight() -> list[tuple[describe.Raised, str]]:
 
 class _InFlight(Source):
     def __init__(self) -> None:
-        self._any = False
+        self._seen: set[object] = set()  # at the last look
 
     def poll(self) -> None:
         adapter.limit = frames.limit()
@@ -101,14 +101,17 @@ class _InFlight(Source):
             _find_unreported()
 
     def examine(self, look: Look) -> bytes:
-        if not look.still or (look.unchanged and not self._any):
+        before, self._seen = self._seen, set()
+        if not look.still or (look.unchanged and not before):
             return b""
         parts = []
         for raised, where in _in_flight():
-            handled = describe.is_handled(raised)
+            self._seen.add(key := (where, raised.own.kind, *raised.own.places))
+            # Most are over in a moment, so one whose handler cannot be read has to be seen twice.
+            handled = describe.is_handled(raised, without_source=key not in before)
             source = pb.ERROR_SOURCE_HANDLED if handled else pb.ERROR_SOURCE_TRAPPED
             parts.append(pb.Activity.in_flight(describe.exception(raised, source, where)))
-        self._any = bool(parts)
+        look.is_fleeting |= not self._seen <= before
         return b"".join(parts)
 
     def dying(self) -> list[bytes]:
