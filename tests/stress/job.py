@@ -131,8 +131,12 @@ def train(folder, seed, rank):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     (folder / f"pid{rank}").write_text(str(os.getpid()))
     total, began = 0, time.monotonic()
+    # Gloo's thread makes a thread state to let go of a tensor that nothing else in C++ holds. Up to
+    # Python 3.11, a child that is forked at that moment deadlocks. The view holds the tensor.
+    shared = torch.zeros(2, dtype=torch.int64)
+    view = shared.view(-1)
     for step, (action, number) in enumerate(steps(seed, rank), 1):
-        shared = torch.tensor([globals()[action](number), int((folder / "stop").exists())])
+        view[0], view[1] = globals()[action](number), int((folder / "stop").exists())
         dist.all_reduce(shared)
         total += int(shared[0])
         print(step, action, total, flush=True)
