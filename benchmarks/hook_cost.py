@@ -58,5 +58,5 @@ def run(quick: bool) -> list[Row]:
             median(memory) <= 40,
         ),
         Row("Records that the hook lost", f"{lost:,} of {issued:,}", "", "none", lost == 0),
-        cpu("Hook's CPU when idle", "idle", 0.5),
+        cpu("Hook's CPU when idle", "idle", 0.15),
     ]

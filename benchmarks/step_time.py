@@ -103,5 +103,11 @@ def run(quick: bool) -> list[Row]:
             median(added) <= 1,
         ),
         Row("The same between two jobs without the hook", spread(control, "%", "+.1f")),
-        Row("Share of a step in which its thread does not run", spread(held_up, "%", "+.2f")),
+        Row(
+            "Share of a step in which its thread does not run",
+            spread(held_up, "%", "+.2f"),
+            "",
+            "at most +0.3%",
+            median(held_up) <= 0.3,
+        ),
     ]
