@@ -278,6 +278,8 @@ class Reporter:
             self._moved_unseen = True
 
     def _observe(self, now: float) -> bool:
+        if self._channel:  # a source may have been added since the daemon answered
+            self.sources.call("answered", self._channel)
         return any([*self.sources.call("observe", now), *(log.observe() for log in self.logs)])
 
     def _tell_states(self) -> None:

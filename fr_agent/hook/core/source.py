@@ -77,7 +77,7 @@ class Source:
         """The spool's file for stacks has a new descriptor. At first, on the job's thread."""
 
     def answered(self, channel: Channel) -> None:
-        """The daemon has said something."""
+        """The channel holds what the daemon has said. Also at every tick."""
 
     def forget(self) -> None:
         """The daemon has lost what it was sent."""

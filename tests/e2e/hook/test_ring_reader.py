@@ -1,6 +1,7 @@
 """Dumps that the hook reads from the ring tell the daemon what PyTorch's whole ones would."""
 
 import copy
+import itertools
 import pickle
 import signal
 import sys
@@ -83,28 +84,44 @@ def test_a_dump_holds_what_is_new_as_pytorch_has_it(lab, request, version, backe
     assert follow(RankRecords(late=True), stages["full"][0])[0] == seen["full"][0]
 
 
-@pytest.mark.parametrize(("takes", "body"), [(True, "ring_dump"), (False, "raw_dump")])
-def test_a_daemon_gets_dumps_in_the_form_that_it_takes(lab, takes, body):
-    """It answers only after the first dump, which it may have ignored."""
-    received = []
+@pytest.mark.parametrize(
+    ("answers", "takes", "first", "body"),
+    [
+        ("ring_dump", True, "ring_dump", "ring_dump"),
+        ("ring_dump", False, "ring_dump", "raw_dump"),
+        ("hello", False, "raw_dump", "raw_dump"),
+    ],
+)
+def test_a_daemon_gets_dumps_in_the_form_that_it_takes(lab, answers, takes, first, body):
+    """It answers once: at the hello, or only after a first dump, which it may have ignored."""
+    received, pulses = [], itertools.count()
 
     def report(stream, _):
+        answered = False
         for request in map(pb.ReportRequest.FromString, stream):
             if request.WhichOneof("body").endswith("_dump"):
                 received.append(request.WhichOneof("body"))
+            if request.HasField("pulse") and (answered or answers != "hello"):
+                (lab.path / f"pulse{next(pulses)}").touch()
+            if request.WhichOneof("body") == answers and not answered:
+                answered = True
                 yield pb.ReportResponse(stall_after_seconds=60, takes_ring_dumps=takes)
 
     method = grpc.stream_stream_rpc_method_handler(
         report, None, pb.ReportResponse.SerializeToString
     )
-    daemon = grpc.server(ThreadPoolExecutor(2))
+    # As the real daemon, it sends no pings, which would make the hook look at its answer again.
+    daemon = grpc.server(ThreadPoolExecutor(2), options=[("grpc.http2.bdp_probe", 0)])
     daemon.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(SERVICE, {"Report": method})]
     )
     daemon.add_insecure_port(f"unix:{lab.path}/agent.sock")
     daemon.start()
-    code = """
-import signal, torch, torch.distributed as dist
+    code = f"""
+import os, signal, time
+while not os.path.exists("{lab.path}/pulse1"):  # by then the hook has read an early answer
+    time.sleep(0.01)
+import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.all_reduce(torch.ones(1))
 signal.pause()
@@ -116,7 +133,7 @@ signal.pause()
         assert rank.wait(60) == -signal.SIGTERM
     finally:
         daemon.stop(0)
-    assert (received[0], received[-1]) == ("ring_dump", body)
+    assert (received[0], received[-1]) == (first, body)
     (last,) = lab.path.rglob("*.dump")
     bodies = [data for _, data in spool_files.requests(last.read_bytes())]
     assert {pb.ReportRequest.FromString(data).WhichOneof("body") for data in bodies} == {body}
