@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from itertools import pairwise
@@ -59,7 +60,8 @@ def test_a_busy_ring_is_read_within_bounds(request, tmp_path, sanitized, version
         "reason": "",
         "misled": [False, "an entry was not laid out as PyTorch's C++ headers declare"],
     }
-    assert "heap-buffer-overflow" in job.stderr and "ring.c" in job.stderr
+    # The job's last read overruns the ring on purpose. The ring may end where its mapping does.
+    assert re.search(r"AddressSanitizer: (heap-buffer-overflow|SEGV) \S*ring\.c", job.stderr)
     assert "Traceback" not in job.stderr
 
     paths = sorted(tmp_path.glob("dump-*"))
